@@ -1,0 +1,45 @@
+"""A purely functional reinforcement-learning core for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from functional_rl import agents, data, envs, exploration, nets, ops, optim, phases, random, spaces, tree
+    from functional_rl.errors import InputError
+    from functional_rl.nets import Network, ensemble
+    from functional_rl.random import fold_in, key, split
+    from functional_rl.run.training import train
+    from functional_rl.settings import Setting, declare
+    from functional_rl.transforms.jit import disable_jit, jit
+    from functional_rl.transforms.population import population
+    from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, Variables
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the pytest plugin does not import torch into every test run.
+_MODULES = ("agents", "data", "envs", "exploration", "nets", "ops", "optim", "phases", "random", "spaces", "tree")
+_HOMES = {
+    "errors": ("InputError",),
+    "nets": ("Network", "ensemble"),
+    "random": ("fold_in", "key", "split"),
+    "run.training": ("train",),
+    "settings": ("Setting", "declare"),
+    "transforms.jit": ("disable_jit", "jit"),
+    "transforms.population": ("population",),
+    "types": ("Agent", "Cycle", "Rollout", "TrainState", "Transition", "Variables"),
+}
+__all__ = sorted([*_MODULES, *(name for names in _HOMES.values() for name in names)])  # noqa: PLE0605
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,124 @@
+"""Every private or experimental torch API that the library uses. `tests/test_torch.py` covers each."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from functional_rl.errors import InputError
+
+FlatFn = Callable[..., Sequence[Tensor]]
+
+
+def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
+    """Record `fn` as ATen operators, without computing. Tensors it closes over become attributes."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    advice = "jit cannot read a tensor's values in Python (if, .item(), a boolean mask); use torch.where"
+    # Fresh tensors, because the tracer would merge two examples that are the same object.
+    blanks = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in examples]
+    try:
+        module: fx.GraphModule = make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*blanks)
+    except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode) as error:
+        raise InputError(advice) from error
+    for node in module.graph.nodes:
+        value = node.meta.get("val")
+        if node.target is torch.ops.aten._local_scalar_dense.default or (
+            isinstance(value, Tensor) and not all(isinstance(size, int) for size in value.shape)
+        ):
+            raise InputError(advice)
+    module.graph.set_codegen(fx.graph.CodeGen())
+    return module
+
+
+def inductor(module: fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any]) -> FlatFn:
+    """Compile a traced graph, through Inductor's disk cache, which is keyed on the graph itself."""
+    from torch._inductor import standalone_compile
+
+    with torch.no_grad():
+        return standalone_compile(  # type: ignore[no-any-return, unused-ignore]
+            module, list(examples), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+        )
+
+
+def require_cpp_compiler() -> None:
+    """Name the missing compiler before Inductor fails deep inside a build."""
+    from torch._inductor import config, cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        wanted = " or ".join(name for name in config.cpp.cxx if name)
+        raise InputError(
+            f"jit needs a C++ compiler and could not run {wanted}. Install g++ or clang++, point CXX "
+            "at one, or run without compiling (--no-jit, or frl.disable_jit() in Python)"
+        ) from None
+
+
+def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
+    """Build C++ that defines `kernel`, and bind it so that tensors arrive as data pointers."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(list(argument_types), source)
+    return kernel
+
+
+def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any], *, contiguous: bool) -> None:
+    """Have Inductor's generated code run `op` as `kernel(*tensors, out=contiguous_buffer)`."""
+    from torch._inductor import ir, lowering, select_algorithm, utils
+    from torch._inductor.virtualized import V
+
+    choice = select_algorithm.ExternKernelChoice(kernel, name=name)
+
+    def lower(*args: Any) -> Any:
+        inputs = [select_algorithm.realize_inputs(x) for x in args if isinstance(x, ir.IRNode)]
+        if contiguous:
+            inputs = [ir.ExternKernel.require_contiguous(x) for x in inputs]
+        result = V.graph.current_node.meta["val"]
+        layout = ir.FixedLayout(result.device, result.dtype, utils.convert_shape_to_inductor(result.shape))
+        return choice.bind(inputs, layout).output_node()
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def inside_transform() -> bool:
+    """Whether vmap, grad or a trace is running, so that tensors may stand in for others."""
+    return torch._C._are_functorch_transforms_active() or (
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
+def write_count(tensor: Tensor) -> int:
+    """A number that grows with every in-place write to the tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call of an ATen operator draws from a generator."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    # Attention, recurrent and RReLU operators carry the tag even with their noise switched off.
+    given = {a.name: a.default_value for a in op._schema.arguments}
+    given.update(zip(list(given), args, strict=False), **kwargs)
+    return not any(given.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
+
+
+def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its destination, in few GPU launches."""
+    if destinations:
+        torch._foreach_copy_(destinations, sources)
+
+
+@contextlib.contextmanager
+def without_vmap_fallback() -> Iterator[None]:
+    """Make vmap raise where it would otherwise loop over members."""
+    previous = torch._C._functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined, unused-ignore]
+    torch._C._functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined, unused-ignore]
+    try:
+        yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_enabled(previous)  # type: ignore[attr-defined, unused-ignore]

@@ -1,0 +1,131 @@
+"""`assemble`: turns learners and lists of phases into an `Agent`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, settings, tree
+from functional_rl.agents.batches import checked, encoded
+from functional_rl.errors import InputError, check_count
+from functional_rl.exploration import Exploration
+from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.policies import Policy
+from functional_rl.spaces import Actions, Observations
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, Cycle, TrainState, Transition
+
+
+def assemble(
+    observations: Observations,
+    actions: Actions,
+    learners: Sequence[Learner],
+    policy: Policy,
+    exploration: Exploration,
+    *,
+    update: Sequence[Phase],
+    finish: Sequence[Phase] = (),
+    updates_per_call: int = 1,
+    td_error: Callable[[TrainState, Transition, Tensor], Tensor] | None = None,
+    defaults: Mapping[str, float] | None = None,
+    run_defaults: Mapping[str, Any] | None = None,
+) -> Agent:
+    """Build an agent that learns from transitions.
+
+    Its `train_step` runs the `update` phases on each of `updates_per_call` minibatches, then the
+    `finish` phases on the last. Its settings and metrics are those that its parts declare;
+    `defaults` changes the default of any of them that exist.
+    """
+
+    def prepare(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
+        return state, checked(batch, Transition, observations, actions, updates_per_call)
+
+    def encode(minibatch: Transition) -> Transition:
+        return encoded(minibatch, observations, actions)
+
+    def errors(state: TrainState, batch: Transition) -> Tensor:
+        assert td_error is not None
+        keys = random.split(random.fold_in(state.key, 0), updates_per_call)
+        return tree.vmap(lambda rows, key: td_error(state, encode(rows), key))(prepare(state, batch)[1], keys)
+
+    check_count("updates_per_call", updates_per_call)
+    agent = from_cycle(
+        observations, actions, learners, policy, exploration,
+        Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0)),
+        updates_per_call, defaults,
+    )  # fmt: skip
+    return dataclasses.replace(agent, td_error=errors if td_error else None, run_defaults=dict(run_defaults or {}))
+
+
+def in_order(phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int) -> Callable[[TrainState, Any], TrainState]:
+    """Run phases one after another, each with its own key, and add `steps` to the counter."""
+
+    @settings.declare(*phases)
+    def run(state: TrainState, minibatch: Any) -> TrainState:
+        if phases:
+            batch = encode(minibatch)
+            next_key, *keys = random.split(state.key, len(phases) + 1)
+            for phase, key in zip(phases, keys, strict=True):
+                state = phase(state, batch, key)
+            state = state._replace(key=next_key)
+        return state._replace(step=state.step + steps) if steps else state
+
+    return run
+
+
+def from_cycle(
+    observations: Observations,
+    actions: Actions,
+    learners: Sequence[Learner],
+    policy: Policy,
+    exploration: Exploration,
+    cycle: Cycle,
+    updates_per_call: int,
+    defaults: Mapping[str, float] | None,
+) -> Agent:
+    """Add `init` and acting to a `train_step`."""
+    if len({learner.name for learner in learners}) < len(learners):
+        raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
+    declared = settings.declared(*learners, cycle.prepare, cycle.update, cycle.finish, exploration)
+    known = {
+        name: dataclasses.replace(setting, default=(defaults or {}).get(name, setting.default))
+        for name, setting in declared.settings.items()
+    }
+
+    def init(key: Tensor, **given: Any) -> TrainState:
+        values = settings.resolve(known, given)
+        state_key, *keys = random.split(key, len(learners) + 1)
+        if key.ndim != 1:
+            raise InputError(f"an agent takes one key, got shape {list(key.shape)}; use frl.population for several")
+        variables = {x.name: x.network.init(k) for x, k in zip(learners, keys, strict=True)}
+        return TrainState(
+            variables=variables,
+            targets={x.name: tree.map(Tensor.clone, variables[x.name]) for x in learners if x.has_target},
+            optimizers={x.name: x.stacked_optimizer.init(variables[x.name].params) for x in learners},
+            settings={name: value.to(key.device) for name, value in values.items()},
+            key=state_key.clone(),
+            step=torch.zeros((), dtype=torch.int64, device=key.device),
+            metrics={name: torch.zeros((), dtype=torch.float32, device=key.device) for name in declared.metrics},
+            extras={},
+        )
+
+    def distribution(state: TrainState, obs: Tree) -> Any:
+        obs = observations.map(lambda _, leaf: torch.as_tensor(leaf, device=state.key.device), obs)
+        observations.check_rows("obs", obs)
+        return policy(state, observations.encode(obs))
+
+    def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
+        return exploration.init_carry(distribution(state, obs), key)
+
+    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
+        action, extras, carry = exploration.choose(state, distribution(state, obs), carry, key)
+        return actions.to_env(action), extras, carry
+
+    def act(state: TrainState, obs: Tree, key: Tensor | None = None) -> Tensor:
+        if key is None:
+            return actions.to_env(distribution(state, obs).mode())
+        return explore(state, init_carry(state, obs, random.fold_in(key, 0)), obs, key)[0]
+
+    return Agent(init, cycle, act, explore, updates_per_call, known, init_carry)

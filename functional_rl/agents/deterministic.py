@@ -1,0 +1,77 @@
+"""TD3 and DDPG: a deterministic actor that climbs its critics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from functional_rl import ops, optim, phases
+from functional_rl.agents.assembly import assemble
+from functional_rl.agents.variants import variant
+from functional_rl.errors import check_count
+from functional_rl.exploration import Exploration, gaussian
+from functional_rl.nets import Network, default_network, ensemble
+from functional_rl.ops.reductions import Reduction
+from functional_rl.optim import Optimizer
+from functional_rl.phases.actor import ActorObjective
+from functional_rl.phases.critic import CriticLoss
+from functional_rl.phases.policies import NextAction
+from functional_rl.phases.targets import TargetRule
+from functional_rl.spaces import BoxActions, Observations
+from functional_rl.types import Agent
+
+
+def td3(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (256, 256),
+    actor: Network | None = None,
+    critic: Network | None = None,
+    num_critics: int = 2,
+    policy_delay: int = 2,
+    optimizer: Optimizer = optim.adam(),
+    critic_loss: CriticLoss = ops.mse,
+    reduction: Reduction = ops.minimum,
+    next_action: NextAction = phases.smoothed_target_action,
+    actor_objective: ActorObjective = phases.first_critic_objective,
+    target_rule: TargetRule = phases.soft_update,
+    exploration: Exploration = gaussian(),
+) -> Agent:
+    """Twin delayed DDPG (Fujimoto et al., 2018).
+
+    `actor` maps observations to [B, A] *before* the tanh, which the recipe applies. `critic` maps
+    (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times.
+    """
+    check_count("policy_delay", policy_delay)
+    observations, actions = Observations(observation_space), BoxActions(action_space)
+    actor = actor or default_network(observations, hidden, actions.size)
+    critic = critic or default_network(observations, hidden, 1, actions.size)
+    policy = phases.Policy(phases.Learner("actor", actor, optimizer, has_target=True), phases.tanh_head)
+    critics = phases.Learner("critic", ensemble(critic, num_critics), optimizer, has_target=True)
+    target = phases.bootstrap(critics, policy, next_action, reduction)
+    return assemble(
+        observations,
+        actions,
+        [policy.learner, critics],
+        policy,
+        exploration,
+        update=[phases.critic_update(critics, target, critic_loss)],
+        finish=[
+            phases.actor_update(policy, critics, actor_objective),
+            phases.target_update(policy.learner, critics, rule=target_rule),
+        ],
+        updates_per_call=policy_delay,
+        td_error=phases.td_error(critics, target),
+        run_defaults={"warmup": 25_000},
+    )
+
+
+ddpg = variant(
+    td3,
+    "ddpg",
+    """DDPG as the TD3 authors tuned it ("OurDDPG"): TD3 with one critic, no smoothing and no delay.""",
+    num_critics=1,
+    policy_delay=1,
+    next_action=phases.target_action,
+)

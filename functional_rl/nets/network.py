@@ -1,0 +1,46 @@
+"""`Network`: a model as pure functions of its variables."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from functional_rl.errors import InputError
+from functional_rl.tree import Tree
+from functional_rl.types import Variables
+
+Forward = Callable[[Variables, tuple[Tree, ...], Tensor | None, bool], tuple[Tree, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model without state. `init(key)` makes its variables, on the key's device.
+
+    `forward(variables, inputs, key, training) -> (output, buffers)` is what a new kind of network
+    implements; callers use `apply` and `apply_train`. Dropout and statistics are separate
+    switches: a key turns dropout on, and `apply_train` uses and updates batch statistics.
+    """
+
+    init: Callable[[Tensor], Variables]
+    forward: Forward
+
+    def apply(self, variables: Variables, *inputs: Tree, key: Tensor | None = None) -> Tree:
+        """Return the output, using the stored statistics."""
+        return self.forward(variables, inputs, key, False)[0]
+
+    def apply_train(self, variables: Variables, *inputs: Tree, key: Tensor | None = None) -> tuple[Tree, Variables]:
+        """Return the output, using batch statistics, and the variables with updated statistics."""
+        output, buffers = self.forward(variables, inputs, key, True)
+        return output, Variables(variables.params, buffers)
+
+
+def check_variables(variables: Variables, params: Collection[str], buffers: Collection[str]) -> None:
+    """Refuse variables that lack a name or have one too many."""
+    if not isinstance(variables, Variables):
+        raise InputError(f"expected Variables(params, buffers) from init, got a {type(variables).__name__}")
+    for kind, given, wanted in (("params", variables.params, params), ("buffers", variables.buffers, buffers)):
+        if missing := [name for name in wanted if name not in given]:
+            raise InputError(f"variables.{kind} lacks {', '.join(missing)}")
+        if unknown := [name for name in given if name not in wanted]:
+            raise InputError(f"variables.{kind} has {', '.join(unknown)}, which the network does not")

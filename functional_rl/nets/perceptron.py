@@ -1,0 +1,97 @@
+"""`mlp`: the default network."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.errors import InputError, check_count
+from functional_rl.nets.network import Network, check_variables
+from functional_rl.tree import Tree
+from functional_rl.types import Variables
+
+LayerInit = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
+
+
+def uniform_init(key: Tensor, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
+    """Draw a weight and a bias as `nn.Linear` does: uniformly within 1 / sqrt(inputs)."""
+    bound = 1 / math.sqrt(inputs)
+    drawn = random.uniform(key, (inputs + 1, outputs), -bound, bound)
+    return drawn[:-1].clone(), drawn[-1].clone()
+
+
+def orthogonal_init(gain: float = 1.0) -> LayerInit:
+    """A layer initialiser: an orthogonal weight times `gain`, and a zero bias."""
+
+    def init(key: Tensor, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
+        q, r = torch.linalg.qr(random.normal(key, (max(inputs, outputs), min(inputs, outputs))))
+        tall = gain * q * r.diagonal().sign()
+        return (tall if inputs >= outputs else tall.T).contiguous(), tall.new_zeros(outputs)
+
+    return init
+
+
+def drop(x: Tensor, key: Tensor, rate: float, shape: Sequence[int] | None = None) -> Tensor:
+    """Zero each element with probability `rate` and scale up the rest. `shape` is the mask's."""
+    kept = random.uniform(key, x.shape if shape is None else shape) >= rate
+    return x * kept * (1 / (1 - rate) if rate < 1 else 0.0)
+
+
+def mlp(
+    inputs: int,
+    hidden: Sequence[int],
+    outputs: int,
+    *,
+    activation: Callable[[Tensor], Tensor] = torch.relu,
+    dropout: float = 0.0,
+    layer_norm: bool = False,
+    hidden_init: LayerInit = uniform_init,
+    output_init: LayerInit = uniform_init,
+) -> Network:
+    """A perceptron over its inputs joined along the last axis, which must total `inputs`.
+
+    A hidden layer is linear, dropout, LayerNorm, activation. Layer i has `i.weight`, stored as
+    [inputs, outputs] (the transpose of `nn.Linear`), and `i.bias`. An initialiser is
+    `(key, inputs, outputs) -> (weight, bias)`.
+    """
+    if not isinstance(hidden, Sequence):
+        raise InputError(f"hidden is a sequence of widths such as (256, 256), got {hidden!r}")
+    widths = (inputs, *hidden, outputs)
+    for width in widths:
+        check_count("a layer's width", width)
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout must be in [0, 1), got {dropout}")
+    last = len(hidden)
+    names = [f"{i}.{kind}" for i in range(last + 1) for kind in ("weight", "bias")]
+    names += [f"{i}.{kind}" for i in range(last) for kind in ("scale", "shift") if layer_norm]
+
+    def init(key: Tensor) -> Variables:
+        params, keys = {}, random.split(key.cpu(), last + 1)
+        for i, (fan_in, fan_out) in enumerate(itertools.pairwise(widths)):
+            layer_init = output_init if i == last else hidden_init
+            params[f"{i}.weight"], params[f"{i}.bias"] = layer_init(keys[i], fan_in, fan_out)
+            if layer_norm and i < last:
+                params[f"{i}.scale"], params[f"{i}.shift"] = torch.ones(fan_out), torch.zeros(fan_out)
+        return Variables({name: x.to(key.device) for name, x in params.items()}, {})
+
+    def forward(variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool) -> tuple[Tensor, dict[str, Any]]:
+        check_variables(variables, names, ())
+        params, parts = variables.params, tree.leaves(given)
+        x = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        if x.shape[-1:] != (inputs,):
+            raise InputError(f"this mlp takes {inputs} features, got shape {list(x.shape)}")
+        keys = random.split(key, last + 1) if dropout and key is not None else None
+        for i in range(last):
+            x = x @ params[f"{i}.weight"] + params[f"{i}.bias"]
+            if keys is not None:
+                x = drop(x, keys[i], dropout)
+            if layer_norm:
+                x = torch.layer_norm(x, x.shape[-1:]) * params[f"{i}.scale"] + params[f"{i}.shift"]
+            x = activation(x)
+        return x @ params[f"{last}.weight"] + params[f"{last}.bias"], {}
+
+    return Network(init, forward)

@@ -1,0 +1,118 @@
+"""Action distributions over [B, A] or [B]. A log-probability is one number per row."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from functional_rl import random
+from functional_rl.ops.losses import check_same_shape
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_INSIDE_BOUNDS = 1 - 1e-6
+
+
+class Sample(NamedTuple):
+    """An action, through which gradients flow where the distribution allows, and its log-probability."""
+
+    action: Tensor
+    log_prob: Tensor
+
+
+class Deterministic(NamedTuple):
+    """Always `action`."""
+
+    action: Tensor
+
+    def mode(self) -> Tensor:
+        return self.action
+
+    def sample(self, key: Tensor) -> Sample:
+        return Sample(self.action, torch.zeros_like(self.action[..., 0]))
+
+
+class Gaussian(NamedTuple):
+    """Independent normal entries."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def sample(self, key: Tensor) -> Sample:
+        return self.with_noise(random.normal(key, self.mean.shape))
+
+    def with_noise(self, noise: Tensor) -> Sample:
+        """The sample that lies `noise` standard deviations from the mean."""
+        return Sample(self.mean + self.log_std.exp() * noise, self._log_density(noise))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        check_same_shape(action=action, mean=self.mean)
+        return self._log_density((action - self.mean) * (-self.log_std).exp())
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 + _LOG_ROOT_TWO_PI).expand_as(self.mean).sum(-1)
+
+    def _log_density(self, noise: Tensor) -> Tensor:
+        return (-0.5 * noise.square() - self.log_std - _LOG_ROOT_TWO_PI).sum(-1)
+
+
+class SquashedGaussian(NamedTuple):
+    """tanh of independent normal entries (Haarnoja et al., 2018)."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def sample(self, key: Tensor) -> Sample:
+        return self.with_noise(random.normal(key, self.mean.shape))
+
+    def with_noise(self, noise: Tensor) -> Sample:
+        """The sample that lies `noise` standard deviations from the mean before the tanh."""
+        raw, log_prob = Gaussian(*self).with_noise(noise)
+        return Sample(raw.tanh(), log_prob - _log_tanh_slope(raw))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        raw = action.clamp(-_INSIDE_BOUNDS, _INSIDE_BOUNDS).atanh()
+        return Gaussian(*self).log_prob(raw) - _log_tanh_slope(raw)
+
+
+def _log_tanh_slope(raw: Tensor) -> Tensor:
+    # Equals log(1 - tanh(raw)^2), and stays finite where tanh has rounded to 1.
+    return (2 * (math.log(2) - raw - softplus(-2 * raw))).sum(-1)
+
+
+class Categorical(NamedTuple):
+    """Indices along the last axis of `logits`."""
+
+    logits: Tensor
+
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def sample(self, key: Tensor) -> Sample:
+        uniform = random.uniform(key, self.logits.shape).clamp(min=2.0**-25)
+        action = (self.logits - (-uniform.log()).log()).argmax(-1)
+        return Sample(action, self.log_prob(action))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return pick(self.logits.log_softmax(-1), action)
+
+    def entropy(self) -> Tensor:
+        log_p = self.logits.log_softmax(-1)
+        # The floor lets a logit of minus infinity mask an action.
+        return -(log_p.exp() * log_p.clamp(min=-1e30)).sum(-1)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """`values[..., index]` row by row. An index out of range gives NaN."""
+    check_same_shape(values=values[..., 0], index=index)
+    # Unlike gather, a masked sum has a gradient that fuses and is deterministic on a GPU.
+    size = values.shape[-1]
+    chosen = torch.where(index.unsqueeze(-1) == torch.arange(size, device=index.device), values, 0.0).sum(-1)
+    return torch.where((index >= 0) & (index < size), 1.0, torch.nan) * chosen

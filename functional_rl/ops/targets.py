@@ -1,0 +1,49 @@
+"""What critics regress on, and how target networks follow."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.ops.losses import check_same_shape
+
+T = TypeVar("T")
+
+
+def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: float | Tensor) -> Tensor:
+    """`reward + gamma * next_value`, or the reward alone where terminated. Carries no gradient.
+
+    A time limit is not a termination: pass false for it, so that the value is bootstrapped.
+    """
+    check_same_shape(reward=reward, terminated=terminated, next_value=next_value)
+    if isinstance(gamma, Tensor) and gamma.ndim:
+        check_same_shape(reward=reward, gamma=gamma)
+    return (reward + torch.where(terminated.bool(), 0.0, gamma * next_value)).detach()
+
+
+def fold_steps(reward: Tensor, later_rewards: Tensor, steps: Tensor, gamma: float | Tensor) -> tuple[Tensor, Tensor]:
+    """The discounted reward of an n-step transition, and the discount of its next value."""
+    check_same_shape(reward=reward, later_rewards=later_rewards[..., 0], steps=steps)
+    discount = power = torch.ones_like(reward) * gamma
+    for index, later in enumerate(later_rewards.unbind(-1)):
+        reward = reward + power * later
+        power = power * gamma
+        discount = torch.where(steps > index + 1, power, discount)
+    return reward, discount
+
+
+def smooth_action(action: Tensor, key: Tensor, std: float | Tensor, clip: float | Tensor) -> Tensor:
+    """Add clipped Gaussian noise to actions in [-1, 1], a new draw for every element (TD3)."""
+    noise = (std * random.normal(key, action.shape)).clamp(-clip, clip)  # type: ignore[arg-type, unused-ignore]
+    return (action + noise).clamp(-1.0, 1.0)
+
+
+def polyak(target: T, online: T, tau: float | Tensor) -> T:
+    """Move a tree the share `tau` of the way to another. Integer leaves are copied, never blended."""
+
+    def blend(old: Tensor, new: Tensor) -> Tensor:
+        check_same_shape(target=old, online=new)
+        return old + tau * (new - old) if old.is_floating_point() else new.clone()
+
+    return tree.map(blend, target, online)

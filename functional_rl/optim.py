@@ -1,0 +1,125 @@
+"""Pure optimizers over torchopt, safe under vmap and jit, with the rate as a tensor."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import optree
+import torch
+import torchopt
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from functional_rl import tree
+from functional_rl.errors import InputError
+from functional_rl.tree import Tree
+
+__all__ = ["Optimizer", "adam", "adamw", "clipped", "from_torchopt", "per_member", "rmsprop", "scheduled", "sgd"]
+
+Rate = float | Tensor
+
+
+class Optimizer(NamedTuple):
+    """`init(params) -> state` and `update(grads, state, params, lr) -> (params, state)`."""
+
+    init: Callable[[Tree], Tree]
+    update: Callable[[Tree, Tree, Tree, Rate], tuple[Tree, Tree]]
+
+
+class _Batchable(TorchFunctionMode):
+    """Replaces torchopt's `addcmul`, for which vmap would loop over members.
+
+    torchopt calls the in-place form on a temporary, even with `inplace=False`, and uses the result.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (Tensor.addcmul_, Tensor.addcmul):
+            total, left, right = args
+            return total + kwargs.get("value", 1) * left * right
+        return func(*args, **kwargs)
+
+
+def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
+    """Wrap a torchopt alias such as `torchopt.adamax`. Its step must be proportional to the rate."""
+    if "lr" in options:
+        raise InputError("the rate is no option of an optimizer: pass lr to agent.init, or to update")
+    if options.get("dampening"):
+        raise InputError("dampening needs a special first step, which torchopt keeps outside its state")
+    transform = factory(1.0, **options)
+    # Momentum keeps a first-call flag in a closure. Spend it, so that every call is alike.
+    dummy = [torch.zeros(1)]
+    transform.update(dummy, transform.init(dummy), params=dummy, inplace=False)
+
+    def init(params: Tree) -> Tree:
+        return transform.init(tree.leaves(params))
+
+    def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
+        flat, spec = optree.tree_flatten(params)
+        with _Batchable():
+            steps, state = transform.update(spec.flatten_up_to(grads), state, params=flat, inplace=False)
+        return spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)]), state
+
+    return Optimizer(init, update)
+
+
+def adam(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.0) -> Optimizer:
+    """As `torch.optim.Adam`."""
+    return from_torchopt(torchopt.adam, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+def adamw(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.01) -> Optimizer:
+    """As `torch.optim.AdamW`."""
+    return from_torchopt(torchopt.adamw, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+def sgd(*, momentum: float = 0.0, nesterov: bool = False, weight_decay: float = 0.0) -> Optimizer:
+    """As `torch.optim.SGD`."""
+    return from_torchopt(torchopt.sgd, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
+
+
+def rmsprop(*, alpha: float = 0.99, eps: float = 1e-8, momentum: float = 0.0, weight_decay: float = 0.0) -> Optimizer:
+    """As `torch.optim.RMSprop`."""
+    return from_torchopt(torchopt.rmsprop, alpha=alpha, eps=eps, momentum=momentum, weight_decay=weight_decay)
+
+
+def clipped(optimizer: Optimizer, max_norm: float | Tensor) -> Optimizer:
+    """Scale gradients down to a total norm of `max_norm`, as `torch.nn.utils.clip_grad_norm_`."""
+    if not isinstance(max_norm, Tensor) and not max_norm > 0:
+        raise InputError(f"max_norm must be above 0, got {max_norm}")
+
+    def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
+        norm = functools.reduce(torch.add, [g.square().sum() for g in tree.leaves(grads)]).sqrt()
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        return optimizer.update(tree.map(lambda g: g * scale, grads), state, params, lr)
+
+    return Optimizer(optimizer.init, update)
+
+
+def scheduled(optimizer: Optimizer, schedule: Callable[[Tensor], Tensor]) -> Optimizer:
+    """Multiply the rate by `schedule(count)`, where `count` is the number of earlier updates."""
+
+    def init(params: Tree) -> Tree:
+        count = torch.zeros((), dtype=torch.int64, device=tree.leaves(params)[0].device)
+        return {"count": count, "inner": optimizer.init(params)}
+
+    def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
+        params, inner = optimizer.update(grads, state["inner"], params, lr * schedule(state["count"]))
+        return params, {"count": state["count"] + 1, "inner": inner}
+
+    return Optimizer(init, update)
+
+
+def per_member(optimizer: Optimizer) -> Optimizer:
+    """Run one optimizer for each row of stacked parameters. `lr` is one rate, or one per member."""
+
+    def init(params: Tree) -> Tree:
+        # vmap returns the counters as one number expanded over the members.
+        return tree.map(lambda x: x.clone(memory_format=torch.contiguous_format), tree.vmap(optimizer.init)(params))
+
+    def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
+        if isinstance(lr, Tensor) and lr.ndim:
+            return tree.vmap(optimizer.update)(grads, state, params, lr)
+        return tree.vmap(lambda *member: optimizer.update(*member, lr))(grads, state, params)  # type: ignore[call-arg]
+
+    return Optimizer(init, update)

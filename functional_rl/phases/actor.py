@@ -1,0 +1,54 @@
+"""The actor phase: the policy descends an objective of the critics' values."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from functional_rl import random
+from functional_rl.errors import InputError
+from functional_rl.ops.distributions import Sample
+from functional_rl.phases.critic import action_values
+from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.policies import Policy
+from functional_rl.settings import declare
+from functional_rl.tree import Index
+from functional_rl.types import TrainState, Transition, Variables
+
+
+class Values(Protocol):
+    """The online critics' values, [N, B], of an action at the batch's observations."""
+
+    def __call__(self, action: Tensor, members: Index | None = None) -> Tensor: ...
+
+
+# (q, the policy's sample, state, batch, key) -> a loss per row, or their mean.
+ActorObjective = Callable[[Values, Sample, TrainState, Transition, Tensor], Tensor]
+
+
+def first_critic_objective(q: Values, sample: Sample, state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+    """An actor objective: climb the first critic, and run no other (TD3)."""
+    return -q(sample.action, slice(0, 1))[0]
+
+
+def actor_update(policy: Policy, critics: Learner, objective: ActorObjective = first_critic_objective) -> Phase:
+    """A phase: one gradient step of the policy, against the critics as they are now."""
+
+    @declare(objective, metrics=("actor_loss",))
+    def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
+        sample_key, actor_key, critic_key, objective_key = random.split(key, 4)
+
+        def q(action: Tensor, members: Index | None = None) -> Tensor:
+            return action_values(critics, state.variables[critics.name], batch.obs, action, critic_key, members)
+
+        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+            distribution, updated = policy.training(variables, batch.obs, actor_key)
+            losses = objective(q, distribution.sample(sample_key), state, batch, objective_key)
+            if losses.shape not in ((), batch.reward.shape):
+                raise InputError(f"an actor objective must return one value per row or their mean, got {list(losses.shape)}")
+            loss = losses.mean()
+            return loss, updated, {"actor_loss": loss}
+
+        return policy.learner.descend(state, actor_loss)
+
+    return phase

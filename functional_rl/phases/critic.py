@@ -1,0 +1,129 @@
+"""The critic phase: an ensemble of action values regresses on a shared target."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.errors import InputError
+from functional_rl.nets import Ensemble
+from functional_rl.ops import fold_steps, minimum, mse, td_target
+from functional_rl.ops.losses import check_same_shape
+from functional_rl.ops.reductions import RandomSubset, Reduction
+from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.policies import NextAction, Policy
+from functional_rl.settings import Setting, declare
+from functional_rl.tree import Index, Tree
+from functional_rl.types import TrainState, Transition, Variables, present
+
+CriticLoss = Callable[[Tensor, Tensor], Tensor]
+Target = Callable[[TrainState, Transition, Tensor], Tensor]
+# (state, the critics' variables, batch, key) -> a number to add to the loss.
+Penalty = Callable[[TrainState, Variables, Transition, Tensor], Tensor]
+
+
+def action_values(critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, members: Index | None = None) -> Tensor:
+    """Values of shape [N, B], with stored statistics and dropout on. Only `members` run, if given."""
+    chosen = variables if members is None else tree.take(variables, members)
+    return per_row(critics, critics.network.apply(chosen, obs, action, key=key), len(action))
+
+
+def per_row(critics: Learner, output: Tree, rows: int) -> Tensor:
+    """Check an ensemble's output, and read [N, B, 1] as [N, B]."""
+    if not isinstance(critics.network, Ensemble):
+        raise InputError(f"the {critics.name} must be an ensemble; use frl.ensemble(network, 1) for one member")
+    if not isinstance(output, Tensor) or output.ndim not in (2, 3) or output.shape[1] != rows:
+        got = list(output.shape[1:]) if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"a {critics.name} must return a tensor of shape [{rows}] or [{rows}, 1], got {got}")
+    return output.squeeze(2) if output.ndim == 3 else output
+
+
+def reduced_value(critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, reduction: Reduction) -> Tensor:
+    """Reduce the members' values to one per row. A random subset is drawn before the forward pass."""
+    dropout_key, reduction_key = random.split(key)
+    members = None
+    if isinstance(reduction, RandomSubset):
+        members = reduction.draw(reduction_key, tree.leading_size(variables, "the critics' variables"))
+        reduction, reduction_key = reduction.reduce, random.fold_in(reduction_key, 0)
+    value = reduction(action_values(critics, variables, obs, action, dropout_key, members), reduction_key)
+    if value.shape[:1] != action.shape[:1]:
+        raise InputError(f"a reduction must turn [N, {len(action)}] into [{len(action)}], got {list(value.shape)}")
+    return value
+
+
+@declare(gamma=Setting(0.99, high=1.0, help="the discount per environment step"))
+def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
+    """The TD target of a batch of one-step or n-step transitions, for `next_value` of [B, ...]."""
+    reward, discount = batch.reward, state.settings["gamma"].expand_as(batch.reward)
+    if present(batch.later_rewards):
+        reward, discount = fold_steps(reward, batch.later_rewards, batch.steps, state.settings["gamma"])
+    if next_value.ndim == 2:
+        return tree.vmap(td_target, (None, None, 1, None))(reward, batch.terminated, next_value, discount).T
+    return td_target(reward, batch.terminated, next_value, discount)
+
+
+def bootstrap(critics: Learner, policy: Policy, next_action: NextAction, reduction: Reduction = minimum) -> Target:
+    """A critic target: the reward, plus the discounted value that the target critics give the next action."""
+
+    @declare(backup, next_action, reduction)
+    def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        action_key, value_key = random.split(key)
+        action, bonus = next_action(policy, state, batch.next_obs, action_key)
+        value = reduced_value(critics, state.targets[critics.name], batch.next_obs, action, value_key, reduction)
+        if isinstance(bonus, Tensor):
+            check_same_shape(bonus=bonus, reward=batch.reward)
+            value = value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus)
+        elif bonus:
+            value = value + bonus
+        return backup(state, batch, value)
+
+    return target
+
+
+def regression(loss: CriticLoss, predictions: Tensor, targets: Tensor, weight: Tree = ()) -> Tensor:
+    """Sum `loss` over members and average it over rows. Both tensors lead with [N, B]."""
+    losses = tree.vmap(loss)(predictions, targets)
+    if losses.shape == predictions.shape[:2]:
+        return (losses * weight if present(weight) else losses).mean(1).sum()
+    if losses.ndim == 1 and not present(weight):
+        return losses.sum()
+    raise InputError(f"a critic loss must return one value per row, [{predictions.shape[1]}], got {list(losses.shape[1:])}")
+
+
+def critic_update(critics: Learner, target: Target, loss: CriticLoss = mse, penalty: Penalty | None = None) -> Phase:
+    """A phase: one gradient step of every critic towards `target`.
+
+    `loss(prediction, target)` sees one member and returns a value per row.
+    """
+
+    @declare(target, loss, penalty, metrics=("critic_loss", "q"))
+    def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
+        target_key, dropout_key, penalty_key = random.split(key, 3)
+        wanted = target(state, batch, target_key).detach()
+
+        def critic_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+            output, updated = critics.network.apply_train(variables, batch.obs, batch.action, key=dropout_key)
+            values = per_row(critics, output, len(wanted))
+            total = regression(loss, values, wanted.expand(len(values), *wanted.shape), batch.weight)
+            if penalty is not None:
+                total = total + penalty(state, variables, batch, penalty_key)
+            return total, updated, {"critic_loss": total, "q": values.mean()}
+
+        return critics.descend(state, critic_loss)
+
+    return phase
+
+
+def td_error(critics: Learner, target: Target) -> Target:
+    """The priority of each row: its absolute TD error, averaged over the critics."""
+
+    def error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        target_key, dropout_key = random.split(key)
+        wanted = target(state, batch, target_key)
+        values = action_values(critics, state.variables[critics.name], batch.obs, batch.action, dropout_key)
+        if wanted.ndim == 2:
+            values, wanted = values.mean(2), wanted.mean(1)
+        return torch.abs(values - wanted).mean(0)
+
+    return error

@@ -1,0 +1,62 @@
+"""`Policy`: a learner whose output is read as a distribution, and the actions that targets use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from functional_rl.errors import InputError
+from functional_rl.ops.distributions import Deterministic
+from functional_rl.ops.targets import smooth_action
+from functional_rl.phases.learner import Learner
+from functional_rl.settings import Setting, declare
+from functional_rl.tree import Tree
+from functional_rl.types import TrainState, Variables
+
+# (policy, state, next_obs, key) -> the next action, and a bonus to add to its value.
+NextAction = Callable[["Policy", TrainState, Tree, Tensor], tuple[Tensor, Tensor | float]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`head` turns the learner's output into a distribution, with `mode()` and `sample(key)`."""
+
+    learner: Learner
+    head: Callable[[Tree], Any]
+
+    def __call__(self, state: TrainState, obs: Tree) -> Any:
+        """The online network's distribution, with stored statistics and no dropout."""
+        return self.of(state.variables[self.learner.name], obs)
+
+    def of(self, variables: Variables, obs: Tree) -> Any:
+        """The distribution under any variables, such as the target's."""
+        return self.head(self.learner.network.apply(variables, obs))
+
+    def training(self, variables: Variables, obs: Tree, key: Tensor) -> tuple[Any, Variables]:
+        """The distribution with batch statistics and dropout, and the updated variables."""
+        output, variables = self.learner.network.apply_train(variables, obs, key=key)
+        return self.head(output), variables
+
+
+def tanh_head(output: Tree) -> Deterministic:
+    """Squash an actor's unbounded output, [B, A], into [-1, 1]."""
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"a deterministic actor must return one tensor of shape [B, A], got {got}")
+    return Deterministic(output.tanh())
+
+
+def target_action(policy: Policy, state: TrainState, next_obs: Tree, key: Tensor) -> tuple[Tensor, float]:
+    """A next-action rule: the target actor's choice (DDPG)."""
+    return policy.of(state.targets[policy.learner.name], next_obs).mode(), 0.0
+
+
+@declare(
+    target_noise=Setting(0.2, help="the deviation of target smoothing noise, in half-ranges"),
+    target_noise_clip=Setting(0.5, help="the largest target smoothing noise, in half-ranges"),
+)
+def smoothed_target_action(policy: Policy, state: TrainState, next_obs: Tree, key: Tensor) -> tuple[Tensor, float]:
+    """A next-action rule: the target actor's choice plus clipped noise (TD3)."""
+    action, _ = target_action(policy, state, next_obs, key)
+    return smooth_action(action, key, state.settings["target_noise"], state.settings["target_noise_clip"]), 0.0

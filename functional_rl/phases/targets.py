@@ -1,0 +1,40 @@
+"""The target phase: target networks follow the online ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.ops import polyak
+from functional_rl.phases.learner import Learner, Phase
+from functional_rl.settings import Setting, declare
+from functional_rl.types import TrainState, Variables
+
+# (target, online, state) -> the new target.
+TargetRule = Callable[[Variables, Variables, TrainState], Variables]
+
+
+@declare(
+    tau=Setting(
+        0.005,
+        high=1.0,
+        help="the share of the online network in each target update, target += tau * (online - target); "
+        "to retain 0.995 of the target, pass 0.005",
+        suspicious_above=0.5,
+    )
+)
+def soft_update(target: Variables, online: Variables, state: TrainState) -> Variables:
+    """A target rule: parameters move by Polyak averaging, and statistics are copied."""
+    return Variables(polyak(target.params, online.params, state.settings["tau"]), tree.map(Tensor.clone, online.buffers))
+
+
+def target_update(*learners: Learner, rule: TargetRule = soft_update) -> Phase:
+    """A phase: move the targets of `learners` by `rule`."""
+
+    @declare(rule)
+    def phase(state: TrainState, batch: Any, key: Tensor) -> TrainState:
+        moved = {x.name: rule(state.targets[x.name], state.variables[x.name], state) for x in learners}
+        return state._replace(targets={**state.targets, **moved})
+
+    return phase

@@ -1,0 +1,100 @@
+"""Counter-based random numbers. The same key always gives the same draw; split it for new ones.
+
+A key is an int64 tensor of shape [2]. Every function also takes a stack of keys, [..., 2], and
+then leads its result with the same axes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from functional_rl._threefry import WORD, threefry
+from functional_rl.errors import InputError, check_count
+
+__all__ = ["fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
+
+# Each use of a key has its own range of counters, so a draw never reveals a child key.
+_DRAW, _SPLIT, _FOLD = 0, 1 << 61, 1 << 62
+_FLOAT_BITS = 24
+
+
+def key(seed: int, device: torch.device | str = "cpu") -> Tensor:
+    """Make a key from a seed in [0, 2**64). What is made from the key lives on its device."""
+    check_count("seed", seed, 0)
+    if seed >= 1 << 64:
+        raise InputError(f"seed must be below 2**64, got {seed}")
+    return torch.tensor([int(seed) >> 32, int(seed) & WORD], device=device)
+
+
+def split(key: Tensor, count: int = 2) -> Tensor:
+    """Derive `count` independent keys, [count, 2]. Key i is the same for every `count`."""
+    check_count("count", count)
+    return _words(key, _SPLIT, count).mT.contiguous()
+
+
+def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
+    """Derive a key from a non-negative integer, such as a step number."""
+    if isinstance(data, Tensor):
+        if data.is_floating_point():
+            raise InputError(f"fold_in takes integers, got {data.dtype}")
+        data = data.long()
+    else:
+        check_count("data", data, 0)
+    return _words(key, data + _FOLD, 1).squeeze(-1)
+
+
+def uniform(key: Tensor, shape: Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> Tensor:
+    """Draw float32 numbers uniformly between `low` and `high`; by default from [0, 1)."""
+    unit = _unit_interval(_draw(key, shape)[0])
+    return unit if (low, high) == (0, 1) else low + (high - low) * unit
+
+
+def normal(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
+    """Draw standard normal float32 numbers."""
+    # Box-Muller: log and cos vectorise in compiled code, erfinv does not.
+    radius, angle = _draw(key, shape)
+    open_unit = (radius.float() + 0.5) * 2.0**-32
+    return torch.sqrt(-2 * torch.log(open_unit)) * torch.cos(2 * math.pi * _unit_interval(angle))
+
+
+def integers(key: Tensor, shape: Sequence[int], low: int | Tensor, high: int | Tensor) -> Tensor:
+    """Draw int64 numbers uniformly from [low, high). Tensor bounds broadcast with the result."""
+    if isinstance(low, int) and isinstance(high, int) and high <= low:
+        raise InputError(f"integers needs low < high, got {low} and {high}")
+    return low + _wide_integers(key, shape) % (high - low)
+
+
+def permutation(key: Tensor, size: int) -> Tensor:
+    """Draw an ordering of 0 to `size - 1`."""
+    return _wide_integers(key, (size,)).argsort(-1)
+
+
+def _wide_integers(key: Tensor, shape: Sequence[int]) -> Tensor:
+    # With 63 bits, modulo bias and ties are negligible.
+    high, low = _draw(key, shape)
+    return ((high >> 1) << 32) | low
+
+
+def _unit_interval(words: Tensor) -> Tensor:
+    return (words >> (32 - _FLOAT_BITS)).float() * 2.0**-_FLOAT_BITS
+
+
+def _draw(key: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    words = _words(key, _DRAW, math.prod(shape))
+    full = (*key.shape[:-1], *shape)
+    return words[..., 0, :].reshape(full), words[..., 1, :].reshape(full)
+
+
+def _words(key: Tensor, start: int | Tensor, count: int) -> Tensor:
+    if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.shape[-1:] != (2,):
+        got = f"{key.dtype} {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
+        raise InputError(f"expected a key from frl.key or frl.split (int64, shape [2]), got {got}")
+    if isinstance(start, Tensor):
+        stack = torch.broadcast_shapes(key.shape[:-1], start.shape)
+        key, start = key.expand(*stack, 2), start.expand(stack)
+    else:
+        start = torch.full(key.shape[:-1], start, device=key.device)
+    words: Tensor = threefry(key, start, count)
+    return words

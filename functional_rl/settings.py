@@ -1,0 +1,91 @@
+"""Numeric settings: how a part declares them, and how they become tensors in the state."""
+
+import difflib
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from functional_rl.errors import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A number that each member may have its own value of, with its closed range.
+
+    A value above `suspicious_above` is accepted with a warning that quotes `help`.
+    """
+
+    default: float
+    low: float = 0.0
+    high: float = math.inf
+    help: str = ""
+    suspicious_above: float = math.inf
+
+
+class Declared(NamedTuple):
+    settings: Mapping[str, Setting]
+    metrics: tuple[str, ...]
+
+
+def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) -> Callable[[F], F]:
+    """Decorate a function with the settings it reads and the metrics it writes.
+
+    `parts` are the functions that it calls; their declarations carry over. An agent built from the
+    function then accepts these settings in `init` and keeps them in `state.settings`.
+    """
+    inner = declared(*parts)
+    own = Declared({**inner.settings, **settings}, (*inner.metrics, *metrics))
+
+    def decorate(fn: F) -> F:
+        fn.declared = own  # type: ignore[attr-defined]
+        return fn
+
+    return decorate
+
+
+def declared(*parts: object) -> Declared:
+    """Merge what the parts declare. An undecorated function declares nothing."""
+    found = [part.declared for part in parts if hasattr(part, "declared")]
+    return Declared(
+        {name: setting for part in found for name, setting in part.settings.items()},
+        tuple(dict.fromkeys(name for part in found for name in part.metrics)),
+    )
+
+
+def check_names(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Refuse an unknown name, and suggest the nearest."""
+    names = sorted(known)
+    for name in given:
+        if name not in names:
+            hint = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1))
+            raise InputError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}")
+
+
+def resolve(known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Check one member's values, fill in the defaults and return float32 scalars."""
+    check_names("setting", given, known)
+    return {
+        name: torch.tensor(_checked(name, setting, given.get(name, setting.default)), dtype=torch.float32)
+        for name, setting in known.items()
+    }
+
+
+def _checked(name: str, setting: Setting, given: Any) -> float:
+    try:
+        value = float(given)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{name} must be one number, got {given!r}; for one value per member use frl.population"
+        ) from None
+    if not (math.isfinite(value) and setting.low <= value <= setting.high):
+        raise InputError(f"{name} must be finite and in [{setting.low:g}, {setting.high:g}], got {value:g}")
+    if value > setting.suspicious_above:
+        warnings.warn(f"{name}={value:g} is unusually high. {name} is {setting.help}", stacklevel=2)
+    return value

@@ -1,0 +1,1 @@
+"""Transforms of pure functions. The public ones are exported at the top level."""

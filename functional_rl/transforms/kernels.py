@@ -1,0 +1,53 @@
+"""The two C++ kernels that compiled CPU graphs call, each built on first use.
+
+The BLAS inside torch leaves AVX-512 unused on AMD processors, and small batched products are
+nearly all of an update, so `matmul.cpp` replaces it where those instructions exist.
+"""
+
+import functools
+from collections.abc import Callable
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from functional_rl import _threefry, _torch
+
+_NAME = "functional_rl::matmul"
+torch.library.define(_NAME, "(Tensor a, Tensor b) -> Tensor")
+torch.library.impl(_NAME, "default", torch.bmm)
+torch.library.register_fake(_NAME, lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
+matmul = torch.ops.functional_rl.matmul.default
+
+
+def can_multiply(a: Tensor, b: Tensor) -> bool:
+    """Whether `matmul` should stand in for `torch.bmm(a, b)`."""
+    return (
+        a.device.type == "cpu"
+        and a.dtype == b.dtype == torch.float32
+        and a.numel() > 0
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+@functools.cache
+def _load(name: str, element: str, sizes: int) -> Callable[..., None]:
+    source = resources.files(__package__).joinpath(f"{name}.cpp").read_text(encoding="utf-8")
+    return _torch.load_cpp(source, [f"const {element}*"] * 2 + [f"{element}*"] + ["int64_t"] * sizes)
+
+
+def run_matmul(a: Tensor, b: Tensor, *, out: Tensor) -> None:
+    """Write `a @ b` into the contiguous `out`."""
+    _load("matmul", "float", 10)(a, b, out, *out.shape, a.shape[2], *a.stride(), *b.stride())
+
+
+def run_threefry(key: Tensor, start: Tensor, *, out: Tensor) -> None:
+    """Write the encrypted counters into `out`. All three are contiguous."""
+    _load("threefry", "int64_t", 2)(key, start, out, start.numel(), out.shape[-1])
+
+
+@functools.cache
+def register() -> None:
+    """Teach Inductor to call the kernels."""
+    _torch.lower_to_kernel(matmul, "functional_rl_matmul", run_matmul, contiguous=False)
+    _torch.lower_to_kernel(_threefry.threefry, "functional_rl_threefry", run_threefry, contiguous=True)

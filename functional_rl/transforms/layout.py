@@ -1,0 +1,55 @@
+"""Splits a tree into its tensors and everything else, which a trace freezes."""
+
+import enum
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from functional_rl.errors import InputError
+from functional_rl.tree import Tree
+
+# Values that cannot change after they were traced. Functions are watched by `guards`.
+STATIC = (bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.BuiltinFunctionType)
+_NAMESPACE = "functional_rl"
+
+
+class Layout(NamedTuple):
+    """A tree's structure, and its leaves that are not tensors, by position."""
+
+    spec: optree.PyTreeSpec
+    static: tuple[tuple[int, Any], ...]
+
+    def fill(self, tensors: Sequence[Tensor]) -> Tree:
+        leaves: list[Any] = list(tensors)
+        for position, value in self.static:
+            leaves.insert(position, value)
+        return self.spec.unflatten(leaves)
+
+    def cache_key(self) -> Hashable:
+        # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
+        return self.spec, tuple((i, type(v), repr(v) if isinstance(v, float) else v) for i, v in self.static)
+
+
+def flatten(tree: Tree) -> tuple[list[Tensor], Layout]:
+    """List the tensors of a tree, in the order that a function iterating over it would see."""
+    with optree.dict_insertion_ordered(True, namespace=_NAMESPACE):
+        leaves, spec = optree.tree_flatten(tree, namespace=_NAMESPACE)
+    tensors, static = [], []
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif isinstance(leaf, STATIC):
+            static.append((position, leaf))
+        elif isinstance(leaf, np.ndarray | np.generic):
+            tensors.append(torch.from_numpy(np.array(leaf)))
+        else:
+            raise InputError(
+                f"jit takes trees of tensors, numbers, strings and functions, got a {type(leaf).__name__}; "
+                "use a NamedTuple or a dict"
+            )
+    return tensors, Layout(spec, tuple(static))

@@ -1,0 +1,94 @@
+"""Edits to a traced graph before Inductor sees it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from functional_rl import _threefry, _torch
+from functional_rl.transforms import kernels
+
+aten = torch.ops.aten
+
+
+def lift_constants(module: fx.GraphModule) -> list[Tensor]:
+    """Turn the tensors that the function closed over into further inputs, and return them.
+
+    Inductor would bake their values into the code; as inputs they are read at every call.
+    """
+    graph = module.graph
+    inputs: dict[str, fx.Node] = {}
+    for node in list(graph.find_nodes(op="get_attr")):
+        if node.target not in inputs:
+            first_operation = next(n for n in graph.nodes if n.op != "placeholder")
+            with graph.inserting_before(first_operation):
+                inputs[node.target] = graph.placeholder(f"constant_{len(inputs)}")
+            inputs[node.target].meta.update(node.meta)
+        node.replace_all_uses_with(inputs[node.target])
+        graph.erase_node(node)
+    constants = [getattr(module, name).detach() for name in inputs]
+    for name in inputs:
+        delattr(module, name)
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        node.target = aten.clone.default
+    return constants
+
+
+def drop_unused(module: fx.GraphModule) -> list[int]:
+    """Remove dead code and unused inputs. Return the positions of the inputs that stay."""
+    module.graph.eliminate_dead_code()
+    inputs = list(module.graph.find_nodes(op="placeholder"))
+    used = [position for position, node in enumerate(inputs) if node.users]
+    for node in inputs:
+        if not node.users:
+            module.graph.erase_node(node)
+    return used
+
+
+def speed_up(module: fx.GraphModule) -> None:
+    """Swap operators for faster equivalents."""
+    graph = module.graph
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    for node in list(graph.nodes):
+        replacement = _replacement(node)
+        if replacement is not None:
+            with graph.inserting_before(node):
+                result = replacement(*fx.map_arg(node.args, lambda x: fx.Proxy(x, tracer))).node
+            result.meta.update(node.meta)
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+
+
+def _replacement(node: fx.Node) -> Callable[..., Any] | None:
+    if node.target is _threefry.threefry and node.meta["val"].device.type != "cpu":
+        operands = [x.meta["val"] if isinstance(x, fx.Node) else x for x in node.args]
+        return _inlined(_torch.trace(lambda k, s: [_threefry.in_tensor_ops(k, s, operands[2])], operands[:2]))
+    if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or node.kwargs:
+        return None
+    left, right = (x.meta["val"] for x in node.args[-2:])  # type: ignore[union-attr]
+    product: Callable[..., Any]
+    if left.shape[-1] == 1:
+        product = aten.mul.Tensor
+    elif right.shape[-1] == 1 and left.dtype == torch.float32:
+        product = _times_column
+    elif kernels.can_multiply(left, right):
+        product = kernels.matmul if left.ndim == 3 else _unbatched_matmul
+    else:
+        return None
+    if node.target is aten.addmm.default:
+        return lambda bias, a, b: aten.add.Tensor(product(a, b), bias)
+    return product
+
+
+def _times_column(matrix: Tensor, column: Tensor) -> Any:
+    # As a multiply and a sum, a one-column head fuses with the layer before it.
+    return aten.sum.dim_IntList(aten.mul.Tensor(matrix, aten.transpose.int(column, -1, -2)), [-1], True)
+
+
+def _unbatched_matmul(a: Tensor, b: Tensor) -> Any:
+    return aten.squeeze.dim(kernels.matmul(aten.unsqueeze.default(a, 0), aten.unsqueeze.default(b, 0)), 0)
+
+
+def _inlined(module: fx.GraphModule) -> Callable[..., Any]:
+    return lambda key, start, count: module.forward(key, start)[0]

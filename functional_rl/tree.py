@@ -1,0 +1,99 @@
+"""Helpers for trees: nested NamedTuples, tuples, lists and dicts of tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import optree
+import torch
+from torch import Tensor
+
+from functional_rl.errors import InputError
+
+__all__ = ["leaves", "map", "named_leaves", "put", "stack", "take", "vmap"]
+
+Tree = Any
+T = TypeVar("T")
+Index = int | slice | Sequence[int] | Tensor
+
+
+def map(fn: Callable[..., Any], tree: T, *rest: Tree) -> T:
+    """Apply `fn` to the matching leaves of one or more trees."""
+    return optree.tree_map(fn, tree, *rest)  # type: ignore[arg-type, return-value]
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """List the leaves, with dict keys in sorted order."""
+    return optree.tree_leaves(tree)
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """Map a path such as `variables/actor/params/0.weight` to each leaf, in the order of `leaves`."""
+    accessors, values, _ = optree.tree_flatten_with_accessor(tree)
+    return {
+        "/".join(_escape(getattr(step, "field", step.entry)) for step in accessor): value
+        for accessor, value in zip(accessors, values, strict=True)
+    }
+
+
+def _escape(name: object) -> str:
+    return str(name).replace("%", "%25").replace("/", "%2F")
+
+
+def stack(trees: Sequence[T]) -> T:
+    """Stack equal-shaped trees along a new leading axis."""
+    return map(lambda *rows: torch.stack(rows), *trees)
+
+
+def take(tree: T, index: Index) -> T:
+    """Index the leading axis of every leaf. An integer drops the axis."""
+    where = list(index) if isinstance(index, Sequence) else index
+    return map(lambda leaf: leaf[where], tree)
+
+
+def put(tree: T, index: Index, values: T) -> T:
+    """Return a copy of `tree` whose rows at `index` are `values`."""
+    where = list(index) if isinstance(index, Sequence) else index
+
+    def replace(leaf: Tensor, value: Tensor) -> Tensor:
+        copy = leaf.clone()
+        copy[where] = value
+        return copy
+
+    return map(replace, tree, values)
+
+
+def leading_size(tree: Tree, what: str) -> int:
+    """Return the length of axis 0, which every leaf must share."""
+    sizes = {leaf.shape[0] if leaf.ndim else None for leaf in leaves(tree)}
+    size = sizes.pop() if len(sizes) == 1 else None
+    if size is None:
+        shapes = {name: list(leaf.shape) for name, leaf in named_leaves(tree).items()}
+        raise InputError(f"{what} must share one leading axis, got shapes {shapes}")
+    return int(size)
+
+
+def vmap(fn: Callable[..., T], in_axes: int | Sequence[int | None] = 0) -> Callable[..., T]:
+    """Map `fn` over an axis of its arguments; every output leads with that axis.
+
+    `in_axes` gives one axis for all arguments or one for each, where `None` shares an argument.
+    Unlike `torch.vmap`, it lets `None` and empty trees through.
+    """
+
+    def mapped(*args: Tree) -> T:
+        axes = [in_axes] * len(args) if isinstance(in_axes, int) else in_axes
+        flat, spec = optree.tree_flatten(args)  # type: ignore[arg-type, var-annotated]
+        flat_axes = [axis for arg, axis in zip(args, axes, strict=True) for _ in leaves(arg)]
+        found: dict[str, Any] = {}
+
+        def flat_fn(*rows: Tensor) -> list[Tensor]:
+            outputs, found["spec"] = optree.tree_flatten(fn(*spec.unflatten(rows)))  # type: ignore[arg-type, misc, var-annotated]
+            # Handing unchanged leaves straight back keeps them out of compiled graphs.
+            source = {id(r): x for r, x, axis in zip(rows, flat, flat_axes, strict=True) if axis == 0}
+            found["kept"] = [source.get(id(output)) for output in outputs]
+            return [output for output in outputs if id(output) not in source]
+
+        changed = iter(torch.vmap(flat_fn, tuple(flat_axes))(*flat))
+        result: T = found["spec"].unflatten([next(changed) if x is None else x for x in found["kept"]])
+        return result
+
+    return mapped

@@ -1,0 +1,135 @@
+"""The records that pass between the layers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.settings import Setting
+from functional_rl.tree import Tree
+
+
+class Transition(NamedTuple):
+    """Environment steps, for off-policy and offline agents. Every field leads with the same axes.
+
+    `action` is what `env.step` received. `terminated` is true only where the task itself ended, not
+    at a time limit, and `next_obs` is the last observation of an episode that ended either way.
+
+    An absent field is `()`, which is an empty tree to both torch and optree. Prioritized replay
+    fills in `weight`. n-step replay fills in `later_rewards`, [..., n - 1] padded with zeros, and
+    `steps`, the number of steps from `obs` to `next_obs`. `extras` comes from `Agent.explore`.
+    """
+
+    obs: Tree
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    next_obs: Tree
+    truncated: Any = ()
+    weight: Any = ()
+    later_rewards: Any = ()
+    steps: Any = ()
+    extras: Tree = ()
+
+
+class Rollout(NamedTuple):
+    """T consecutive steps of N environments, for on-policy agents. Every field leads with [T, N].
+
+    The fields are those of `Transition`. `valid` is false on the filler steps of a vector
+    environment that resets on the next step; absent, every step counts.
+    """
+
+    obs: Tree
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    next_obs: Tree
+    truncated: Tensor
+    extras: Tree = ()
+    valid: Any = ()
+
+
+class Variables(NamedTuple):
+    """A network's tensors: `params` are trained; `buffers` hold statistics and frozen weights."""
+
+    params: dict[str, Any]
+    buffers: dict[str, Any]
+
+
+class TrainState(NamedTuple):
+    """Everything that one run has learned. `variables`, `targets` and `optimizers` go by network.
+
+    `step` counts inner updates. `extras` holds what is not a network, such as a normaliser.
+    `metrics` describes the latest update and is never read by learning.
+    """
+
+    variables: dict[str, Variables]
+    targets: dict[str, Variables]
+    optimizers: dict[str, Tree]
+    settings: dict[str, Tensor]
+    key: Tensor
+    step: Tensor
+    metrics: dict[str, Tensor]
+    extras: dict[str, Tree]
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """A `train_step` in three visible parts, so that `jit` compiles the inner update only once.
+
+    `prepare(state, batch)` returns the state and K minibatches stacked along `axis`.
+    `update(state, minibatch)` runs on each in turn, and `finish(state, minibatch)` on the last.
+    """
+
+    prepare: Callable[[Any, Any], tuple[Any, Any]]
+    update: Callable[[Any, Any], Any]
+    finish: Callable[[Any, Any], Any]
+    axis: int = 0
+
+    def __call__(self, state: Any, batch: Any) -> Any:
+        """Run the whole cycle and return the new state."""
+        state, minibatches = self.prepare(state, batch)
+        stacked = tree.map(lambda leaf: leaf.movedim(self.axis, 0), minibatches)
+        for index in range(tree.leading_size(stacked, "the minibatches")):
+            minibatch = tree.take(stacked, index)
+            state = self.update(state, minibatch)
+        return self.finish(state, minibatch)
+
+
+def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:
+    return ()
+
+
+@dataclass(frozen=True)
+class Agent:
+    """An algorithm as pure functions over one state. Vary one with `dataclasses.replace`.
+
+    - `init(key, **settings) -> state`
+    - `train_step(state, batch) -> state`, making `updates_per_call` inner updates
+    - `act(state, obs, key=None) -> action`, in the environment's units; a key makes it explore
+    - `explore(state, carry, obs, key) -> (action, extras, carry)`, which collectors call
+    - `init_carry(state, obs, key) -> carry`: what `explore` remembers, for N new episodes
+    - `observe(state, transitions) -> state`, if set, is shown each piece of new data once
+    - `td_error(state, batch) -> [K, B]`, if set, gives the priorities of a batch
+
+    `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults.
+    """
+
+    init: Callable[..., Any]
+    train_step: Callable[[Any, Any], Any]
+    act: Callable[..., Tensor]
+    explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    updates_per_call: int
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    init_carry: Callable[[Any, Tree, Tensor], Tree] = _no_carry
+    observe: Callable[[Any, Any], Any] | None = None
+    td_error: Callable[[Any, Any], Tensor] | None = None
+    learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
+    run_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+def present(value: object) -> bool:
+    """Whether an optional field of a `Transition` or `Rollout` is filled in."""
+    return bool(tree.leaves(value))
