@@ -72,12 +72,13 @@ def resolve(known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str,
     """Check one member's values, fill in the defaults and return float32 scalars."""
     check_names("setting", given, known)
     return {
-        name: torch.tensor(_checked(name, setting, given.get(name, setting.default)), dtype=torch.float32)
+        name: torch.tensor(checked_value(name, setting, given.get(name, setting.default)), dtype=torch.float32)
         for name, setting in known.items()
     }
 
 
-def _checked(name: str, setting: Setting, given: Any) -> float:
+def checked_value(name: str, setting: Setting, given: Any) -> float:
+    """Return `given` as a float, if it is one number in the setting's range."""
     try:
         value = float(given)
     except (TypeError, ValueError):

@@ -1,0 +1,73 @@
+"""Trees of tensors as safetensors files, with each leaf under its path. Nothing is pickled."""
+
+import os
+from pathlib import Path
+
+import optree
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.errors import InputError
+from functional_rl.tree import T, Tree
+
+__all__ = ["load", "save"]
+
+FORMAT = 1
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace a file, so that a crash at any moment leaves the old content or the new."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_bytes(tensors: Tree) -> bytes:
+    """The content of the file that `save` writes."""
+    named = {
+        name: leaf.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, leaf in tree.named_leaves(tensors).items()
+    }
+    return safetensors.torch.save(named, {"format": str(FORMAT)})
+
+
+def save(path: str | Path, state: Tree) -> None:
+    """Write a tree of tensors, atomically."""
+    write_atomically(Path(path), to_bytes(state))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Every tensor of a file, by path."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get("format")
+            if version != str(FORMAT):
+                raise InputError(f"{path} has format {version!r}, and this release reads format {FORMAT}; upgrade functional-rl")
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+
+
+def fill(like: T, stored: dict[str, Tensor], source: object) -> T:
+    """Arrange tensors, by path, in the structure of `like`, whose shapes and dtypes they must have."""
+    wanted = tree.named_leaves(like)
+    for name in {**wanted, **stored}:
+        found, expected = (f"{x[name].dtype} {list(x[name].shape)}" if name in x else "nothing" for x in (stored, wanted))
+        if found != expected:
+            raise InputError(f"{source} does not fit this state: at {name} it has {found}, and the state has {expected}")
+    filled: T = optree.tree_structure(like).unflatten(stored[name].to(x.device, copy=True) for name, x in wanted.items())  # type: ignore[arg-type]
+    return filled
+
+
+def load(path: str | Path, like: T) -> T:
+    """Read what `save` wrote, into the structure and onto the device of `like`, such as a fresh `init`."""
+    return fill(like, read_tensors(Path(path)), path)

@@ -1,0 +1,40 @@
+"""The `functional-rl` command."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from functional_rl import __version__
+from functional_rl.errors import InputError
+
+# Each is a module here with `run(arguments)`, imported only when it is used.
+_COMMANDS = {"train": "train a population of seeds and settings"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status."""
+    parser = argparse.ArgumentParser(
+        prog="functional-rl",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{about}" for name, about in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=_COMMANDS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see functional-rl COMMAND --help")
+    parsed = parser.parse_args(argv)
+    # As under `python -m`, an id such as my_envs:Maze-v0 finds a module in the current folder.
+    sys.path.append(os.getcwd())
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+        try:
+            status: int = importlib.import_module(f"{__name__}.{parsed.command}").run(parsed.arguments)
+        except (InputError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+    return status

@@ -1,0 +1,142 @@
+"""`Replay`: one ring of transitions per member, written and sampled in batched calls."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.data.memory import check_fits
+from functional_rl.errors import InputError, check_count
+from functional_rl.types import Transition, present
+
+NO_ROW = -1
+
+
+class Replay:
+    """The last `capacity` transitions of each member, on the device of `example`.
+
+    `example` leads with [P, N], for N environments per member, and so does all that is added.
+    With `n_step` above 1, a sampled row runs on for up to that many steps of its episode. With a
+    `directory`, rows live in memory-mapped files there, which vanish with the replay.
+
+    Sampling is a pure function of its keys and the stored rows, so it can be jitted.
+    """
+
+    def __init__(self, example: Transition, capacity: int, *, n_step: int = 1, directory: str | Path | None = None) -> None:
+        check_count("n_step", n_step)
+        if example.reward.ndim != 2:
+            raise InputError(f"the example must lead with [members, environments], got {list(example.reward.shape)}")
+        if n_step > 1 and not present(example.truncated):
+            raise InputError("n-step replay needs the truncated flag, to see where episodes end")
+        self.members, self.num_envs = example.reward.shape
+        check_count("the replay's capacity", capacity, 2 * self.num_envs)
+        self.capacity, self.n_step = capacity, n_step
+        self.device = example.reward.device if directory is None else torch.device("cpu")
+        self._directory = None if directory is None else Path(directory)
+        rows = self.members * capacity
+        row_bytes = sum(x[0, 0].numel() * _stored_dtype(x).itemsize for x in tree.leaves(example))
+        what = f"a replay of {self.members} x {capacity:,} rows"
+        check_fits(what, rows * row_bytes, self._directory or self.device, "lower the replay size or the number of members, or keep it on disk")
+        # Member m owns the rows from m * capacity.
+        self.storage = tree.map(lambda x: self._allocate((rows, *x.shape[2:]), _stored_dtype(x)), example)
+        self.added = np.zeros(self.members, np.int64)
+        self.sizes = torch.zeros(self.members, dtype=torch.int64, device=self.device)
+        self._first_rows = np.arange(self.members)[:, None] * capacity
+        # For n-step sampling: the row that continues each row's episode, and each episode's latest row.
+        self.successor = self._allocate((rows if n_step > 1 else 0,), torch.int64)
+        self.open_rows = np.full((self.members, self.num_envs), NO_ROW)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._directory is None or 0 in shape:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        with tempfile.TemporaryFile(dir=self._directory) as file:
+            mapped = np.memmap(file, np.uint8, "w+", shape=math.prod(shape) * dtype.itemsize)
+        return torch.from_numpy(mapped).view(dtype).view(shape)
+
+    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
+        """Store one step of every environment, except where `valid` is false. Return the rows written."""
+        shape = (self.members, self.num_envs)
+        mask = np.ones(shape, bool) if valid is None else np.asarray(valid, bool)
+        columns = self._matched(transitions)
+        places = (self.added[:, None] + mask.cumsum(1) - 1) % self.capacity + self._first_rows
+        rows = torch.from_numpy(places[mask]).to(self.device)
+        kept = None if len(rows) == mask.size else torch.from_numpy(np.flatnonzero(mask)).to(self.device)
+        for store, values in columns:
+            flat = values.detach().flatten(0, 1).to(self.device, store.dtype)
+            store.index_copy_(0, rows, flat if kept is None else flat[kept])
+        if self.n_step > 1:
+            self._link(transitions, places, mask, rows)
+        self.added += mask.sum(1)
+        self.sizes.copy_(torch.from_numpy(np.minimum(self.added, self.capacity)))
+        return rows
+
+    def _matched(self, transitions: Transition) -> list[tuple[Tensor, Tensor]]:
+        columns: list[tuple[Tensor, Tensor]] = []
+        try:
+            tree.map(lambda store, values: columns.append((store, values)), self.storage, transitions)
+        except ValueError as error:
+            raise InputError(f"the transitions lack the fields of the replay's example: {error}") from None
+        for index, (store, values) in enumerate(columns):
+            if values.shape != (wanted := (self.members, self.num_envs, *store.shape[1:])):
+                name = list(tree.named_leaves(self.storage))[index]
+                raise InputError(f"{name} must have shape {list(wanted)}, got {list(values.shape)}")
+        return columns
+
+    def _link(self, transitions: Transition, places: NDArray[Any], mask: NDArray[Any], rows: Tensor) -> None:
+        continued = mask & (self.open_rows != NO_ROW)
+        earlier, later = (torch.from_numpy(x[continued]).to(self.device) for x in (self.open_rows, places))
+        self.successor[earlier] = later
+        self.successor[rows] = NO_ROW
+        ended = torch.logical_or(transitions.terminated, transitions.truncated).cpu().numpy()
+        self.open_rows = np.where(mask & ~ended, places, NO_ROW)
+
+    def sample(self, keys: Tensor, shape: Sequence[int]) -> Transition:
+        """Draw transitions that lead with [P, *shape], with replacement. `keys` is [P, 2]."""
+        return self.gather(self.draw(keys, shape))
+
+    def draw(self, keys: Tensor, shape: Sequence[int]) -> Tensor:
+        """The rows that `sample` takes for these keys."""
+        self._check_can_draw(keys)
+        per_member = (self.members, *[1] * len(shape))
+        first = torch.arange(self.members, device=self.device).view(per_member) * self.capacity
+        return first + random.integers(keys.to(self.device), shape, 0, self.sizes.view(per_member))
+
+    def _check_can_draw(self, keys: Tensor) -> None:
+        if keys.shape != (self.members, 2):
+            raise InputError(f"sampling takes one key per member, [{self.members}, 2], got {list(keys.shape)}")
+        if not self.added.all():
+            raise InputError("the replay is empty; add transitions before sampling")
+
+    def gather(self, rows: Tensor) -> Transition:
+        """The transitions that start at `rows`."""
+        if self.n_step == 1:
+            return take_rows(self.storage, rows)
+        last, steps, later_rewards = rows, torch.ones_like(rows), []
+        for _ in range(self.n_step - 1):
+            following = self.successor[last]
+            exists = following != NO_ROW
+            last, steps = torch.where(exists, following, last), steps + exists
+            later_rewards.append(torch.where(exists, self.storage.reward[last], 0.0))
+        start = take_rows(self.storage._replace(next_obs=()), rows)
+        return start._replace(
+            **{name: take_rows(getattr(self.storage, name), last) for name in ("terminated", "truncated", "next_obs")},
+            later_rewards=torch.stack(later_rewards, -1),
+            steps=steps,
+        )
+
+
+def take_rows(columns: tree.T, rows: Tensor) -> tree.T:
+    """Index the leading axis of every leaf by a tensor of rows."""
+    flat = rows.flatten()
+    return tree.map(lambda x: x.index_select(0, flat).unflatten(0, rows.shape), columns)
+
+
+def _stored_dtype(value: Tensor) -> torch.dtype:
+    return torch.float32 if value.is_floating_point() else value.dtype

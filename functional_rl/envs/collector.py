@@ -1,0 +1,98 @@
+"""`Collector`: a population explores its environments, one batched step at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.envs.environments import Environments
+from functional_rl.envs.groups import Array
+from functional_rl.spaces import actions_of
+from functional_rl.transforms.jit import jit
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, Transition
+
+
+def finite_actions(actions: Array, envs: Environments) -> tuple[Array, Array]:
+    """Replace NaN, which can crash a simulator, by a valid action. Also return whose it was, [P]."""
+    finite = np.isfinite(actions)
+    if finite.all():
+        return actions, np.zeros(len(actions), bool)
+    neutral = np.clip(0, envs.action_space.low, envs.action_space.high)  # type: ignore[attr-defined]
+    return np.where(finite, actions, neutral).astype(actions.dtype), ~finite.reshape(len(actions), -1).all(1)
+
+
+class Collector:
+    """Steps `envs` with the exploring policy of the population `many`. `keys`, [P, 2], seed the noise.
+
+    `episodes[member]` lists the return and length of each finished episode; clear it as you like.
+    """
+
+    def __init__(self, many: Agent, envs: Environments, keys: Tensor) -> None:
+        self.envs = envs
+        self.steps = 0
+        self.obs = envs.reset()
+        self.started = np.ones(envs.shape, bool)
+        self.carry: Tree = None
+        self.returns, self.lengths = np.zeros(envs.shape), np.zeros(envs.shape, np.int64)
+        self.episodes: list[list[tuple[float, int]]] = [[] for _ in range(envs.shape[0])]
+        self._many, self._keys = many, keys
+        self._explore = jit(_explorer(many, envs))
+
+    def example(self, state: Tree) -> Transition:
+        """Transitions, [P, N], with the shapes and dtypes that `step` gives. Nothing is stepped."""
+        obs, action, extras, _ = self._choose(state, uniform=False)
+        flag = torch.zeros(self.envs.shape, dtype=torch.bool, device=self._keys.device)
+        return Transition(obs, _stored(action), flag.float(), flag, obs, flag, extras=extras)
+
+    def step(self, state: Tree, *, uniform: bool = False) -> tuple[Transition, Array]:
+        """Step every environment once; with `uniform`, by a uniformly random action.
+
+        Return transitions that lead with [P, N], and a mask that is false on filler steps.
+        """
+        obs, action, extras, self.carry = self._choose(state, uniform)
+        out = self.envs.step(finite_actions(action.cpu().numpy(), self.envs)[0])
+        self.steps += 1
+        self.obs, self.started = out.obs, out.started
+        self.returns += np.where(out.valid, out.reward, 0.0)
+        self.lengths += out.valid
+        for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
+            self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
+            self.returns[at], self.lengths[at] = 0.0, 0
+        device = action.device
+        reward, terminated, truncated = (torch.from_numpy(x).to(device) for x in (out.reward.astype(np.float32), out.terminated, out.truncated))
+        next_obs = self.envs.as_tree(out.next_obs, device)
+        return Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras), out.valid
+
+    def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree]:
+        device = self._keys.device
+        obs = self.envs.as_tree(self.obs, device)
+        if self.carry is None:
+            self.carry = self._many.init_carry(state, obs, self._keys)
+        started = torch.from_numpy(self.started).to(device)
+        clock = torch.tensor([self.steps, uniform], device=device)
+        return obs, *self._explore(state, self.carry, obs, started, self._keys, clock)
+
+
+def _stored(action: Tensor) -> Tensor:
+    return action.float() if action.is_floating_point() else action
+
+
+def _explorer(many: Agent, envs: Environments) -> Callable[..., tuple[Tensor, Tree, Tree]]:
+    actions, count = actions_of(envs.action_space), envs.shape[1]
+
+    def explore(state: Tree, carry: Tree, obs: Tree, started: Tensor, keys: Tensor, clock: Tensor) -> tuple[Tensor, Tree, Tree]:
+        step, uniform = clock
+        carry_keys, noise_keys, uniform_keys = random.split(random.fold_in(keys, step), 3).unbind(1)
+
+        def restart(fresh: Tensor, old: Tensor) -> Tensor:
+            return torch.where(started.reshape(*started.shape, *[1] * (old.ndim - 2)), fresh, old)
+
+        carry = tree.map(restart, many.init_carry(state, obs, carry_keys), carry)
+        action, extras, carry = many.explore(state, carry, obs, noise_keys)
+        anywhere = tree.vmap(lambda key: actions.sample(key, count))(uniform_keys)
+        return torch.where(uniform.bool(), anywhere, action), extras, carry
+
+    return explore

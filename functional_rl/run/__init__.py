@@ -1,0 +1,1 @@
+"""Training runs: loops, logs and progress. The public functions are exported at the top level."""

@@ -1,0 +1,91 @@
+"""What a run shows while it goes: a live bar on a terminal, and plain lines elsewhere."""
+
+import datetime
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from functional_rl.envs.groups import Array
+from functional_rl.run.members import Member, varied
+from functional_rl.transforms.jit import compile_listeners
+
+_REFRESH_SECONDS = 0.25
+
+
+class Display:
+    """Progress towards `total` steps. Use it as a context manager."""
+
+    def __init__(self, total: int, *, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=total)
+        self._total = total
+        self._returns = ""
+        self._announced = False
+        self.start_clock(0)
+
+    def __enter__(self) -> Self:
+        compile_listeners.append(self._compiling)
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        compile_listeners.remove(self._compiling)
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def _compiling(self, fn: Callable[..., Any]) -> None:
+        if not self._announced:
+            self.say("Compiling. The first run of a new shape can take a minute; later runs use a cache.")
+        self._announced = True
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+
+    def start_clock(self, step: int) -> None:
+        self._since = (time.monotonic(), step)
+        self._next_refresh = 0.0
+
+    def _pace(self, step: int) -> str:
+        rate = (step - self._since[1]) / max(time.monotonic() - self._since[0], 1e-9)
+        left = datetime.timedelta(seconds=round((self._total - step) / rate)) if rate else "?"
+        return f"{rate:,.0f} steps/s per member  {left} left"
+
+    def progress(self, step: int) -> None:
+        if time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+            self._bar.update(self._task, completed=step, description=f"{self._returns}  {self._pace(step)}", refresh=True)
+
+    def evaluated(self, step: int, returns: Array) -> None:
+        """Report the mean return of each member that has not diverged."""
+        finite = returns[np.isfinite(returns)]
+        self._returns = f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})" if len(finite) else "no returns"
+        self.say(f"step {step}/{self._total}  {self._returns}  {self._pace(step)}")
+
+    def summary(self, members: Sequence[Member], returns: Array) -> None:
+        """Print the final table."""
+        names = varied(members)
+        table = Table("member", "seed", *map(Text, names), "return")
+        for column in table.columns:
+            column.justify = "right"
+        for member, value in zip(members, returns, strict=True):
+            settings = (f"{member.settings[name]:g}" for name in names)
+            table.add_row(str(member.number), str(member.seed), *settings, f"{value:.1f}")
+        if not names and len(members) > 1:
+            table.add_section()
+            table.add_row("mean", "", f"{returns.mean():.1f}")
+        self._console.print(table)

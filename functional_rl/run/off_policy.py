@@ -1,0 +1,92 @@
+"""The loop of agents that learn from replay."""
+
+import warnings
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.data import PrioritizedReplay, Replay
+from functional_rl.envs import Collector, Environments
+from functional_rl.errors import InputError
+from functional_rl.run.options import RunOptions
+from functional_rl.transforms.jit import jit
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, Transition
+
+ACTING_STREAM, SAMPLING_STREAM = 1, 2
+
+
+class OffPolicyLoop:
+    """Steps every environment, stores the step, and makes the `train_step` calls that have come due."""
+
+    def __init__(self, many: Agent, state: Tree, keys: Tensor, envs: Environments, options: RunOptions) -> None:
+        if options.prioritized and many.td_error is None:
+            raise InputError("prioritized replay needs an agent with a td_error function")
+        self.state, self.options, self.calls = state, options, 0
+        self.stride = envs.shape[1]
+        self.collector = Collector(many, envs, random.fold_in(keys, ACTING_STREAM))
+        self._shape = (many.updates_per_call, options.batch_size)
+        # Exact, so that the count does not depend on how the steps are grouped.
+        self._calls_per_step = Fraction(options.utd).limit_denominator(1_000_000) / many.updates_per_call
+        self._train_step = jit(many.train_step, donate=True)
+        self._observe = many.observe and jit(many.observe)
+        self._td_error = many.td_error and jit(many.td_error)
+        self._sample = jit(self._draw)
+        example = self.collector.example(state)
+        self.replay = self._make_replay(example)
+        self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
+        self._device = keys.device
+        if self._calls_due(options.steps) == 0:
+            warnings.warn(f"no update will be made: warmup is {options.warmup} of {options.steps} steps", stacklevel=2)
+        else:
+            self._rehearse(example)
+
+    @property
+    def step(self) -> int:
+        return self.collector.steps * self.stride
+
+    def _make_replay(self, example: Transition, capacity: int | None = None) -> Replay:
+        o = self.options
+        shared: dict[str, Any] = {"n_step": o.n_step, "directory": o.replay_dir or None}
+        capacity = capacity or min(o.replay_size, max(o.steps, 2 * self.stride))
+        if o.prioritized:
+            return PrioritizedReplay(example, capacity, alpha=o.priority_alpha, beta=o.priority_beta, **shared)
+        return Replay(example, capacity, **shared)
+
+    def _rehearse(self, example: Transition) -> None:
+        """Make one update and discard it, so that a faulty part fails now and not after the warm-up."""
+        scratch = self._make_replay(example, 2 * self.stride)
+        scratch.add(example)
+        batch = tree.map(lambda x: x.to(self._device), scratch.sample(self._keys, self._shape))
+        self._train_step(self.state, batch)
+
+    def _calls_due(self, step: int) -> int:
+        return max(0, step - self.options.warmup) * self._calls_per_step.numerator // self._calls_per_step.denominator
+
+    def _draw(self, keys: Tensor, call: Tensor) -> tuple[Tensor, Transition]:
+        rows = self.replay.draw(random.fold_in(keys, call), self._shape)
+        return rows, self.replay.gather(rows)
+
+    def advance(self) -> None:
+        transitions, valid = self.collector.step(self.state, uniform=self.step < self.options.warmup)
+        self.replay.add(transitions, valid)
+        if self._observe:
+            counted = torch.from_numpy(valid).to(self._device)
+            self.state = self._observe(self.state, transitions._replace(weight=counted.float()))
+        if isinstance(self.replay, PrioritizedReplay):
+            start = self.options.priority_beta
+            self.replay.beta.fill_(start + (1 - start) * self.step / self.options.steps)
+        while self.calls < self._calls_due(self.step):
+            self._learn()
+            self.calls += 1
+
+    def _learn(self) -> None:
+        rows, batch = self._sample(self._keys, torch.tensor(self.calls, device=self._keys.device))
+        if self.replay.device != self._device:
+            batch = tree.map(lambda x: x.to(self._device), batch)
+        if isinstance(self.replay, PrioritizedReplay) and self._td_error:
+            self.replay.update_priorities(rows, self._td_error(self.state, batch))
+        self.state = self._train_step(self.state, batch)

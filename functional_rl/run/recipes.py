@@ -1,0 +1,66 @@
+"""`Recipe`: a built-in algorithm and its arguments as plain data, which a run folder can store."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gymnasium import Space
+
+from functional_rl import agents, exploration, ops, optim
+from functional_rl.errors import InputError
+from functional_rl.settings import check_names
+from functional_rl.types import Agent
+
+# The parts that can be chosen by name, for each argument of a recipe.
+PARTS: dict[str, dict[str, Callable[[], Any]]] = {
+    "critic_loss": {"mse": lambda: ops.mse, "half-mse": lambda: ops.half_mse, "huber": lambda: ops.huber},
+    "reduction": {"min": lambda: ops.minimum, "mean": lambda: ops.mean},
+    "optimizer": {"adam": optim.adam, "adamw": optim.adamw, "rmsprop": optim.rmsprop, "sgd": optim.sgd},
+    "exploration": {"gaussian": exploration.gaussian},
+}
+_PLAIN = {int: int, float: float, bool: bool, Sequence[int]: list}
+
+
+class Argument(NamedTuple):
+    """One argument of a recipe that text can express. `kind` is int, float, bool, list or str."""
+
+    kind: type
+    default: Any
+    choices: tuple[str, ...] = ()
+
+
+def arguments(algorithm: str) -> dict[str, Argument]:
+    """The static arguments that `Recipe` accepts for an algorithm. A named part defaults to None."""
+    check_names("algorithm", [algorithm], agents.RECIPES)
+    found = {}
+    for name, parameter in inspect.signature(agents.RECIPES[algorithm]).parameters.items():
+        if name in PARTS:
+            found[name] = Argument(str, None, tuple(PARTS[name]))
+        elif isinstance(parameter.annotation, typing.Hashable) and parameter.annotation in _PLAIN:
+            found[name] = Argument(_PLAIN[parameter.annotation], parameter.default)
+    return found
+
+
+class Recipe(NamedTuple):
+    """An algorithm's name, and static arguments such as `{"hidden": [64, 64], "critic_loss": "huber"}`."""
+
+    algorithm: str
+    arguments: Mapping[str, Any] = {}
+
+    def resolved(self) -> "Recipe":
+        """The same recipe with every default written out."""
+        known = arguments(self.algorithm)
+        check_names(f"argument of {self.algorithm}", self.arguments, known)
+        defaults = {name: x.default for name, x in known.items() if x.default is not None}
+        return Recipe(self.algorithm, {**defaults, **self.arguments})
+
+    def build(self, observation_space: Space[Any], action_space: Space[Any]) -> Agent:
+        given = dict(self.resolved().arguments)
+        for name in given.keys() & PARTS.keys():
+            check_names(name, [given[name]], PARTS[name])
+            given[name] = PARTS[name][given[name]]()
+        try:
+            return agents.RECIPES[self.algorithm](observation_space, action_space, **given)
+        except InputError as error:
+            raise InputError(f"{self.algorithm}: {error}") from error
