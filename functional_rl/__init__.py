@@ -4,7 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from functional_rl import agents, checkpoint, data, envs, exploration, nets, ops, optim, phases, random, spaces, tree
+    from functional_rl import (
+        agents,
+        checkpoint,
+        data,
+        envs,
+        exploration,
+        nets,
+        ops,
+        optim,
+        phases,
+        random,
+        spaces,
+        tree,
+    )
     from functional_rl.errors import InputError
     from functional_rl.nets import Network, ensemble
     from functional_rl.random import fold_in, key, split
@@ -17,7 +30,20 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names load on first use, so that the pytest plugin does not import torch into every test run.
-_MODULES = ("agents", "checkpoint", "data", "envs", "exploration", "nets", "ops", "optim", "phases", "random", "spaces", "tree")
+_MODULES = (
+    "agents",
+    "checkpoint",
+    "data",
+    "envs",
+    "exploration",
+    "nets",
+    "ops",
+    "optim",
+    "phases",
+    "random",
+    "spaces",
+    "tree",
+)
 _HOMES = {
     "errors": ("InputError",),
     "nets": ("Network", "ensemble"),

@@ -51,7 +51,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         with safetensors.safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get("format")
             if version != str(FORMAT):
-                raise InputError(f"{path} has format {version!r}, and this release reads format {FORMAT}; upgrade functional-rl")
+                raise InputError(
+                    f"{path} has format {version!r}, and this release reads format {FORMAT}; upgrade functional-rl"
+                )
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
@@ -61,10 +63,16 @@ def fill(like: T, stored: dict[str, Tensor], source: object) -> T:
     """Arrange tensors, by path, in the structure of `like`, whose shapes and dtypes they must have."""
     wanted = tree.named_leaves(like)
     for name in {**wanted, **stored}:
-        found, expected = (f"{x[name].dtype} {list(x[name].shape)}" if name in x else "nothing" for x in (stored, wanted))
+        found, expected = (
+            f"{x[name].dtype} {list(x[name].shape)}" if name in x else "nothing" for x in (stored, wanted)
+        )
         if found != expected:
-            raise InputError(f"{source} does not fit this state: at {name} it has {found}, and the state has {expected}")
-    filled: T = optree.tree_structure(like).unflatten(stored[name].to(x.device, copy=True) for name, x in wanted.items())  # type: ignore[arg-type]
+            raise InputError(
+                f"{source} does not fit this state: at {name} it has {found}, and the state has {expected}"
+            )
+    filled: T = optree.tree_structure(like).unflatten(
+        stored[name].to(x.device, copy=True) for name, x in wanted.items()
+    )  # type: ignore[arg-type]
     return filled
 
 

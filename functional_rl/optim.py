@@ -14,7 +14,17 @@ from functional_rl import tree
 from functional_rl.errors import InputError
 from functional_rl.tree import Tree
 
-__all__ = ["Optimizer", "adam", "adamw", "clipped", "from_torchopt", "per_member", "rmsprop", "scheduled", "sgd"]
+__all__ = [
+    "Optimizer",
+    "adam",
+    "adamw",
+    "clipped",
+    "from_torchopt",
+    "per_member",
+    "rmsprop",
+    "scheduled",
+    "sgd",
+]
 
 Rate = float | Tensor
 
@@ -63,12 +73,16 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
     return Optimizer(init, update)
 
 
-def adam(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.0) -> Optimizer:
+def adam(
+    *, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.0
+) -> Optimizer:
     """As `torch.optim.Adam`."""
     return from_torchopt(torchopt.adam, betas=betas, eps=eps, weight_decay=weight_decay)
 
 
-def adamw(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.01) -> Optimizer:
+def adamw(
+    *, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.01
+) -> Optimizer:
     """As `torch.optim.AdamW`."""
     return from_torchopt(torchopt.adamw, betas=betas, eps=eps, weight_decay=weight_decay)
 
@@ -78,7 +92,9 @@ def sgd(*, momentum: float = 0.0, nesterov: bool = False, weight_decay: float = 
     return from_torchopt(torchopt.sgd, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
 
 
-def rmsprop(*, alpha: float = 0.99, eps: float = 1e-8, momentum: float = 0.0, weight_decay: float = 0.0) -> Optimizer:
+def rmsprop(
+    *, alpha: float = 0.99, eps: float = 1e-8, momentum: float = 0.0, weight_decay: float = 0.0
+) -> Optimizer:
     """As `torch.optim.RMSprop`."""
     return from_torchopt(torchopt.rmsprop, alpha=alpha, eps=eps, momentum=momentum, weight_decay=weight_decay)
 
@@ -115,7 +131,9 @@ def per_member(optimizer: Optimizer) -> Optimizer:
 
     def init(params: Tree) -> Tree:
         # vmap returns the counters as one number expanded over the members.
-        return tree.map(lambda x: x.clone(memory_format=torch.contiguous_format), tree.vmap(optimizer.init)(params))
+        return tree.map(
+            lambda x: x.clone(memory_format=torch.contiguous_format), tree.vmap(optimizer.init)(params)
+        )
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
         if isinstance(lr, Tensor) and lr.ndim:

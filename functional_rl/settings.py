@@ -72,7 +72,9 @@ def resolve(known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str,
     """Check one member's values, fill in the defaults and return float32 scalars."""
     check_names("setting", given, known)
     return {
-        name: torch.tensor(checked_value(name, setting, given.get(name, setting.default)), dtype=torch.float32)
+        name: torch.tensor(
+            checked_value(name, setting, given.get(name, setting.default)), dtype=torch.float32
+        )
         for name, setting in known.items()
     }
 

@@ -62,7 +62,9 @@ class Observations:
         try:
             matched = [self._structure.flatten_up_to(obs) for obs in observations]
         except ValueError as error:
-            raise InputError(f"the observation does not have the structure of {self.space}: {error}") from None
+            raise InputError(
+                f"the observation does not have the structure of {self.space}: {error}"
+            ) from None
         return self._structure.unflatten(map(fn, self._leaves, *matched))
 
     def check(self, name: str, obs: Tree, leading: Sequence[int]) -> None:
@@ -73,7 +75,9 @@ class Observations:
         """Refuse observations that do not lead with exactly one axis, [N]."""
         first, shape = tree.leaves(obs)[0], self._leaves[0].shape
         if first.ndim != len(shape) + 1:
-            raise InputError(f"{name} must have shape [N{''.join(f', {n}' for n in shape)}], got {list(first.shape)}")
+            raise InputError(
+                f"{name} must have shape [N{''.join(f', {n}' for n in shape)}], got {list(first.shape)}"
+            )
         self.check(name, obs, first.shape[:1])
 
     def encode(self, obs: Tree) -> Tree:
@@ -106,7 +110,9 @@ class BoxActions:
 
     def __init__(self, space: Space[Any]) -> None:
         if not isinstance(space, Box) or not torch_dtype(space).is_floating_point:
-            raise InputError(f"this algorithm needs continuous actions, a Box of floats, but the action space is {space}")
+            raise InputError(
+                f"this algorithm needs continuous actions, a Box of floats, but the action space is {space}"
+            )
         if not space.is_bounded():
             raise InputError(f"this algorithm needs finite action bounds, but the action space is {space}")
         self.space, self.shape = space, space.shape

@@ -56,10 +56,14 @@ def assemble(
         Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0)),
         updates_per_call, defaults,
     )  # fmt: skip
-    return dataclasses.replace(agent, td_error=errors if td_error else None, run_defaults=dict(run_defaults or {}))
+    return dataclasses.replace(
+        agent, td_error=errors if td_error else None, run_defaults=dict(run_defaults or {})
+    )
 
 
-def in_order(phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int) -> Callable[[TrainState, Any], TrainState]:
+def in_order(
+    phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int
+) -> Callable[[TrainState, Any], TrainState]:
     """Run phases one after another, each with its own key, and add `steps` to the counter."""
 
     @settings.declare(*phases)
@@ -98,7 +102,9 @@ def from_cycle(
         values = settings.resolve(known, given)
         state_key, *keys = random.split(key, len(learners) + 1)
         if key.ndim != 1:
-            raise InputError(f"an agent takes one key, got shape {list(key.shape)}; use frl.population for several")
+            raise InputError(
+                f"an agent takes one key, got shape {list(key.shape)}; use frl.population for several"
+            )
         variables = {x.name: x.network.init(k) for x, k in zip(learners, keys, strict=True)}
         return TrainState(
             variables=variables,
@@ -107,7 +113,9 @@ def from_cycle(
             settings={name: value.to(key.device) for name, value in values.items()},
             key=state_key.clone(),
             step=torch.zeros((), dtype=torch.int64, device=key.device),
-            metrics={name: torch.zeros((), dtype=torch.float32, device=key.device) for name in declared.metrics},
+            metrics={
+                name: torch.zeros((), dtype=torch.float32, device=key.device) for name in declared.metrics
+            },
             extras={},
         )
 

@@ -12,7 +12,9 @@ from functional_rl.types import Rollout, Transition, present
 Batch = TypeVar("Batch", Transition, Rollout)
 
 
-def checked(batch: Batch, kind: type[Batch], observations: Observations, actions: Actions, updates: int | None) -> Batch:
+def checked(
+    batch: Batch, kind: type[Batch], observations: Observations, actions: Actions, updates: int | None
+) -> Batch:
     """Return the batch as tensors. It must lead with two axes, the first of `updates` if that is set."""
     if not isinstance(batch, kind):
         raise InputError(f"this agent learns from a frl.{kind.__name__}, got a {type(batch).__name__}")
@@ -35,7 +37,10 @@ def checked(batch: Batch, kind: type[Batch], observations: Observations, actions
 
 def encoded(batch: Batch, observations: Observations, actions: Actions) -> Batch:
     """Convert rows, [B], to float32 network inputs and to the policy's action units."""
-    batch = tree.map(lambda x: x.float() if x.is_floating_point() else x, batch._replace(action=actions.from_env(batch.action)))
+    batch = tree.map(
+        lambda x: x.float() if x.is_floating_point() else x,
+        batch._replace(action=actions.from_env(batch.action)),
+    )
     return batch._replace(
         obs=observations.encode(batch.obs),
         next_obs=observations.encode(batch.next_obs),

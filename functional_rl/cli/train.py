@@ -61,13 +61,17 @@ def _parser(algorithm: str | None) -> argparse.ArgumentParser:
         epilog="functional-rl train NAME --help lists the arguments and numeric settings of NAME.",
     )
     parser.add_argument("algorithm", metavar="NAME", help=", ".join(RECIPES))
-    parser.add_argument("--env", required=True, metavar="ID", help="what gymnasium.make takes, module:Id included")
+    parser.add_argument(
+        "--env", required=True, metavar="ID", help="what gymnasium.make takes, module:Id included"
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="a folder that holds no run yet")
     known = recipes.arguments(algorithm) if algorithm else {}
     sample = _sample_agent(algorithm) if algorithm else None
     for name, field in _OPTIONS.items():
         default = (sample.run_defaults if sample else {}).get(name, field.default)
-        about = field.metadata["help"] + ("" if name == "steps" or default == "" else f" (default: {default})")
+        about = field.metadata["help"] + (
+            "" if name == "steps" or default == "" else f" (default: {default})"
+        )
         if sample and sample.learns_from not in (field.metadata["loops"] or [sample.learns_from]):
             about = argparse.SUPPRESS
         _add(parser, name, field.type, about, required=name == "steps")
@@ -76,7 +80,10 @@ def _parser(algorithm: str | None) -> argparse.ArgumentParser:
         choices = {"choices": argument.choices} if argument.choices else {}
         _add(group, name, argument.kind, "" if choices else f"(default: {argument.default})", **choices)
     if sample:
-        lines = (f"  {_flag(name)} X [X ...]\n      {x.help} (default: {x.default:g})" for name, x in sample.settings.items())
+        lines = (
+            f"  {_flag(name)} X [X ...]\n      {x.help} (default: {x.default:g})"
+            for name, x in sample.settings.items()
+        )
         parser.epilog = "numeric settings (several values make a grid with the seeds):\n" + "\n".join(lines)
     return parser
 
@@ -104,5 +111,7 @@ def _settings(words: Sequence[str]) -> dict[str, list[float]]:
         try:
             settings[name] += map(float, values)
         except ValueError:
-            raise InputError(f"{_flag(name)} is no option of this algorithm that takes {values[0]!r}; a numeric setting takes numbers. See --help") from None
+            raise InputError(
+                f"{_flag(name)} is no option of this algorithm that takes {values[0]!r}; a numeric setting takes numbers. See --help"
+            ) from None
     return settings

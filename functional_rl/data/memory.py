@@ -21,4 +21,6 @@ def check_fits(what: str, size: int, place: torch.device | Path, advice: str) ->
     """Refuse `size` bytes if fewer are free."""
     if size > (free := free_bytes(place)):
         kind = "disk space" if isinstance(place, Path) else "memory"
-        raise InputError(f"{what} needs {decimal(size)}, but only {decimal(free)} of {kind} is free on {place}; {advice}")
+        raise InputError(
+            f"{what} needs {decimal(size)}, but only {decimal(free)} of {kind} is free on {place}; {advice}"
+        )

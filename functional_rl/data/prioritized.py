@@ -57,7 +57,9 @@ class PrioritizedReplay(Replay):
     def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
         """Set the priorities of `rows`, from `draw`, by their TD errors. A repeated row takes its largest."""
         if errors.shape != rows.shape:
-            raise InputError(f"errors must have the shape of rows, {list(rows.shape)}, got {list(errors.shape)}")
+            raise InputError(
+                f"errors must have the shape of rows, {list(rows.shape)}, got {list(errors.shape)}"
+            )
         # A diverged member must still be able to draw.
         sizes = errors.detach().to(self.device).abs().nan_to_num(1.0, 1.0).double()
         priorities = (sizes + _SMALLEST_ERROR) ** self.alpha

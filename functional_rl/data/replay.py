@@ -29,10 +29,14 @@ class Replay:
     Sampling is a pure function of its keys and the stored rows, so it can be jitted.
     """
 
-    def __init__(self, example: Transition, capacity: int, *, n_step: int = 1, directory: str | Path | None = None) -> None:
+    def __init__(
+        self, example: Transition, capacity: int, *, n_step: int = 1, directory: str | Path | None = None
+    ) -> None:
         check_count("n_step", n_step)
         if example.reward.ndim != 2:
-            raise InputError(f"the example must lead with [members, environments], got {list(example.reward.shape)}")
+            raise InputError(
+                f"the example must lead with [members, environments], got {list(example.reward.shape)}"
+            )
         if n_step > 1 and not present(example.truncated):
             raise InputError("n-step replay needs the truncated flag, to see where episodes end")
         self.members, self.num_envs = example.reward.shape
@@ -43,7 +47,12 @@ class Replay:
         rows = self.members * capacity
         row_bytes = sum(x[0, 0].numel() * _stored_dtype(x).itemsize for x in tree.leaves(example))
         what = f"a replay of {self.members} x {capacity:,} rows"
-        check_fits(what, rows * row_bytes, self._directory or self.device, "lower the replay size or the number of members, or keep it on disk")
+        check_fits(
+            what,
+            rows * row_bytes,
+            self._directory or self.device,
+            "lower the replay size or the number of members, or keep it on disk",
+        )
         # Member m owns the rows from m * capacity.
         self.storage = tree.map(lambda x: self._allocate((rows, *x.shape[2:]), _stored_dtype(x)), example)
         self.added = np.zeros(self.members, np.int64)
@@ -110,7 +119,9 @@ class Replay:
 
     def _check_can_draw(self, keys: Tensor) -> None:
         if keys.shape != (self.members, 2):
-            raise InputError(f"sampling takes one key per member, [{self.members}, 2], got {list(keys.shape)}")
+            raise InputError(
+                f"sampling takes one key per member, [{self.members}, 2], got {list(keys.shape)}"
+            )
         if not self.added.all():
             raise InputError("the replay is empty; add transitions before sampling")
 
@@ -126,7 +137,10 @@ class Replay:
             later_rewards.append(torch.where(exists, self.storage.reward[last], 0.0))
         start = take_rows(self.storage._replace(next_obs=()), rows)
         return start._replace(
-            **{name: take_rows(getattr(self.storage, name), last) for name in ("terminated", "truncated", "next_obs")},
+            **{
+                name: take_rows(getattr(self.storage, name), last)
+                for name in ("terminated", "truncated", "next_obs")
+            },
             later_rewards=torch.stack(later_rewards, -1),
             steps=steps,
         )

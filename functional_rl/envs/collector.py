@@ -62,9 +62,14 @@ class Collector:
             self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
             self.returns[at], self.lengths[at] = 0.0, 0
         device = action.device
-        reward, terminated, truncated = (torch.from_numpy(x).to(device) for x in (out.reward.astype(np.float32), out.terminated, out.truncated))
+        reward, terminated, truncated = (
+            torch.from_numpy(x).to(device)
+            for x in (out.reward.astype(np.float32), out.terminated, out.truncated)
+        )
         next_obs = self.envs.as_tree(out.next_obs, device)
-        return Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras), out.valid
+        return Transition(
+            obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras
+        ), out.valid
 
     def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree]:
         device = self._keys.device
@@ -83,7 +88,9 @@ def _stored(action: Tensor) -> Tensor:
 def _explorer(many: Agent, envs: Environments) -> Callable[..., tuple[Tensor, Tree, Tree]]:
     actions, count = actions_of(envs.action_space), envs.shape[1]
 
-    def explore(state: Tree, carry: Tree, obs: Tree, started: Tensor, keys: Tensor, clock: Tensor) -> tuple[Tensor, Tree, Tree]:
+    def explore(
+        state: Tree, carry: Tree, obs: Tree, started: Tensor, keys: Tensor, clock: Tensor
+    ) -> tuple[Tensor, Tree, Tree]:
         step, uniform = clock
         carry_keys, noise_keys, uniform_keys = random.split(random.fold_in(keys, step), 3).unbind(1)
 

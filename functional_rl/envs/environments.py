@@ -30,7 +30,9 @@ def make(source: EnvSource) -> Any:
             raise InputError(f"cannot make the environment {source!r}: {error}") from error
     env = source() if callable(source) else None
     if not isinstance(env, gym.Env | VectorEnv):
-        raise InputError(f"env must be a Gymnasium id, or a function that makes a new environment; got {source!r}")
+        raise InputError(
+            f"env must be a Gymnasium id, or a function that makes a new environment; got {source!r}"
+        )
     return env
 
 
@@ -48,7 +50,15 @@ class Environments:
     environment in its own process. `evaluation` picks seeds that training never uses.
     """
 
-    def __init__(self, env: EnvSource, seeds: Sequence[int], *, num_envs: int = 1, workers: bool = False, evaluation: bool = False) -> None:
+    def __init__(
+        self,
+        env: EnvSource,
+        seeds: Sequence[int],
+        *,
+        num_envs: int = 1,
+        workers: bool = False,
+        evaluation: bool = False,
+    ) -> None:
         check_count("num_envs", num_envs)
         check_count("the number of seeds", len(seeds))
         self._seeds = [(2 * int(seed) + evaluation) * _SEEDS_PER_STREAM for seed in seeds]
@@ -57,16 +67,24 @@ class Environments:
             first = self._make(env)
             self.observation_space, self.action_space = spaces_of(first)
             self._leaf_spaces: list[Any]
-            self._leaf_spaces, self._structure = optree.tree_flatten(Observations(self.observation_space).map(lambda space: space))
+            self._leaf_spaces, self._structure = optree.tree_flatten(
+                Observations(self.observation_space).map(lambda space: space)
+            )
             if isinstance(first, VectorEnv):
                 made = [first, *(self._make(env) for _ in seeds[1:])]
             elif workers:
                 factories = [functools.partial(make, env)] * num_envs
-                made = [self._make(lambda: AsyncVectorEnv(factories, autoreset_mode=AutoresetMode.SAME_STEP)) for _ in seeds]
+                made = [
+                    self._make(lambda: AsyncVectorEnv(factories, autoreset_mode=AutoresetMode.SAME_STEP))
+                    for _ in seeds
+                ]
             else:
                 flat = [first, *(self._make(env) for _ in range(len(seeds) * num_envs - 1))]
                 made = [flat[start : start + num_envs] for start in range(0, len(flat), num_envs)]
-            self.groups = [(PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x) for member, x in enumerate(made)]  # type: ignore[arg-type]
+            self.groups = [
+                (PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x)
+                for member, x in enumerate(made)
+            ]  # type: ignore[arg-type]
             self.shape = (len(seeds), first.num_envs if isinstance(first, VectorEnv) else num_envs)
             if self.shape[1] > _SEEDS_PER_STREAM:
                 raise InputError(f"a member can have at most {_SEEDS_PER_STREAM} environments")
@@ -77,7 +95,9 @@ class Environments:
     def _make(self, source: EnvSource) -> Any:
         env = make(source)
         if any(env.unwrapped is other.unwrapped for other in self._open):
-            raise InputError("the factory returned the same environment twice; it must make a new one at each call")
+            raise InputError(
+                "the factory returned the same environment twice; it must make a new one at each call"
+            )
         self._open.append(env)
         return env
 
@@ -92,7 +112,9 @@ class Environments:
         """Take actions of shape [P, N, ...]. Environments that are not `wanted` may stay as they are."""
         flags = np.zeros((3, *self.shape), bool)
         valid = np.ones(self.shape, bool) if wanted is None else wanted.copy()
-        out = Outcome(self._blank_obs(), self._blank_obs(), np.zeros(self.shape), flags[0], flags[1], valid, flags[2])
+        out = Outcome(
+            self._blank_obs(), self._blank_obs(), np.zeros(self.shape), flags[0], flags[1], valid, flags[2]
+        )
         # A copy, because some environments clip or scale the action in place.
         for group, own in zip(self.groups, actions.copy(), strict=True):
             group.send(own)

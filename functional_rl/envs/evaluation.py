@@ -38,5 +38,7 @@ def evaluate(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environment
         episode += slots * ended
         obs, length = out.obs, np.where(ended, 0, length + out.valid)
         if length.max() >= LONGEST_EPISODE:
-            raise InputError(f"an evaluation episode passed {LONGEST_EPISODE} steps; wrap the environment in gymnasium.wrappers.TimeLimit")
+            raise InputError(
+                f"an evaluation episode passed {LONGEST_EPISODE} steps; wrap the environment in gymnasium.wrappers.TimeLimit"
+            )
     return returns

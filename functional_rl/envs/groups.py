@@ -39,7 +39,9 @@ class _Group:
         # Copied at once, because an environment may reuse its buffer.
         for leaf, value in zip(leaves, self._structure.flatten_up_to(obs), strict=True):
             if np.shape(value) != leaf[self.member, where].shape:
-                raise InputError(f"the environment returned an observation of shape {np.shape(value)}, but its space says {leaf[self.member, where].shape}")
+                raise InputError(
+                    f"the environment returned an observation of shape {np.shape(value)}, but its space says {leaf[self.member, where].shape}"
+                )
             leaf[self.member, where] = value
 
 

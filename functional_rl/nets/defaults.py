@@ -13,7 +13,9 @@ from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
 
-def default_network(observations: Observations, hidden: Sequence[int], outputs: int, action_size: int = 0, **options: Any) -> Network:
+def default_network(
+    observations: Observations, hidden: Sequence[int], outputs: int, action_size: int = 0, **options: Any
+) -> Network:
     """An `mlp` over the flattened observation and, if `action_size` is set, an action."""
     head = mlp(observations.size + action_size, hidden, outputs, **options)
 

@@ -28,7 +28,9 @@ class Ensemble(Network):
         """As `apply`, but every input leads with [size] and each member gets its own row."""
         return _forward(self.member, self.sequential, 0, variables, inputs, key, False)[0]
 
-    def apply_train_each(self, variables: Variables, *inputs: Tree, key: Tensor | None = None) -> tuple[Tree, Variables]:
+    def apply_train_each(
+        self, variables: Variables, *inputs: Tree, key: Tensor | None = None
+    ) -> tuple[Tree, Variables]:
         """As `apply_train`, but every input leads with [size] and each member gets its own row."""
         output, buffers = _forward(self.member, self.sequential, 0, variables, inputs, key, True)
         return output, Variables(variables.params, buffers)
@@ -40,7 +42,9 @@ def ensemble(network: Network, size: int, *, sequential: bool = False) -> Ensemb
     `sequential` loops over the members instead, for layers that vmap cannot batch.
     """
     if not isinstance(network, Network):
-        raise InputError(f"ensemble takes a Network, got a {type(network).__name__}; wrap a module factory in frl.from_module")
+        raise InputError(
+            f"ensemble takes a Network, got a {type(network).__name__}; wrap a module factory in frl.from_module"
+        )
     check_count("the ensemble size", size)
 
     def init(key: Tensor) -> Variables:

@@ -29,7 +29,9 @@ class Network:
         """Return the output, using the stored statistics."""
         return self.forward(variables, inputs, key, False)[0]
 
-    def apply_train(self, variables: Variables, *inputs: Tree, key: Tensor | None = None) -> tuple[Tree, Variables]:
+    def apply_train(
+        self, variables: Variables, *inputs: Tree, key: Tensor | None = None
+    ) -> tuple[Tree, Variables]:
         """Return the output, using batch statistics, and the variables with updated statistics."""
         output, buffers = self.forward(variables, inputs, key, True)
         return output, Variables(variables.params, buffers)
@@ -39,7 +41,10 @@ def check_variables(variables: Variables, params: Collection[str], buffers: Coll
     """Refuse variables that lack a name or have one too many."""
     if not isinstance(variables, Variables):
         raise InputError(f"expected Variables(params, buffers) from init, got a {type(variables).__name__}")
-    for kind, given, wanted in (("params", variables.params, params), ("buffers", variables.buffers, buffers)):
+    for kind, given, wanted in (
+        ("params", variables.params, params),
+        ("buffers", variables.buffers, buffers),
+    ):
         if missing := [name for name in wanted if name not in given]:
             raise InputError(f"variables.{kind} lacks {', '.join(missing)}")
         if unknown := [name for name in given if name not in wanted]:

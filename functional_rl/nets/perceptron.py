@@ -78,7 +78,9 @@ def mlp(
                 params[f"{i}.scale"], params[f"{i}.shift"] = torch.ones(fan_out), torch.zeros(fan_out)
         return Variables({name: x.to(key.device) for name, x in params.items()}, {})
 
-    def forward(variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool) -> tuple[Tensor, dict[str, Any]]:
+    def forward(
+        variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool
+    ) -> tuple[Tensor, dict[str, Any]]:
         check_variables(variables, names, ())
         params, parts = variables.params, tree.leaves(given)
         x = torch.cat(parts, -1) if len(parts) > 1 else parts[0]

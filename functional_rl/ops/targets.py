@@ -22,7 +22,9 @@ def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: flo
     return (reward + torch.where(terminated.bool(), 0.0, gamma * next_value)).detach()
 
 
-def fold_steps(reward: Tensor, later_rewards: Tensor, steps: Tensor, gamma: float | Tensor) -> tuple[Tensor, Tensor]:
+def fold_steps(
+    reward: Tensor, later_rewards: Tensor, steps: Tensor, gamma: float | Tensor
+) -> tuple[Tensor, Tensor]:
     """The discounted reward of an n-step transition, and the discount of its next value."""
     check_same_shape(reward=reward, later_rewards=later_rewards[..., 0], steps=steps)
     discount = power = torch.ones_like(reward) * gamma

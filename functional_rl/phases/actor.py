@@ -26,12 +26,16 @@ class Values(Protocol):
 ActorObjective = Callable[[Values, Sample, TrainState, Transition, Tensor], Tensor]
 
 
-def first_critic_objective(q: Values, sample: Sample, state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+def first_critic_objective(
+    q: Values, sample: Sample, state: TrainState, batch: Transition, key: Tensor
+) -> Tensor:
     """An actor objective: climb the first critic, and run no other (TD3)."""
     return -q(sample.action, slice(0, 1))[0]
 
 
-def actor_update(policy: Policy, critics: Learner, objective: ActorObjective = first_critic_objective) -> Phase:
+def actor_update(
+    policy: Policy, critics: Learner, objective: ActorObjective = first_critic_objective
+) -> Phase:
     """A phase: one gradient step of the policy, against the critics as they are now."""
 
     @declare(objective, metrics=("actor_loss",))
@@ -39,13 +43,17 @@ def actor_update(policy: Policy, critics: Learner, objective: ActorObjective = f
         sample_key, actor_key, critic_key, objective_key = random.split(key, 4)
 
         def q(action: Tensor, members: Index | None = None) -> Tensor:
-            return action_values(critics, state.variables[critics.name], batch.obs, action, critic_key, members)
+            return action_values(
+                critics, state.variables[critics.name], batch.obs, action, critic_key, members
+            )
 
         def actor_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             distribution, updated = policy.training(variables, batch.obs, actor_key)
             losses = objective(q, distribution.sample(sample_key), state, batch, objective_key)
             if losses.shape not in ((), batch.reward.shape):
-                raise InputError(f"an actor objective must return one value per row or their mean, got {list(losses.shape)}")
+                raise InputError(
+                    f"an actor objective must return one value per row or their mean, got {list(losses.shape)}"
+                )
             loss = losses.mean()
             return loss, updated, {"actor_loss": loss}
 

@@ -23,7 +23,14 @@ Target = Callable[[TrainState, Transition, Tensor], Tensor]
 Penalty = Callable[[TrainState, Variables, Transition, Tensor], Tensor]
 
 
-def action_values(critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, members: Index | None = None) -> Tensor:
+def action_values(
+    critics: Learner,
+    variables: Variables,
+    obs: Tree,
+    action: Tensor,
+    key: Tensor,
+    members: Index | None = None,
+) -> Tensor:
     """Values of shape [N, B], with stored statistics and dropout on. Only `members` run, if given."""
     chosen = variables if members is None else tree.take(variables, members)
     return per_row(critics, critics.network.apply(chosen, obs, action, key=key), len(action))
@@ -32,14 +39,18 @@ def action_values(critics: Learner, variables: Variables, obs: Tree, action: Ten
 def per_row(critics: Learner, output: Tree, rows: int) -> Tensor:
     """Check an ensemble's output, and read [N, B, 1] as [N, B]."""
     if not isinstance(critics.network, Ensemble):
-        raise InputError(f"the {critics.name} must be an ensemble; use frl.ensemble(network, 1) for one member")
+        raise InputError(
+            f"the {critics.name} must be an ensemble; use frl.ensemble(network, 1) for one member"
+        )
     if not isinstance(output, Tensor) or output.ndim not in (2, 3) or output.shape[1] != rows:
         got = list(output.shape[1:]) if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"a {critics.name} must return a tensor of shape [{rows}] or [{rows}, 1], got {got}")
     return output.squeeze(2) if output.ndim == 3 else output
 
 
-def reduced_value(critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, reduction: Reduction) -> Tensor:
+def reduced_value(
+    critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, reduction: Reduction
+) -> Tensor:
     """Reduce the members' values to one per row. A random subset is drawn before the forward pass."""
     dropout_key, reduction_key = random.split(key)
     members = None
@@ -48,7 +59,9 @@ def reduced_value(critics: Learner, variables: Variables, obs: Tree, action: Ten
         reduction, reduction_key = reduction.reduce, random.fold_in(reduction_key, 0)
     value = reduction(action_values(critics, variables, obs, action, dropout_key, members), reduction_key)
     if value.shape[:1] != action.shape[:1]:
-        raise InputError(f"a reduction must turn [N, {len(action)}] into [{len(action)}], got {list(value.shape)}")
+        raise InputError(
+            f"a reduction must turn [N, {len(action)}] into [{len(action)}], got {list(value.shape)}"
+        )
     return value
 
 
@@ -63,14 +76,18 @@ def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
     return td_target(reward, batch.terminated, next_value, discount)
 
 
-def bootstrap(critics: Learner, policy: Policy, next_action: NextAction, reduction: Reduction = minimum) -> Target:
+def bootstrap(
+    critics: Learner, policy: Policy, next_action: NextAction, reduction: Reduction = minimum
+) -> Target:
     """A critic target: the reward, plus the discounted value that the target critics give the next action."""
 
     @declare(backup, next_action, reduction)
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         action_key, value_key = random.split(key)
         action, bonus = next_action(policy, state, batch.next_obs, action_key)
-        value = reduced_value(critics, state.targets[critics.name], batch.next_obs, action, value_key, reduction)
+        value = reduced_value(
+            critics, state.targets[critics.name], batch.next_obs, action, value_key, reduction
+        )
         if isinstance(bonus, Tensor):
             check_same_shape(bonus=bonus, reward=batch.reward)
             value = value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus)
@@ -88,10 +105,14 @@ def regression(loss: CriticLoss, predictions: Tensor, targets: Tensor, weight: T
         return (losses * weight if present(weight) else losses).mean(1).sum()
     if losses.ndim == 1 and not present(weight):
         return losses.sum()
-    raise InputError(f"a critic loss must return one value per row, [{predictions.shape[1]}], got {list(losses.shape[1:])}")
+    raise InputError(
+        f"a critic loss must return one value per row, [{predictions.shape[1]}], got {list(losses.shape[1:])}"
+    )
 
 
-def critic_update(critics: Learner, target: Target, loss: CriticLoss = mse, penalty: Penalty | None = None) -> Phase:
+def critic_update(
+    critics: Learner, target: Target, loss: CriticLoss = mse, penalty: Penalty | None = None
+) -> Phase:
     """A phase: one gradient step of every critic towards `target`.
 
     `loss(prediction, target)` sees one member and returns a value per row.

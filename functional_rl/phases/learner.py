@@ -34,9 +34,13 @@ class Learner:
 
     def __post_init__(self) -> None:
         if not isinstance(self.network, Network):
-            raise InputError(f"the {self.name} must be a Network, got a {type(self.network).__name__}; wrap a module factory in frl.from_module")
+            raise InputError(
+                f"the {self.name} must be a Network, got a {type(self.network).__name__}; wrap a module factory in frl.from_module"
+            )
         if not isinstance(self.optimizer, Optimizer):
-            raise InputError(f"the optimizer must come from frl.optim, such as frl.optim.adam() or frl.optim.from_torchopt(torchopt.adamax), got {self.optimizer!r}")
+            raise InputError(
+                f"the optimizer must come from frl.optim, such as frl.optim.adam() or frl.optim.from_torchopt(torchopt.adamax), got {self.optimizer!r}"
+            )
 
     @property
     def declared(self) -> Declared:
@@ -58,7 +62,9 @@ class Learner:
             return value, (updated.buffers, metrics)
 
         grads, (new_buffers, metrics) = torch.func.grad(of_params, has_aux=True)(params)
-        params, optimizer_state = self.stacked_optimizer.update(grads, state.optimizers[self.name], params, state.settings[self.rate])
+        params, optimizer_state = self.stacked_optimizer.update(
+            grads, state.optimizers[self.name], params, state.settings[self.rate]
+        )
         return record(state, metrics)._replace(
             variables={**state.variables, self.name: Variables(params, new_buffers)},
             optimizers={**state.optimizers, self.name: optimizer_state},
@@ -68,5 +74,7 @@ class Learner:
 def record(state: TrainState, metrics: Mapping[str, Tensor]) -> TrainState:
     """Store metrics, which the phase must have declared."""
     for name in metrics.keys() - state.metrics.keys():
-        raise InputError(f"the metric {name!r} is not declared; decorate its phase with frl.declare(metrics=...)")
+        raise InputError(
+            f"the metric {name!r} is not declared; decorate its phase with frl.declare(metrics=...)"
+        )
     return state._replace(metrics={**state.metrics, **{name: x.detach() for name, x in metrics.items()}})

@@ -56,7 +56,11 @@ def target_action(policy: Policy, state: TrainState, next_obs: Tree, key: Tensor
     target_noise=Setting(0.2, help="the deviation of target smoothing noise, in half-ranges"),
     target_noise_clip=Setting(0.5, help="the largest target smoothing noise, in half-ranges"),
 )
-def smoothed_target_action(policy: Policy, state: TrainState, next_obs: Tree, key: Tensor) -> tuple[Tensor, float]:
+def smoothed_target_action(
+    policy: Policy, state: TrainState, next_obs: Tree, key: Tensor
+) -> tuple[Tensor, float]:
     """A next-action rule: the target actor's choice plus clipped noise (TD3)."""
     action, _ = target_action(policy, state, next_obs, key)
-    return smooth_action(action, key, state.settings["target_noise"], state.settings["target_noise_clip"]), 0.0
+    return smooth_action(
+        action, key, state.settings["target_noise"], state.settings["target_noise_clip"]
+    ), 0.0

@@ -26,7 +26,9 @@ TargetRule = Callable[[Variables, Variables, TrainState], Variables]
 )
 def soft_update(target: Variables, online: Variables, state: TrainState) -> Variables:
     """A target rule: parameters move by Polyak averaging, and statistics are copied."""
-    return Variables(polyak(target.params, online.params, state.settings["tau"]), tree.map(Tensor.clone, online.buffers))
+    return Variables(
+        polyak(target.params, online.params, state.settings["tau"]), tree.map(Tensor.clone, online.buffers)
+    )
 
 
 def target_update(*learners: Learner, rule: TargetRule = soft_update) -> Phase:

@@ -68,12 +68,18 @@ class Display:
     def progress(self, step: int) -> None:
         if time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
-            self._bar.update(self._task, completed=step, description=f"{self._returns}  {self._pace(step)}", refresh=True)
+            self._bar.update(
+                self._task, completed=step, description=f"{self._returns}  {self._pace(step)}", refresh=True
+            )
 
     def evaluated(self, step: int, returns: Array) -> None:
         """Report the mean return of each member that has not diverged."""
         finite = returns[np.isfinite(returns)]
-        self._returns = f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})" if len(finite) else "no returns"
+        self._returns = (
+            f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})"
+            if len(finite)
+            else "no returns"
+        )
         self.say(f"step {step}/{self._total}  {self._returns}  {self._pace(step)}")
 
     def summary(self, members: Sequence[Member], returns: Array) -> None:

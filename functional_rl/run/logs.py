@@ -29,7 +29,9 @@ class Logs:
         for member, finite in zip(self._members, torch.stack(sums).isfinite().all(0).tolist(), strict=True):
             if not finite and member.number not in self.diverged:
                 self.diverged[member.number] = step
-                self._say(f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}; the others go on")
+                self._say(
+                    f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}; the others go on"
+                )
 
     def _rows(self, step: int, columns: dict[str, Sequence[Any]]) -> list[dict[str, Any]]:
         return [

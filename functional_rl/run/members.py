@@ -32,9 +32,14 @@ def grid(known: Mapping[str, Setting], given: Mapping[str, Any], seeds: range) -
         if not values or len(set(columns[name])) < len(values):
             raise InputError(f"{name} needs one or more distinct values, got {values}")
     if (count := (seeds.stop - seeds.start) * math.prod(map(len, columns.values()))) > LARGEST_POPULATION:
-        raise InputError(f"the seeds and settings make {count:,} members; the limit is {LARGEST_POPULATION:,}")
+        raise InputError(
+            f"the seeds and settings make {count:,} members; the limit is {LARGEST_POPULATION:,}"
+        )
     combinations = itertools.product(*columns.values(), seeds)
-    return [Member(number, int(seed), dict(zip(columns, values, strict=True))) for number, (*values, seed) in enumerate(combinations)]
+    return [
+        Member(number, int(seed), dict(zip(columns, values, strict=True)))
+        for number, (*values, seed) in enumerate(combinations)
+    ]
 
 
 def varied(members: Sequence[Member]) -> list[str]:

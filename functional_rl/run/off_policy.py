@@ -22,7 +22,9 @@ ACTING_STREAM, SAMPLING_STREAM = 1, 2
 class OffPolicyLoop:
     """Steps every environment, stores the step, and makes the `train_step` calls that have come due."""
 
-    def __init__(self, many: Agent, state: Tree, keys: Tensor, envs: Environments, options: RunOptions) -> None:
+    def __init__(
+        self, many: Agent, state: Tree, keys: Tensor, envs: Environments, options: RunOptions
+    ) -> None:
         if options.prioritized and many.td_error is None:
             raise InputError("prioritized replay needs an agent with a td_error function")
         self.state, self.options, self.calls = state, options, 0
@@ -40,7 +42,9 @@ class OffPolicyLoop:
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         self._device = keys.device
         if self._calls_due(options.steps) == 0:
-            warnings.warn(f"no update will be made: warmup is {options.warmup} of {options.steps} steps", stacklevel=2)
+            warnings.warn(
+                f"no update will be made: warmup is {options.warmup} of {options.steps} steps", stacklevel=2
+            )
         else:
             self._rehearse(example)
 
@@ -53,7 +57,9 @@ class OffPolicyLoop:
         shared: dict[str, Any] = {"n_step": o.n_step, "directory": o.replay_dir or None}
         capacity = capacity or min(o.replay_size, max(o.steps, 2 * self.stride))
         if o.prioritized:
-            return PrioritizedReplay(example, capacity, alpha=o.priority_alpha, beta=o.priority_beta, **shared)
+            return PrioritizedReplay(
+                example, capacity, alpha=o.priority_alpha, beta=o.priority_beta, **shared
+            )
         return Replay(example, capacity, **shared)
 
     def _rehearse(self, example: Transition) -> None:
@@ -64,7 +70,11 @@ class OffPolicyLoop:
         self._train_step(self.state, batch)
 
     def _calls_due(self, step: int) -> int:
-        return max(0, step - self.options.warmup) * self._calls_per_step.numerator // self._calls_per_step.denominator
+        return (
+            max(0, step - self.options.warmup)
+            * self._calls_per_step.numerator
+            // self._calls_per_step.denominator
+        )
 
     def _draw(self, keys: Tensor, call: Tensor) -> tuple[Tensor, Transition]:
         rows = self.replay.draw(random.fold_in(keys, call), self._shape)

@@ -34,14 +34,18 @@ class RunOptions:
     num_envs: int = _option(1, "environments per member", loops=_ONLINE)
     env_workers: bool = _option(False, "run each environment in its own process", loops=_ONLINE)
     batch_size: int = _option(256, "rows in each update")
-    warmup: int = _option(1000, "steps of uniformly random actions before the first update", minimum=0, loops=("replay",))
+    warmup: int = _option(
+        1000, "steps of uniformly random actions before the first update", minimum=0, loops=("replay",)
+    )
     utd: float = _option(1.0, "critic updates per environment step", loops=("replay",))
     replay_size: int = _option(1_000_000, "rows of replay per member", minimum=2, loops=("replay",))
     replay_dir: str = _option("", "keep the replay in memory-mapped files in this folder", loops=("replay",))
     n_step: int = _option(1, "steps of reward in each target", loops=("replay",))
     prioritized: bool = _option(False, "sample by TD error", loops=("replay",))
     priority_alpha: float = _option(0.6, "the exponent of priorities", loops=("replay",))
-    priority_beta: float = _option(0.4, "the exponent of importance weights, which rises to 1 at the last step", loops=("replay",))
+    priority_beta: float = _option(
+        0.4, "the exponent of importance weights, which rises to 1 at the last step", loops=("replay",)
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -76,4 +80,6 @@ def _check_device(name: str) -> None:
     if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
         raise InputError(f"device must be cpu, cuda or cuda:N, got {name!r}")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device {name} is not available: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA GPUs")
+        raise InputError(
+            f"device {name} is not available: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA GPUs"
+        )

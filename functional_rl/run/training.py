@@ -95,7 +95,9 @@ def train(
                 logs.metrics(stop, loop.state, loop.collector.episodes)
             if stop % run.eval_every == 0 or stop == run.steps:
                 checkpoint.save(out / folder.STATE, loop.state)
-                returns = logs.evaluation(stop, loop.state, evaluate(act, loop.state, test_envs, run.eval_episodes))
+                returns = logs.evaluation(
+                    stop, loop.state, evaluate(act, loop.state, test_envs, run.eval_episodes)
+                )
                 display.evaluated(stop, returns)
     display.summary(members, returns)
     return Result(loop.state, returns, logs.diverged)

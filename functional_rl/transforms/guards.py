@@ -4,6 +4,7 @@ The search follows closures, containers, and the globals and attributes that the
 names. Tensors found this way are read by reference, so only replacing one counts as a change.
 """
 
+import dataclasses
 import functools
 import inspect
 import sysconfig
@@ -146,8 +147,9 @@ class _Search:
     def attributes(self, owner: Any) -> None:
         own = getattr(owner, "__dict__", {})
         if type(owner).__module__.startswith("functional_rl."):
-            # Our records are frozen and our caches are no inputs, but either may hold user code.
-            self.pending += [v for name, v in own.items() if not name.startswith("_") and id(v) not in self.seen]
+            # Our records are frozen and our counters are no inputs, but either may hold user code.
+            held = own.values() if dataclasses.is_dataclass(owner) else filter(callable, own.values())
+            self.pending += [value for value in held if id(value) not in self.seen]
             return
         names = set(self.names)
         if isinstance(owner, torch.nn.Module):

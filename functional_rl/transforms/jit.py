@@ -65,7 +65,9 @@ class _Jitted(Generic[P, R]):
             return self.fn(*args, **kwargs)
         tensors, layout = flatten((args, kwargs))
         if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):  # noqa: C419 - faster
-            raise InputError("gradients do not flow through jit: detach its inputs, or put torch.func.grad inside")
+            raise InputError(
+                "gradients do not flow through jit: detach its inputs, or put torch.func.grad inside"
+            )
         signature = (layout.cache_key(), *[(x.shape, x.dtype, x.device) for x in tensors], _ambient())
         entry = self._entries.get(signature)
         if entry is None or not guards.hold(entry.guards):

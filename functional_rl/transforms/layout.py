@@ -14,7 +14,19 @@ from functional_rl.errors import InputError
 from functional_rl.tree import Tree
 
 # Values that cannot change after they were traced. Functions are watched by `guards`.
-STATIC = (bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.BuiltinFunctionType)
+STATIC = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+)
 _NAMESPACE = "functional_rl"
 
 

@@ -93,7 +93,9 @@ def _build_function(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: b
         outputs, found["layout"] = flatten(fn(*layout.fill(inputs)))
         for position, x in enumerate(inputs):
             if _torch.write_count(x) != writes[position]:
-                raise InputError(f"jit needs a pure function, but this one writes to an input of shape {list(x.shape)}")
+                raise InputError(
+                    f"jit needs a pure function, but this one writes to an input of shape {list(x.shape)}"
+                )
         found["examples"] = [(x.shape, x.dtype) for x in outputs]
         found["routes"], computed = _route(list(inputs), outputs, donated)
         return computed
