@@ -1,0 +1,43 @@
+# Every target makes its own virtual environment. For another torch build, see the README.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUT ?= runs/td3-pendulum-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: train test test-slow lint bench gpu-check
+
+train: $(VENV)/installed-core
+	$(BIN)/functional-rl train td3 --env Pendulum-v1 --seeds 4 --steps 20000 \
+		--hidden 64 64 --batch-size 64 --lr 1e-3 --warmup 1000 --out $(OUT)
+
+test: $(VENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+test-slow: $(VENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m slow
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu-check: $(VENV)/installed-testing
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU, and torch sees none')"
+	$(BIN)/python -m pytest -m cuda tests/cuda
+	$(BIN)/python -m benchmarks.cuda
+
+# torch goes in first, so that no other package picks its build.
+$(VENV)/installed-core: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+$(VENV)/installed-%: $(VENV)/installed-core
+	$(BIN)/python -m pip install -e '.[$*]'
+	touch $@

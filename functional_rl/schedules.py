@@ -1,0 +1,31 @@
+"""Schedules: pure functions from a count, as a tensor, to a float32 number."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from functional_rl.errors import InputError
+
+__all__ = ["cosine", "linear"]
+
+Schedule = Callable[[Tensor], Tensor]
+Number = float | Tensor
+
+
+def linear(start: Number, end: Number, steps: Number) -> Schedule:
+    """Go from `start` to `end` in a straight line over `steps`, and stay there."""
+    progress = _progress(steps)
+    return lambda count: start + (end - start) * progress(count)
+
+
+def cosine(start: Number, end: Number, steps: Number) -> Schedule:
+    """Go from `start` to `end` along half a cosine over `steps`, and stay there."""
+    progress = _progress(steps)
+    return lambda count: end + (start - end) * 0.5 * (1 + (math.pi * progress(count)).cos())
+
+
+def _progress(steps: Number) -> Schedule:
+    if not isinstance(steps, Tensor) and not steps > 0:
+        raise InputError(f"a schedule needs steps above 0, got {steps}")
+    return lambda count: (count.float() / steps).clamp(max=1.0)

@@ -1,0 +1,15 @@
+import pytest
+
+from functional_rl.transforms import program
+
+
+@pytest.fixture(autouse=True)
+def stop_at_the_traced_graph(request, monkeypatch):
+    """Inductor takes seconds per graph, so most tests run what jit traced instead."""
+
+    def as_traced(module, examples, device):
+        module.recompile()
+        return module.forward
+
+    if not any(request.node.get_closest_marker(name) for name in ("inductor", "cuda")):
+        monkeypatch.setattr(program, "compile_graph", as_traced)
