@@ -61,6 +61,8 @@ class Replay:
         # For n-step sampling: the row that continues each row's episode, and each episode's latest row.
         self.successor = self._allocate((rows if n_step > 1 else 0,), torch.int64)
         self.open_rows = np.full((self.members, self.num_envs), NO_ROW)
+        # Which of the member's environments each row came from, to untangle their episodes.
+        self.origins = self._allocate((rows if self.num_envs > 1 else 0,), torch.int32)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._directory is None or 0 in shape:
@@ -80,6 +82,8 @@ class Replay:
         for store, values in columns:
             flat = values.detach().flatten(0, 1).to(self.device, store.dtype)
             store.index_copy_(0, rows, flat if kept is None else flat[kept])
+        if self.num_envs > 1:
+            self.origins[rows] = torch.from_numpy(mask.nonzero()[1]).to(self.origins)
         if self.n_step > 1:
             self._link(transitions, places, mask, rows)
         self.added += mask.sum(1)

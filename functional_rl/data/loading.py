@@ -1,0 +1,182 @@
+"""Makes a `Dataset`: finds the source, settles its spaces, and cuts its rows into episodes."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+
+from functional_rl import tree
+from functional_rl.data import columns as checks
+from functional_rl.data import files, notes
+from functional_rl.data.columns import Array
+from functional_rl.data.dataset import Dataset
+from functional_rl.data.files import Columns
+from functional_rl.data.minari_sets import read_minari
+from functional_rl.data.replay import Replay, take_rows
+from functional_rl.errors import InputError
+from functional_rl.spaces import Observations
+from functional_rl.types import Transition, present
+
+
+def load_dataset(
+    source: str | Path | Mapping[str, Any],
+    observation_space: Space[Any] | None = None,
+    action_space: Space[Any] | None = None,
+    reference_scores: tuple[float, float] | None = None,
+) -> Dataset:
+    """Load and check an HDF5 or .npz file, a local Minari id or folder, or a mapping of arrays.
+
+    The keys are `observations`, `actions`, `rewards` and `terminals`, and optionally
+    `next_observations` and `timeouts` (D4RL) or `episode_terminals` (d3rlpy). An argument that is
+    left out is taken from the source; a space that the source lacks too is inferred from the rows.
+    """
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InputError(f"a data set is a path, a Minari id or a mapping of arrays, got {type(source)}")
+    given = notes.Notes(observation_space, action_space, None, reference_scores)
+    try:
+        columns, known = _read(source)
+        return _assemble(
+            columns, known._replace(**{k: v for k, v in given._asdict().items() if v is not None})
+        )
+    except InputError as error:
+        name = "" if isinstance(source, Mapping) else f" {source}"
+        raise InputError(f"cannot use the data set{name}: {error}") from error.__cause__
+
+
+def dataset_from_replay(
+    replay: Replay, member: int, observation_space: Space[Any], action_space: Space[Any]
+) -> Dataset:
+    """One member's stored steps, environment by environment and oldest first.
+
+    An episode that is still running counts as truncated.
+    """
+    if member not in range(replay.members):
+        raise InputError(f"member must be from 0 to {replay.members - 1}, got {member}")
+    added = int(replay.added[member])
+    if added == 0:
+        raise InputError("the replay is empty; add transitions before making a data set of it")
+    ages = torch.arange(max(0, added - replay.capacity), added, device=replay.device)
+    rows = member * replay.capacity + ages % replay.capacity
+    origins, order = (replay.origins[rows] if replay.num_envs > 1 else torch.zeros_like(rows)).sort(
+        stable=True
+    )
+    stored = replay.storage._replace(extras=())
+    files.check_room(len(rows) * sum(leaf[0].nbytes for leaf in tree.leaves(stored)))
+    steps = take_rows(stored, rows[order])
+    columns = {
+        "observations": steps.obs,
+        "actions": steps.action,
+        "rewards": steps.reward,
+        "next_observations": steps.next_obs,
+        "terminals": steps.terminated,
+    }
+    if present(steps.truncated):
+        running = (origins != origins.roll(-1)) & steps.terminated.logical_not()
+        columns["timeouts"] = steps.truncated.logical_or(running)
+    return load_dataset(columns, observation_space, action_space)
+
+
+def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Columns, notes.Notes]:
+    if isinstance(source, Mapping):
+        columns = files.read_mapping(source)
+    elif (path := Path(source).expanduser()).is_file():
+        columns = files.read_file(path)
+    elif path.suffix and not path.is_dir():
+        raise InputError("there is no such file")
+    else:
+        return read_minari(str(source))
+    return columns, notes.decode(columns.pop(files.NOTES)) if files.NOTES in columns else notes.Notes()
+
+
+def _assemble(columns: Columns, known: notes.Notes) -> Dataset:
+    discrete = bool(np.any(columns.pop("discrete_action", False)))
+    checks.check_numbers(columns)
+    observation_space, action_space = known.observation_space, known.action_space
+    if observation_space is None:
+        observation_space = checks.infer_observation_space(columns["observations"])
+    if action_space is None:
+        action_space = checks.infer_action_space(columns["actions"], discrete)
+    Observations(observation_space)
+    if not isinstance(action_space, Box | Discrete):
+        raise InputError(
+            f"a {type(action_space).__name__} action space is not supported; use Box or Discrete"
+        )
+    for key in ("observations", "next_observations"):
+        if key in columns:
+            columns[key] = checks.fitted(key, columns[key], observation_space)
+    rewards = checks.shaped("rewards", columns["rewards"], ()).astype(np.float32)
+    terminated, truncated = _endings(columns)
+    starts = np.flatnonzero(np.roll(terminated | truncated, 1))
+    returns = known.episode_returns or np.add.reduceat(rewards.astype(np.float64), starts)
+    actions = checks.fitted_actions(columns["actions"], action_space)
+    fields: Any = columns["observations"], actions, rewards, terminated, columns.get("next_observations", ())
+    rows = Transition(*fields, truncated)
+    return Dataset(
+        tree.map(torch.from_numpy, rows if present(rows.next_obs) else _with_next_obs(rows)),
+        observation_space,
+        action_space,
+        np.asarray(returns),
+        _checked_scores(known.reference_scores),
+    )
+
+
+def _endings(columns: Columns) -> tuple[Array, Array]:
+    """Where an episode terminated, and where one was cut off."""
+    terminated, timeouts, ends = (
+        checks.flags(key, columns[key]) if key in columns else None
+        for key in ("terminals", "timeouts", "episode_terminals")
+    )
+    assert terminated is not None
+    truncated = np.zeros_like(terminated) if timeouts is None else timeouts
+    if ends is not None:
+        for key, flag in (("terminals", terminated), ("timeouts", truncated)):
+            checks.refuse(key, flag, flag & ~ends, "but episode_terminals says that the episode goes on")
+        unexplained = ends & ~terminated & ~truncated
+        if timeouts is not None:
+            checks.refuse("episode_terminals", ends, unexplained, "but neither terminals nor timeouts is set")
+        truncated |= unexplained
+    elif timeouts is None and "next_observations" in columns:
+        pairs = zip(
+            tree.leaves(columns["observations"]), tree.leaves(columns["next_observations"]), strict=True
+        )
+        for obs, next_obs in pairs:
+            truncated[:-1] |= (obs[1:] != next_obs[:-1]).any(tuple(range(1, obs.ndim))) & ~terminated[:-1]
+    elif timeouts is None:
+        warnings.warn(
+            "the data set has no timeouts, episode_terminals or next_observations, so its episodes are "
+            "taken to end only at terminals; add timeouts if any ended at a time limit",
+            stacklevel=4,
+        )
+    truncated[-1] |= not terminated[-1]
+    return terminated, truncated
+
+
+def _with_next_obs(rows: Any) -> Transition:
+    """Read each next observation from the next row of the same episode."""
+    files.check_room(sum(leaf.nbytes for leaf in tree.leaves(rows)))
+    # A cut episode's last step has none, and is dropped. A terminal step's is never valued.
+    lost = rows.truncated & ~rows.terminated
+    kept = np.flatnonzero(~lost)
+    if len(kept) == 0:
+        raise InputError("every row ends an episode, so without next_observations no transition is left")
+    terminal = rows.terminated[kept]
+    following = kept + ~terminal
+    taken: Transition = tree.map(lambda leaf: leaf[kept], rows)
+    return taken._replace(
+        next_obs=tree.map(lambda leaf: leaf[following], rows.obs), truncated=taken.truncated | lost[following]
+    )
+
+
+def _checked_scores(scores: Any) -> tuple[float, float] | None:
+    if scores is None:
+        return None
+    if np.shape(scores) != (2,) or not -math.inf < scores[0] < scores[1] < math.inf:
+        raise InputError(f"reference_scores must be two finite returns, low then high, got {scores}")
+    return float(scores[0]), float(scores[1])
