@@ -96,7 +96,9 @@ def fitted(key: str, column: Tree, space: Any) -> Tree:
     if values.dtype.kind == "f":
         refuse(key, values, values % 1 != 0, f"but {space} holds whole numbers")
     refuse(key, values, (values < low) | (values > high), f"outside {space}")
-    return values.astype(np.uint8 if space.dtype == np.uint8 else np.int64, order="C")
+    # torch cannot index the wider unsigned types.
+    wide = space.dtype.kind == "u" and space.dtype.itemsize > 1
+    return values.astype(np.int64 if wide else space.dtype, order="C")
 
 
 def fitted_actions(column: Array, space: Space[Any]) -> Array:

@@ -75,7 +75,7 @@ def read_mapping(source: Mapping[str, Any]) -> Columns:
     """The known columns as trees of arrays. A name such as `observations/image` is a path in a tree."""
     nested: dict[str, Any] = {}
     for name in filter(_is_known, source):
-        *parents, last = name.split("/")
+        *parents, last = map(unquote, name.split("/"))
         branch = nested
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -100,7 +100,8 @@ def _as_tree(value: Any) -> Tree:
     parts = [_PART.format(index) for index in range(len(value))]
     if set(parts) == set(value):
         return tuple(_as_tree(value[name]) for name in parts)
-    return {unquote(name): _as_tree(part) for name, part in value.items()}
+    # Only the names in an HDF5 group are still escaped.
+    return {name if isinstance(value, dict) else unquote(name): _as_tree(x) for name, x in value.items()}
 
 
 def _read(columns: Columns) -> Columns:

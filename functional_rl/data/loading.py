@@ -116,8 +116,8 @@ def _assemble(columns: Columns, known: notes.Notes) -> Dataset:
     starts = np.flatnonzero(np.roll(terminated | truncated, 1))
     returns = known.episode_returns or np.add.reduceat(rewards.astype(np.float64), starts)
     actions = checks.fitted_actions(columns["actions"], action_space)
-    fields: Any = columns["observations"], actions, rewards, terminated, columns.get("next_observations", ())
-    rows = Transition(*fields, truncated)
+    obs, next_obs = columns["observations"], columns.get("next_observations", ())
+    rows = Transition(obs, actions, rewards, terminated, next_obs, truncated)  # type: ignore[arg-type]
     return Dataset(
         tree.map(torch.from_numpy, rows if present(rows.next_obs) else _with_next_obs(rows)),
         observation_space,

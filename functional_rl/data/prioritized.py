@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random
+from functional_rl.data.memory import check_fits
 from functional_rl.data.replay import Replay
 from functional_rl.errors import InputError
 from functional_rl.types import Transition
@@ -43,6 +44,8 @@ class PrioritizedReplay(Replay):
         self.highest = torch.ones(self.members, dtype=torch.float64, device=self.device)
         # A wide sum tree per member, leaves first. Each level is [P, nodes, branches].
         self._levels: list[Tensor] = []
+        size = self.members * capacity * self.highest.element_size()
+        check_fits("the replay's table of priorities", size, self.device, "lower the replay size")
         nodes = capacity
         while nodes > 1:
             nodes = -(-nodes // _BRANCHES)
@@ -100,5 +103,7 @@ class PrioritizedReplay(Replay):
     def gather(self, rows: Tensor) -> Transition:
         """The transitions that start at `rows`, with their importance weights."""
         priorities = self.priorities(rows)
-        weight = (priorities.amin(-1, keepdim=True) / priorities).float() ** self.beta
+        # The first axis is the members, never a minibatch.
+        lowest = priorities.amin(-1, keepdim=True) if rows.ndim > 1 else priorities
+        weight = (lowest / priorities).float() ** self.beta
         return super().gather(rows)._replace(weight=weight)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -44,17 +45,23 @@ class Replay:
         self.capacity, self.n_step = capacity, n_step
         self.device = example.reward.device if directory is None else torch.device("cpu")
         self._directory = None if directory is None else Path(directory)
+        if self._directory is not None:
+            try:
+                self._directory.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"cannot keep a replay in {directory}: {error.strerror}") from error
         rows = self.members * capacity
         row_bytes = sum(x[0, 0].numel() * _stored_dtype(x).itemsize for x in tree.leaves(example))
-        what = f"a replay of {self.members} x {capacity:,} rows"
+        row_bytes += (n_step > 1) * torch.int64.itemsize + (self.num_envs > 1) * torch.int32.itemsize
         check_fits(
-            what,
+            f"a replay of {self.members} x {capacity:,} rows",
             rows * row_bytes,
             self._directory or self.device,
             "lower the replay size or the number of members, or keep it on disk",
         )
         # Member m owns the rows from m * capacity.
         self.storage = tree.map(lambda x: self._allocate((rows, *x.shape[2:]), _stored_dtype(x)), example)
+        self._structure = optree.tree_structure(example)  # type: ignore[arg-type]
         self.added = np.zeros(self.members, np.int64)
         self.sizes = torch.zeros(self.members, dtype=torch.int64, device=self.device)
         self._first_rows = np.arange(self.members)[:, None] * capacity
@@ -75,6 +82,8 @@ class Replay:
         """Store one step of every environment, except where `valid` is false. Return the rows written."""
         shape = (self.members, self.num_envs)
         mask = np.ones(shape, bool) if valid is None else np.asarray(valid, bool)
+        if mask.shape != shape:
+            raise InputError(f"valid must have shape {list(shape)}, got {list(mask.shape)}")
         columns = self._matched(transitions)
         places = (self.added[:, None] + mask.cumsum(1) - 1) % self.capacity + self._first_rows
         rows = torch.from_numpy(places[mask]).to(self.device)
@@ -91,11 +100,12 @@ class Replay:
         return rows
 
     def _matched(self, transitions: Transition) -> list[tuple[Tensor, Tensor]]:
-        columns: list[tuple[Tensor, Tensor]] = []
-        try:
-            tree.map(lambda store, values: columns.append((store, values)), self.storage, transitions)
-        except ValueError as error:
-            raise InputError(f"the transitions lack the fields of the replay's example: {error}") from None
+        leaves: list[Tensor]
+        leaves, structure = optree.tree_flatten(transitions)  # type: ignore[arg-type]
+        if structure != self._structure:
+            wanted_fields, fields = (list(tree.named_leaves(x)) for x in (self.storage, transitions))
+            raise InputError(f"the replay stores the fields {wanted_fields}, but was given {fields}")
+        columns = list(zip(tree.leaves(self.storage), leaves, strict=True))
         for index, (store, values) in enumerate(columns):
             if values.shape != (wanted := (self.members, self.num_envs, *store.shape[1:])):
                 name = list(tree.named_leaves(self.storage))[index]
