@@ -1,6 +1,7 @@
 """`Collector`: a population explores its environments, one batched step at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from functional_rl.types import Agent, Transition
 
 def finite_actions(actions: Array, envs: Environments) -> tuple[Array, Array]:
     """Replace NaN, which can crash a simulator, by a valid action. Also return whose it was, [P]."""
-    finite = np.isfinite(actions)
+    finite: Any = np.isfinite(actions)
     if finite.all():
         return actions, np.zeros(len(actions), bool)
     neutral = np.clip(0, envs.action_space.low, envs.action_space.high)  # type: ignore[attr-defined]
@@ -53,7 +54,11 @@ class Collector:
         Return transitions that lead with [P, N], and a mask that is false on filler steps.
         """
         obs, action, extras, self.carry = self._choose(state, uniform)
-        out = self.envs.step(finite_actions(action.cpu().numpy(), self.envs)[0])
+        device = action.device
+        taken, diverged = finite_actions(action.cpu().numpy(), self.envs)
+        if diverged.any():
+            action = torch.from_numpy(taken).to(device)
+        out = self.envs.step(taken)
         self.steps += 1
         self.obs, self.started = out.obs, out.started
         self.returns += np.where(out.valid, out.reward, 0.0)
@@ -61,15 +66,13 @@ class Collector:
         for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
             self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
             self.returns[at], self.lengths[at] = 0.0, 0
-        device = action.device
         reward, terminated, truncated = (
             torch.from_numpy(x).to(device)
             for x in (out.reward.astype(np.float32), out.terminated, out.truncated)
         )
         next_obs = self.envs.as_tree(out.next_obs, device)
-        return Transition(
-            obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras
-        ), out.valid
+        step = Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras)
+        return step, out.valid
 
     def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree]:
         device = self._keys.device

@@ -61,6 +61,8 @@ class Environments:
     ) -> None:
         check_count("num_envs", num_envs)
         check_count("the number of seeds", len(seeds))
+        for seed in seeds:
+            check_count("a seed", seed, 0)
         self._seeds = [(2 * int(seed) + evaluation) * _SEEDS_PER_STREAM for seed in seeds]
         self._open: list[Any] = []
         try:
@@ -73,18 +75,19 @@ class Environments:
             if isinstance(first, VectorEnv):
                 made = [first, *(self._make(env) for _ in seeds[1:])]
             elif workers:
+                # Resetting apart from the step keeps the last observation, even in a reused buffer.
                 factories = [functools.partial(make, env)] * num_envs
                 made = [
-                    self._make(lambda: AsyncVectorEnv(factories, autoreset_mode=AutoresetMode.SAME_STEP))
+                    self._make(lambda: AsyncVectorEnv(factories, autoreset_mode=AutoresetMode.DISABLED))
                     for _ in seeds
                 ]
             else:
                 flat = [first, *(self._make(env) for _ in range(len(seeds) * num_envs - 1))]
                 made = [flat[start : start + num_envs] for start in range(0, len(flat), num_envs)]
             self.groups = [
-                (PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x)
+                (PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x)  # type: ignore[arg-type]
                 for member, x in enumerate(made)
-            ]  # type: ignore[arg-type]
+            ]
             self.shape = (len(seeds), first.num_envs if isinstance(first, VectorEnv) else num_envs)
             if self.shape[1] > _SEEDS_PER_STREAM:
                 raise InputError(f"a member can have at most {_SEEDS_PER_STREAM} environments")
@@ -110,6 +113,8 @@ class Environments:
 
     def step(self, actions: Array, wanted: Array | None = None) -> Outcome:
         """Take actions of shape [P, N, ...]. Environments that are not `wanted` may stay as they are."""
+        if actions.shape != (shape := (*self.shape, *(self.action_space.shape or ()))):
+            raise InputError(f"actions must have shape {list(shape)}, got {list(actions.shape)}")
         flags = np.zeros((3, *self.shape), bool)
         valid = np.ones(self.shape, bool) if wanted is None else wanted.copy()
         out = Outcome(

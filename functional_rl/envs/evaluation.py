@@ -39,6 +39,7 @@ def evaluate(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environment
         obs, length = out.obs, np.where(ended, 0, length + out.valid)
         if length.max() >= LONGEST_EPISODE:
             raise InputError(
-                f"an evaluation episode passed {LONGEST_EPISODE} steps; wrap the environment in gymnasium.wrappers.TimeLimit"
+                f"an evaluation episode passed {LONGEST_EPISODE} steps; "
+                "wrap the environment in gymnasium.wrappers.TimeLimit"
             )
     return returns

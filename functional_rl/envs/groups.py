@@ -36,11 +36,16 @@ class _Group:
         self._structure = structure
 
     def _write(self, leaves: list[Array], where: Any, obs: Any) -> None:
+        try:
+            values: list[Any] = self._structure.flatten_up_to(obs)
+        except ValueError as error:
+            raise InputError(f"the environment's observation lacks its space's structure: {error}") from None
         # Copied at once, because an environment may reuse its buffer.
-        for leaf, value in zip(leaves, self._structure.flatten_up_to(obs), strict=True):
+        for leaf, value in zip(leaves, values, strict=True):
             if np.shape(value) != leaf[self.member, where].shape:
                 raise InputError(
-                    f"the environment returned an observation of shape {np.shape(value)}, but its space says {leaf[self.member, where].shape}"
+                    f"the environment returned an observation of shape {np.shape(value)}, "
+                    f"but its space says {leaf[self.member, where].shape}"
                 )
             leaf[self.member, where] = value
 
@@ -64,7 +69,9 @@ class PlainGroup(_Group):
             at = self.member, index
             if not out.valid[at]:
                 continue
-            obs, out.reward[at], terminated, truncated, _ = env.step(self._actions[index])
+            obs, reward, terminated, truncated, _ = env.step(self._actions[index])
+            # A reward worked out from the action is often an array of one number.
+            out.reward[at] = np.asarray(reward).item()
             self._write(out.next_obs, index, obs)
             if terminated or truncated:
                 out.terminated[at], out.truncated[at], out.started[at] = terminated, truncated, True
