@@ -1,0 +1,56 @@
+"""The seeded states and data that the laws of an agent are checked on."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space
+from torch import Tensor
+
+from functional_rl import random
+from functional_rl.testing.batches import observed, sample_batch, sample_space
+from functional_rl.tree import Tree
+from functional_rl.types import Agent
+
+ROWS = 64
+
+
+@dataclass(frozen=True)
+class Case:
+    """An agent, and the arguments of `assert_agent_laws`."""
+
+    agent: Agent
+    space: Space[Any]
+    settings: Mapping[str, float]
+    key: Tensor
+    size: int
+    steps: int
+    rtol: float
+    atol: float
+
+    def keys(self, count: int) -> Tensor:
+        return random.split(random.fold_in(self.key, 1), count)
+
+    def draw(self, state: Tree, index: int) -> Any:
+        key = random.fold_in(self.key, 2 + index)
+        return sample_batch(self.agent, state, self.space, key, size=self.size, steps=self.steps)
+
+    def start(self, index: int = 0, /, **changed: float) -> tuple[Tree, Any]:
+        """Member `index`'s first state and batch."""
+        state = self.agent.init(self.keys(index + 1)[index], **{**self.settings, **changed})
+        batch = self.draw(state, index)
+        return observed(self.agent, state, batch), batch
+
+    @functools.cached_property
+    def obs(self) -> Tree:
+        return sample_space(self.space, random.fold_in(self.key, 0), (ROWS,))
+
+    def explore(self, state: Tree, obs: Tree, key: Tensor) -> Tree:
+        """Two steps of exploration, so that the carry plays its part."""
+        carry_key, first_key, second_key = random.split(key, 3)
+        first = self.agent.explore(state, self.agent.init_carry(state, obs, carry_key), obs, first_key)
+        return first, self.agent.explore(state, first[2], obs, second_key)
+
+    def value_of(self, name: str) -> float:
+        return self.settings.get(name, self.agent.settings[name].default)

@@ -1,0 +1,137 @@
+"""Laws that compare one way of running a function with another. Each calls it on copies."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.errors import InputError, check_count
+from functional_rl.testing.leaves import copied, differences, fail_if, name_of, structure_differences
+from functional_rl.transforms.jit import disable_jit, jit
+from functional_rl.tree import Tree
+
+__tracebackhide__ = True
+
+Fn = Callable[..., Tree]
+
+
+def assert_functions_agree(
+    fn: Fn, reference: Fn, *args: Tree, rtol: float = 1e-4, atol: float = 1e-5
+) -> None:
+    """Assert that `fn(*args)` is close to `reference(*args)`."""
+    fail_if(
+        differences(fn(*copied(args)), reference(*copied(args)), rtol, atol),
+        f"{name_of(fn)} (got) does not agree with its reference (expected)",
+    )
+
+
+def assert_stable_structure(step: Fn, state: Tree, *args: Tree, steps: int = 2) -> None:
+    """Assert that `state = step(state, *args)` keeps the state's paths, shapes and dtypes."""
+    check_count("steps", steps)
+    current = copied(state)
+    for index in range(1, steps + 1):
+        current = step(current, *copied(args))
+        fail_if(
+            structure_differences(current, state),
+            f"{name_of(step)} changes the structure of its state at step {index}",
+        )
+
+
+def assert_population_equals_loop(
+    fn: Fn, *args: Tree, batched: Fn | None = None, rtol: float = 1e-4, atol: float = 1e-5
+) -> None:
+    """Assert that running all members at once equals calling `fn` on each. `args` lead with [P].
+
+    `batched` is your own function of all members; by default it is `frl.tree.vmap(fn)`.
+    """
+    size = tree.leading_size(args, "the arguments")
+    loop = tree.stack([fn(*copied(tree.take(args, index))) for index in range(size)])
+    fail_if(
+        differences((batched or tree.vmap(fn))(*copied(args)), loop, rtol, atol),
+        f"the population (got) differs from a loop of {name_of(fn)} over its members (expected)",
+    )
+
+
+def assert_members_independent(batched: Fn, *args: Tree, rtol: float = 1e-4, atol: float = 1e-5) -> None:
+    """Assert that no member's result depends on the other members' values, or on their number.
+
+    `args` and the result lead with [P]. Other members' values may not change a single bit; the
+    tolerances are for a member run in a population of one.
+    """
+    size = tree.leading_size(args, "the arguments")
+    if size < 2:
+        raise InputError(f"independence needs at least 2 members, got {size}")
+    together = batched(*copied(args))
+    if tree.leading_size(together, "the results") != size:
+        raise InputError(f"the results must lead with [{size}], as the arguments do")
+    for index in (0, size - 1):
+        own, wanted = tree.take(args, [index]), tree.take(together, [index])
+        others = tree.map(lambda x: _other_values(x).expand(size, *x.shape[1:]), own)
+        fail_if(
+            differences(tree.take(batched(*tree.put(others, [index], own)), [index]), wanted),
+            f"member {index} of {name_of(batched)} changes when only the other members' arguments do",
+        )
+    fail_if(
+        differences(batched(*own), wanted, rtol, atol),
+        f"member {index} of {name_of(batched)} is not the same alone (got) as among {size} (expected). "
+        "Is a loss averaged over members, where it should be summed?",
+    )
+
+
+def _other_values(leaf: Tensor) -> Tensor:
+    # Rates, probabilities and unit actions stay valid, and a common fixed point is unlikely.
+    return leaf * 0.5 + 0.123 if leaf.is_floating_point() else leaf
+
+
+def assert_compiled_equals_eager(
+    fn: Fn,
+    *args: Tree,
+    then: Iterable[Sequence[Tree]] = (),
+    compiled: Fn | None = None,
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+) -> None:
+    """Assert that `frl.jit(fn)`, or your own `compiled`, gives what `fn` gives, call after call.
+
+    Both run on `args` twice, then on each tuple of arguments in `then`. Give other values there,
+    to expose one that was frozen at the first call.
+    """
+    compiled = compiled or jit(fn)
+    for index, given in enumerate([args, args, *then], 1):
+        with disable_jit():
+            eager = fn(*copied(given))
+        try:
+            result = compiled(*copied(given))
+        except InputError as error:
+            raise AssertionError(f"{name_of(fn)} runs eagerly but does not compile: {error}") from error
+        fail_if(
+            differences(result, eager, rtol, atol),
+            f"compiled (got) differs from eager (expected) at call {index} of {name_of(fn)}. "
+            "Compiling freezes Python values; does one change between calls?",
+        )
+
+
+def assert_settings_have_effect(fn: Fn, settings: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+    """Assert that `fn(**settings)` changes when any one setting takes its value from `others`.
+
+    The result must not hold the settings themselves, or every one of them would pass.
+    """
+    if not settings or settings.keys() != others.keys():
+        raise InputError(f"others must name each of the settings {sorted(settings)}, got {sorted(others)}")
+    usual = copied(fn(**copied(dict(settings))))
+    fail_if(
+        differences(fn(**copied(dict(settings))), usual),
+        f"{name_of(fn)} must repeat exactly for the effect of a setting to show, but does not",
+    )
+    dead = [
+        f"{name}: {_plain(settings[name])} and {_plain(other)} give the same result"
+        for name, other in others.items()
+        if not differences(fn(**copied({**settings, name: other})), usual)
+    ]
+    fail_if(dead, f"settings of {name_of(fn)} have no effect")
+
+
+def _plain(value: Any) -> str:
+    return f"{float(value):g}" if isinstance(value, torch.Tensor) and value.numel() == 1 else str(value)
