@@ -15,16 +15,19 @@ if TYPE_CHECKING:
         optim,
         phases,
         random,
+        schedules,
         spaces,
+        testing,
         tree,
     )
     from functional_rl.errors import InputError
-    from functional_rl.nets import Network, ensemble
+    from functional_rl.nets import Network, ensemble, from_module
     from functional_rl.random import fold_in, key, split
     from functional_rl.run.training import train
     from functional_rl.settings import Setting, declare
     from functional_rl.transforms.jit import disable_jit, jit
     from functional_rl.transforms.population import population
+    from functional_rl.transforms.reset import reset_members
     from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, Variables
 
 __version__ = "0.1.0"
@@ -41,17 +44,20 @@ _MODULES = (
     "optim",
     "phases",
     "random",
+    "schedules",
     "spaces",
+    "testing",
     "tree",
 )
 _HOMES = {
     "errors": ("InputError",),
-    "nets": ("Network", "ensemble"),
+    "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
     "run.training": ("train",),
     "settings": ("Setting", "declare"),
     "transforms.jit": ("disable_jit", "jit"),
     "transforms.population": ("population",),
+    "transforms.reset": ("reset_members",),
     "types": ("Agent", "Cycle", "Rollout", "TrainState", "Transition", "Variables"),
 }
 __all__ = sorted([*_MODULES, *(name for names in _HOMES.values() for name in names)])  # noqa: PLE0605

@@ -6,10 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from functional_rl.errors import InputError
 
 FlatFn = Callable[..., Sequence[Tensor]]
+
+# The attributes that torch itself puts on every module.
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+GENERATOR_ADVICE = (
+    "it draws from torch's global generator. Only dropout layers, torch.rand and torch.randn follow the key; "
+    "set the dropout inside attention and recurrent layers to 0"
+)
 
 
 def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
@@ -105,6 +113,18 @@ def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bo
     given = {a.name: a.default_value for a in op._schema.arguments}
     given.update(zip(list(given), args, strict=False), **kwargs)
     return not any(given.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
+
+
+class _RefusingGenerators(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if draws_numbers(func, args, kwargs or {}):
+            raise InputError(f"{func}: {GENERATOR_ADVICE}")
+        return func(*args, **kwargs or {})
+
+
+def refusing_generators() -> contextlib.AbstractContextManager[Any]:
+    """Raise, inside the block, at any operator that would draw from a generator."""
+    return _RefusingGenerators()  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:

@@ -4,14 +4,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from functional_rl import random
+from functional_rl import random, schedules
+from functional_rl.errors import InputError, check_count
+from functional_rl.ops.distributions import ActionValues, pick
+from functional_rl.schedules import Schedule
 from functional_rl.settings import Declared, Setting, declare, declared
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState
+from functional_rl.types import TrainState, present
 
-__all__ = ["Exploration", "gaussian"]
+__all__ = [
+    "Exploration",
+    "epsilon_greedy",
+    "gaussian",
+    "gsde",
+    "member_per_episode",
+    "ornstein_uhlenbeck",
+    "sampled",
+]
+
+Choice = tuple[Tensor, Tree, Tree]
 
 
 def _remember_nothing(distribution: Any, key: Tensor) -> Tree:
@@ -23,26 +37,135 @@ class Exploration:
     """Chooses actions from the policy's distribution over N environments.
 
     `choose(state, distribution, carry, key)` returns `(action, extras, carry)`, and `extras` are
-    stored with the transition. `init_carry(distribution, key)` starts N episodes.
+    stored with the transition. `init_carry(distribution, key)` starts N episodes. `on_policy` says
+    that each action follows the distribution, as policy gradients need. `needs_loadings` makes
+    recipes build a gSDE actor.
     """
 
-    choose: Callable[[TrainState, Any, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    choose: Callable[[TrainState, Any, Tree, Tensor], Choice]
     init_carry: Callable[[Any, Tensor], Tree] = _remember_nothing
+    on_policy: bool = False
+    needs_loadings: bool = False
 
     @property
     def declared(self) -> Declared:
         return declared(self.choose)
 
 
+def sampled() -> Exploration:
+    """Draw each action from the policy's own distribution."""
+
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+        if isinstance(distribution, ActionValues):
+            raise InputError("action values cannot be sampled; explore with epsilon_greedy")
+        return distribution.sample(key).action, (), carry
+
+    return Exploration(choose, on_policy=True)
+
+
 _NOISE = Setting(0.1, help="the deviation of exploration noise, in half-ranges")
 
 
-def gaussian() -> Exploration:
-    """Add independent normal noise, of deviation `exploration_noise`, to the greedy action."""
+def _noise(state: TrainState, action: Tensor, key: Tensor, schedule: Schedule | None) -> Tensor:
+    if not action.is_floating_point():
+        raise InputError("Gaussian and Ornstein-Uhlenbeck noise need continuous actions")
+    scale = state.settings["exploration_noise"] * (schedule(state.step) if schedule else 1.0)
+    return scale * random.normal(key, action.shape)
+
+
+def gaussian(schedule: Schedule | None = None) -> Exploration:
+    """Add normal noise to the greedy action. Its deviation is `exploration_noise * schedule(updates)`."""
 
     @declare(exploration_noise=_NOISE)
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
         action = distribution.mode()
-        return action + state.settings["exploration_noise"] * random.normal(key, action.shape), (), carry
+        return action + _noise(state, action, key, schedule), (), carry
 
     return Exploration(choose)
+
+
+def ornstein_uhlenbeck(schedule: Schedule | None = None) -> Exploration:
+    """As `gaussian`, but each step keeps `1 - noise_reversion` of the last noise. Episodes start at 0."""
+
+    @declare(
+        exploration_noise=_NOISE,
+        noise_reversion=Setting(0.15, high=1.0, help="the share of the noise that fades at each step"),
+    )
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+        action = distribution.mode()
+        noise = (1 - state.settings["noise_reversion"]) * carry + _noise(state, action, key, schedule)
+        return action + noise, (), noise
+
+    return Exploration(choose, lambda distribution, key: torch.zeros_like(distribution.mode()))
+
+
+def gsde(resample_every: int = 4) -> Exploration:
+    """Generalised state-dependent exploration (Raffin et al., 2021), for Gaussian policies.
+
+    The noise is a random linear function of the actor's features, drawn anew for each episode and
+    after every `resample_every` steps.
+    """
+    check_count("resample_every", resample_every)
+
+    def init_carry(distribution: Any, key: Tensor) -> Tree:
+        if not present(loadings := getattr(distribution, "loadings", ())):
+            raise InputError(
+                "gSDE needs continuous actions and a Gaussian policy, such as SAC's or PPO's, whose actor "
+                "returns (mean, log_std, loadings)"
+            )
+        age = torch.zeros(len(loadings), dtype=torch.int64, device=loadings.device)
+        return {"weights": torch.zeros_like(loadings), "age": age}
+
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+        due = (carry["age"] == 0).view(-1, 1, 1)
+        weights = torch.where(due, random.normal(key, carry["weights"].shape), carry["weights"])
+        action = distribution.with_noise((distribution.loadings * weights).sum(1)).action
+        return action, (), {"weights": weights, "age": (carry["age"] + 1) % resample_every}
+
+    return Exploration(choose, init_carry, on_policy=True, needs_loadings=True)
+
+
+def _action_values(distribution: Any) -> Tensor:
+    if not isinstance(distribution, ActionValues):
+        raise InputError("this exploration needs the values of discrete actions, as DQN has")
+    return distribution.values
+
+
+def epsilon_greedy(decay: Callable[[Tensor, Tensor, Tensor], Schedule] = schedules.linear) -> Exploration:
+    """Act uniformly with probability `decay(epsilon_start, epsilon_end, epsilon_updates)(updates)`."""
+
+    @declare(
+        epsilon_start=Setting(1.0, high=1.0, help="the first chance of a uniformly random action"),
+        epsilon_end=Setting(0.05, high=1.0, help="the last chance of a uniformly random action"),
+        epsilon_updates=Setting(10_000, low=1.0, help="the updates over which that chance falls"),
+    )
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+        _, rows, size = _action_values(distribution).shape
+        start, end, updates = (state.settings[f"epsilon_{name}"] for name in ("start", "end", "updates"))
+        coin_key, action_key = random.split(key)
+        strays = random.uniform(coin_key, (rows,)) < decay(start, end, updates)(state.step)
+        return (
+            torch.where(strays, random.integers(action_key, (rows,), 0, size), distribution.mode()),
+            (),
+            carry,
+        )
+
+    return Exploration(choose)
+
+
+def member_per_episode() -> Exploration:
+    """Follow one random member for a whole episode, and store which members learn from each step."""
+
+    def init_carry(distribution: Any, key: Tensor) -> Tree:
+        members, rows, _ = _action_values(distribution).shape
+        return random.integers(key, (rows,), 0, members)
+
+    @declare(
+        mask_probability=Setting(0.5, high=1.0, help="the chance that a member learns from a transition")
+    )
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+        best = _action_values(distribution).argmax(-1).T
+        mask = random.uniform(key, best.shape) < state.settings["mask_probability"]
+        return pick(best, carry).long(), {"mask": mask}, carry
+
+    return Exploration(choose, init_carry)

@@ -53,6 +53,11 @@ class Observations:
         return [(int(s.n),) if isinstance(s, Discrete) else s.shape for s in self._leaves]
 
     @property
+    def images(self) -> list[bool]:
+        """Whether each leaf is an image: bytes with 2 to 4 axes."""
+        return [is_bytes(s) and 2 <= len(s.shape) <= 4 for s in self._leaves]
+
+    @property
     def size(self) -> int:
         """The number of features in one encoded observation."""
         return sum(math.prod(shape) for shape in self.shapes)
@@ -106,19 +111,24 @@ def _encode(space: Space[Any], leaf: Tensor) -> Tensor:
 
 
 class BoxActions:
-    """Maps a bounded Box to `size` numbers in [-1, 1]. Entries with low = high are left out."""
+    """Maps a bounded Box to `size` numbers in [-1, 1]. Entries with low = high are left out.
 
-    def __init__(self, space: Space[Any]) -> None:
+    With `allow_unbounded`, an entry that lacks a bound keeps the environment's units.
+    """
+
+    def __init__(self, space: Space[Any], *, allow_unbounded: bool = False) -> None:
         if not isinstance(space, Box) or not torch_dtype(space).is_floating_point:
             raise InputError(
                 f"this algorithm needs continuous actions, a Box of floats, but the action space is {space}"
             )
-        if not space.is_bounded():
+        if not (allow_unbounded or space.is_bounded()):
             raise InputError(f"this algorithm needs finite action bounds, but the action space is {space}")
         self.space, self.shape = space, space.shape
         self._low, self._high = torch.tensor(space.low.ravel()), torch.tensor(space.high.ravel())
         low, high = self._low.double(), self._high.double()
-        self._centre, self._half_range = ((high + low) / 2).float(), ((high - low) / 2).float()
+        bounded = (high - low).isfinite()
+        self._centre = torch.where(bounded, (high + low) / 2, 0.0).float()
+        self._half_range = torch.where(bounded, (high - low) / 2, 1.0).float()
         free = high > low
         self.size = int(free.sum())
         if self.size == 0:
@@ -174,4 +184,4 @@ def actions_of(space: Space[Any]) -> Actions:
     """The mapping for either kind of action space."""
     if not isinstance(space, Box | Discrete):
         raise InputError(f"a {type(space).__name__} action space is not supported; use Box or Discrete")
-    return BoxActions(space) if isinstance(space, Box) else DiscreteActions(space)
+    return BoxActions(space, allow_unbounded=True) if isinstance(space, Box) else DiscreteActions(space)

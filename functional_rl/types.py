@@ -113,6 +113,8 @@ class Agent:
     - `init_carry(state, obs, key) -> carry`: what `explore` remembers, for N new episodes
     - `observe(state, transitions) -> state`, if set, is shown each piece of new data once
     - `td_error(state, batch) -> [K, B]`, if set, gives the priorities of a batch
+    - `value(state, obs, action) -> [N]`, if set, is the critics' mean estimate; a state value
+      ignores the action
 
     `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults.
     """
@@ -126,6 +128,7 @@ class Agent:
     init_carry: Callable[[Any, Tree, Tensor], Tree] = _no_carry
     observe: Callable[[Any, Any], Any] | None = None
     td_error: Callable[[Any, Any], Tensor] | None = None
+    value: Callable[[Any, Tree, Tensor], Tensor] | None = None
     learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
     run_defaults: Mapping[str, Any] = field(default_factory=dict)
 

@@ -1,8 +1,41 @@
 """One recipe per algorithm: `frl.agents.NAME(observation_space, action_space, ...)` returns an `Agent`."""
 
-from functional_rl.agents.assembly import assemble
+from collections.abc import Callable
+
+from functional_rl.agents.assembly import assemble, with_defaults
 from functional_rl.agents.deterministic import ddpg, td3
+from functional_rl.agents.normalization import normalize_observations, normalize_rewards
+from functional_rl.agents.offline import cql, edac, iql, sac_n, td3_bc
+from functional_rl.agents.on_policy import a2c, ppo, reinforce
+from functional_rl.agents.soft import crossq, droq, redq, sac, tqc
+from functional_rl.agents.value_based import bootstrapped_dqn, dqn
+from functional_rl.types import Agent
 
-RECIPES = {recipe.__name__.replace("_", "-"): recipe for recipe in (ddpg, td3)}
+_ONLINE = (td3, ddpg, sac, redq, droq, tqc, crossq, dqn, bootstrapped_dqn, ppo, a2c, reinforce)
+RECIPES: dict[str, Callable[..., Agent]] = {
+    recipe.__name__.replace("_", "-"): recipe for recipe in (*_ONLINE, td3_bc, iql, cql, sac_n, edac)
+}
 
-__all__ = ["assemble", "ddpg", "td3"]
+__all__ = [
+    "a2c",
+    "assemble",
+    "bootstrapped_dqn",
+    "cql",
+    "crossq",
+    "ddpg",
+    "dqn",
+    "droq",
+    "edac",
+    "iql",
+    "normalize_observations",
+    "normalize_rewards",
+    "ppo",
+    "redq",
+    "reinforce",
+    "sac",
+    "sac_n",
+    "td3",
+    "td3_bc",
+    "tqc",
+    "with_defaults",
+]

@@ -17,6 +17,8 @@ from functional_rl.spaces import Actions, Observations
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle, TrainState, Transition
 
+Value = Callable[[TrainState, Tree, Tensor], Tensor]
+
 
 def assemble(
     observations: Observations,
@@ -29,14 +31,13 @@ def assemble(
     finish: Sequence[Phase] = (),
     updates_per_call: int = 1,
     td_error: Callable[[TrainState, Transition, Tensor], Tensor] | None = None,
-    defaults: Mapping[str, float] | None = None,
-    run_defaults: Mapping[str, Any] | None = None,
+    value: Value | None = None,
 ) -> Agent:
     """Build an agent that learns from transitions.
 
     Its `train_step` runs the `update` phases on each of `updates_per_call` minibatches, then the
-    `finish` phases on the last. Its settings and metrics are those that its parts declare;
-    `defaults` changes the default of any of them that exist.
+    `finish` phases on the last. Its settings and metrics are those that its parts declare.
+    `td_error` and `value` see one minibatch as phases do, and become the agent's.
     """
 
     def prepare(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
@@ -47,17 +48,25 @@ def assemble(
 
     def errors(state: TrainState, batch: Transition) -> Tensor:
         assert td_error is not None
-        keys = random.split(random.fold_in(state.key, 0), updates_per_call)
-        return tree.vmap(lambda rows, key: td_error(state, encode(rows), key))(prepare(state, batch)[1], keys)
+        rows = tree.map(lambda x: x.flatten(0, 1), prepare(state, batch)[1])
+        return td_error(state, encode(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
 
     check_count("updates_per_call", updates_per_call)
-    agent = from_cycle(
-        observations, actions, learners, policy, exploration,
-        Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0)),
-        updates_per_call, defaults,
-    )  # fmt: skip
+    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0))
+    agent = from_cycle(observations, actions, learners, policy, exploration, cycle, updates_per_call, value)
+    return dataclasses.replace(agent, td_error=errors if td_error else None)
+
+
+def with_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
+    """Change the defaults of those numeric settings that the agent has, and with `run`, of `frl.train`."""
+    changed = {name: value for name, value in values.items() if name in agent.settings}
     return dataclasses.replace(
-        agent, td_error=errors if td_error else None, run_defaults=dict(run_defaults or {})
+        agent,
+        init=lambda key, **given: agent.init(key, **changed | given),
+        settings={
+            n: dataclasses.replace(x, default=changed.get(n, x.default)) for n, x in agent.settings.items()
+        },
+        run_defaults={**agent.run_defaults, **(run or {})},
     )
 
 
@@ -87,19 +96,15 @@ def from_cycle(
     exploration: Exploration,
     cycle: Cycle,
     updates_per_call: int,
-    defaults: Mapping[str, float] | None,
+    value: Value | None,
 ) -> Agent:
     """Add `init` and acting to a `train_step`."""
     if len({learner.name for learner in learners}) < len(learners):
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
     declared = settings.declared(*learners, cycle.prepare, cycle.update, cycle.finish, exploration)
-    known = {
-        name: dataclasses.replace(setting, default=(defaults or {}).get(name, setting.default))
-        for name, setting in declared.settings.items()
-    }
 
     def init(key: Tensor, **given: Any) -> TrainState:
-        values = settings.resolve(known, given)
+        values = settings.resolve(declared.settings, given)
         state_key, *keys = random.split(key, len(learners) + 1)
         if key.ndim != 1:
             raise InputError(
@@ -109,7 +114,7 @@ def from_cycle(
         return TrainState(
             variables=variables,
             targets={x.name: tree.map(Tensor.clone, variables[x.name]) for x in learners if x.has_target},
-            optimizers={x.name: x.stacked_optimizer.init(variables[x.name].params) for x in learners},
+            optimizers={x.name: x.init_optimizer(variables[x.name]) for x in learners},
             settings={name: value.to(key.device) for name, value in values.items()},
             key=state_key.clone(),
             step=torch.zeros((), dtype=torch.int64, device=key.device),
@@ -119,10 +124,19 @@ def from_cycle(
             extras={},
         )
 
-    def distribution(state: TrainState, obs: Tree) -> Any:
+    def inputs(state: TrainState, obs: Tree) -> Tree:
         obs = observations.map(lambda _, leaf: torch.as_tensor(leaf, device=state.key.device), obs)
         observations.check_rows("obs", obs)
-        return policy(state, observations.encode(obs))
+        return observations.encode(obs)
+
+    def distribution(state: TrainState, obs: Tree) -> Any:
+        return policy(state, inputs(state, obs))
+
+    def estimate(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
+        assert value is not None
+        return value(
+            state, inputs(state, obs), actions.from_env(torch.as_tensor(action, device=state.key.device))
+        )
 
     def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
         return exploration.init_carry(distribution(state, obs), key)
@@ -136,4 +150,13 @@ def from_cycle(
             return actions.to_env(distribution(state, obs).mode())
         return explore(state, init_carry(state, obs, random.fold_in(key, 0)), obs, key)[0]
 
-    return Agent(init, cycle, act, explore, updates_per_call, known, init_carry)
+    return Agent(
+        init,
+        cycle,
+        act,
+        explore,
+        updates_per_call,
+        declared.settings,
+        init_carry,
+        value=estimate if value else None,
+    )

@@ -6,11 +6,12 @@ from typing import Any
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import assemble
+from functional_rl.agents.assembly import assemble, with_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, gaussian
-from functional_rl.nets import Network, default_network, ensemble
+from functional_rl.nets import Network, default_network
+from functional_rl.nets.ensembles import as_ensemble
 from functional_rl.ops.reductions import Reduction
 from functional_rl.optim import Optimizer
 from functional_rl.phases.actor import ActorObjective
@@ -41,16 +42,17 @@ def td3(
     """Twin delayed DDPG (Fujimoto et al., 2018).
 
     `actor` maps observations to [B, A] *before* the tanh, which the recipe applies. `critic` maps
-    (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times.
+    (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times; an
+    ensemble is used as it is.
     """
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), BoxActions(action_space)
     actor = actor or default_network(observations, hidden, actions.size)
     critic = critic or default_network(observations, hidden, 1, actions.size)
     policy = phases.Policy(phases.Learner("actor", actor, optimizer, has_target=True), phases.tanh_head)
-    critics = phases.Learner("critic", ensemble(critic, num_critics), optimizer, has_target=True)
+    critics = phases.Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
     target = phases.bootstrap(critics, policy, next_action, reduction)
-    return assemble(
+    agent = assemble(
         observations,
         actions,
         [policy.learner, critics],
@@ -63,15 +65,12 @@ def td3(
         ],
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, target),
-        run_defaults={"warmup": 25_000},
+        value=phases.mean_value(critics),
     )
+    return with_defaults(agent, run={"warmup": 25_000})
 
 
-ddpg = variant(
-    td3,
-    "ddpg",
-    """DDPG as the TD3 authors tuned it ("OurDDPG"): TD3 with one critic, no smoothing and no delay.""",
-    num_critics=1,
-    policy_delay=1,
-    next_action=phases.target_action,
-)
+@variant(td3, num_critics=1, policy_delay=1, next_action=phases.target_action)
+def ddpg(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+    """DDPG as the TD3 authors tuned it ("OurDDPG"): TD3 with one critic, no smoothing and no delay."""
+    return td3(observation_space, action_space, **options)

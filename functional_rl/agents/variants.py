@@ -1,16 +1,38 @@
-"""A recipe that is another recipe with other defaults."""
+"""A recipe that is another recipe with other defaults, and perhaps arguments of its own."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
 
 from functional_rl.types import Agent
 
-P = ParamSpec("P")
+Recipe = Callable[..., Agent]
 
 
-def variant(recipe: Callable[P, Agent], name: str, doc: str, **defaults: Any) -> Callable[P, Agent]:
-    """Name and document `recipe` with `defaults`. Its signature shows them, and callers may override them."""
-    changed = functools.partial(recipe, **defaults)
-    changed.__name__, changed.__doc__ = name, doc  # type: ignore[attr-defined]
-    return changed
+def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> Callable[[Recipe], Recipe]:
+    """Decorate `recipe(observation_space, action_space, *, own arguments, **options)`.
+
+    `options` arrives with every argument of `base`, apart from those `without` and the recipe's own,
+    and with `defaults` in place of the base's. The signature shows them all.
+    """
+
+    def decorate(recipe: Recipe) -> Recipe:
+        own = {n: p for n, p in inspect.signature(recipe).parameters.items() if p.kind is not p.VAR_KEYWORD}
+        inherited = [
+            parameter.replace(default=defaults.get(name, parameter.default))
+            for name, parameter in inspect.signature(base).parameters.items()
+            if name not in own and name not in without
+        ]
+        signature = inspect.Signature([*own.values(), *inherited], return_annotation=Agent)
+
+        @functools.wraps(recipe)
+        def call(*args: Any, **kwargs: Any) -> Agent:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return recipe(*bound.args, **bound.kwargs)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return decorate

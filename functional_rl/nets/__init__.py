@@ -1,8 +1,23 @@
 """Networks as pure functions of their variables."""
 
+from functional_rl.nets.combinators import combine, with_prior
 from functional_rl.nets.defaults import default_network
 from functional_rl.nets.ensembles import Ensemble, ensemble
+from functional_rl.nets.modules import from_module
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp, orthogonal_init
+from functional_rl.nets.unstacking import to_module, to_modules
 
-__all__ = ["Ensemble", "Network", "default_network", "ensemble", "mlp", "orthogonal_init"]
+__all__ = [
+    "Ensemble",
+    "Network",
+    "combine",
+    "default_network",
+    "ensemble",
+    "from_module",
+    "mlp",
+    "orthogonal_init",
+    "to_module",
+    "to_modules",
+    "with_prior",
+]

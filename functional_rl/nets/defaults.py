@@ -1,30 +1,89 @@
-"""The network that a recipe builds for a space when it is given none."""
+"""The networks that a recipe builds for a space when it is given none."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.errors import InputError
+from functional_rl.nets.combinators import combine, parameter
+from functional_rl.nets.convolution import image_encoder
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
+Calls = dict[str, Callable[..., Tensor]]
+
 
 def default_network(
     observations: Observations, hidden: Sequence[int], outputs: int, action_size: int = 0, **options: Any
 ) -> Network:
-    """An `mlp` over the flattened observation and, if `action_size` is set, an action."""
-    head = mlp(observations.size + action_size, hidden, outputs, **options)
+    """An `mlp`, with `options`, over the flattened observation and, if `action_size` is set, an action.
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
-        flat = tuple(_flatten(leaf) for leaf in tree.leaves(inputs))
-        return head.forward(variables, flat, key, training)
+    Each image, a uint8 Box of 2 to 4 axes that reaches 255, goes through convolutions first.
+    """
+    encoders, features = {}, action_size
+    for index, (shape, is_image) in enumerate(zip(observations.shapes, observations.images, strict=True)):
+        size = math.prod(shape)
+        if is_image:
+            encoders[f"encoder{index}"], size = image_encoder(shape)
+        features += size
+    head = mlp(features, hidden, outputs, **options)
 
-    return Network(head.init, forward)
+    def flat(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+        return head.forward(variables, tuple(map(_flatten, tree.leaves(inputs))), key, training)
+
+    def encoded(calls: Calls, *inputs: Tree) -> Tensor:
+        leaves = enumerate(tree.leaves(inputs))
+        return calls["mlp"](*(calls.get(f"encoder{index}", _flatten)(leaf) for index, leaf in leaves))
+
+    return combine({**encoders, "mlp": head}, encoded) if encoders else Network(head.init, flat)
 
 
 def _flatten(leaf: Tensor) -> Tensor:
     return leaf.unsqueeze(1) if leaf.ndim == 1 else leaf.flatten(1)
+
+
+def with_log_std(mean: Network, size: int) -> Network:
+    """An actor that returns `(mean, log_std)`, where `log_std` is trained but ignores the observation."""
+
+    def forward(calls: Calls, obs: Tree) -> tuple[Tensor, Tensor]:
+        centre = calls["mean"](obs)
+        if not isinstance(centre, Tensor) or centre.shape[1:] != (size,):
+            got = list(centre.shape) if isinstance(centre, Tensor) else type(centre).__name__
+            raise InputError(f"the actor must return means of shape [B, {size}], got {got}")
+        return centre, calls["log_std"]().expand_as(centre)
+
+    return combine({"mean": mean, "log_std": parameter((size,))}, forward)
+
+
+def gsde_actor(observations: Observations, hidden: Sequence[int], size: int, **options: Any) -> Network:
+    """An actor whose noise is a random linear function of its last hidden layer (Raffin et al., 2021).
+
+    It returns `(mean, log_std, loadings)`: the deviation of that noise, and the share of it that
+    each feature carries, [B, features, size].
+    """
+    if not hidden:
+        raise InputError("gSDE needs at least one hidden layer")
+    activation = options.get("activation", torch.relu)
+    last = {"output_init": options.pop("output_init")} if "output_init" in options else {}
+    if "hidden_init" in options:
+        options["output_init"] = options["hidden_init"]
+
+    def forward(calls: Calls, obs: Tree) -> tuple[Tensor, Tensor, Tensor]:
+        features = activation(calls["body"](obs))
+        scales = features.detach().unsqueeze(-1) * calls["log_std"]().exp()
+        std = (scales.square().sum(1) + 1e-6).sqrt()
+        return calls["mean"](features), std.log(), scales / std.unsqueeze(1)
+
+    parts = {
+        "body": default_network(observations, hidden[:-1], hidden[-1], **options),
+        "mean": mlp(hidden[-1], (), size, **last),
+        "log_std": parameter((hidden[-1], size), -2.0),
+    }
+    return combine(parts, forward)

@@ -1,15 +1,17 @@
 """`ensemble`: N networks of one architecture, with their variables stacked along axis 0."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count
+from functional_rl.nets.modules import from_module, from_trained
 from functional_rl.nets.network import Network
-from functional_rl.tree import Tree
+from functional_rl.tree import T, Tree
 from functional_rl.types import Variables
 
 
@@ -36,21 +38,39 @@ class Ensemble(Network):
         return output, Variables(variables.params, buffers)
 
 
-def ensemble(network: Network, size: int, *, sequential: bool = False) -> Ensemble:
-    """Run `size` independently initialised copies of a network in one batched pass.
+def ensemble(
+    network: Network | Callable[[], nn.Module] | Sequence[nn.Module],
+    size: int | None = None,
+    *,
+    sequential: bool = False,
+) -> Ensemble:
+    """Run `size` independently initialised copies of a network, or of a module factory, in one batched pass.
 
-    `sequential` loops over the members instead, for layers that vmap cannot batch.
+    Given a list of trained modules instead, `init` returns their variables as they are now.
+    `sequential` loops over the members, for layers that vmap cannot batch.
     """
-    if not isinstance(network, Network):
-        raise InputError(
-            f"ensemble takes a Network, got a {type(network).__name__}; wrap a module factory in frl.from_module"
-        )
+    trained = None
+    if isinstance(network, Sequence | nn.ModuleList):
+        if size not in (None, len(network)):
+            raise InputError(f"size is {size}, but there are {len(network)} modules")
+        size = len(network)
+        member, trained = from_trained(list(network))
+    else:
+        member = network if isinstance(network, Network) else from_module(network)
     check_count("the ensemble size", size)
+    assert size is not None
 
     def init(key: Tensor) -> Variables:
-        return tree.stack([network.init(member_key) for member_key in random.split(key, size)])
+        if trained is not None:
+            return tree.map(lambda x: x.to(key.device, copy=True), trained)
+        return tree.stack([member.init(member_key) for member_key in random.split(key, size)])
 
-    return Ensemble(init, functools.partial(_forward, network, sequential, None), network, size, sequential)
+    return Ensemble(init, functools.partial(_forward, member, sequential, None), member, size, sequential)
+
+
+def as_ensemble(network: Network, size: int) -> Ensemble:
+    """What a recipe makes of its critic: `size` copies, unless it is an ensemble already."""
+    return network if isinstance(network, Ensemble) else ensemble(network, size)
 
 
 def _forward(
@@ -70,7 +90,13 @@ def _forward(
     def one(variables: Variables, key: Tensor | None, own_inputs: Tree) -> tuple[Tree, dict[str, Any]]:
         return member.forward(variables, inputs if input_axis is None else own_inputs, key, training)
 
-    mapped = (variables, keys, None if input_axis is None else inputs)
-    if sequential:
-        return tree.stack([one(*tree.take(mapped, i)) for i in range(size)])
-    return tree.vmap(one)(*mapped)
+    return over_members(one, sequential)(variables, keys, None if input_axis is None else inputs)
+
+
+def over_members(fn: Callable[..., T], sequential: bool) -> Callable[..., T]:
+    """Map `fn` over axis 0 of all its arguments, by vmap or by a loop."""
+
+    def loop(*args: Tree) -> T:
+        return tree.stack([fn(*tree.take(args, i)) for i in range(tree.leading_size(args, "the arguments"))])
+
+    return loop if sequential else tree.vmap(fn)

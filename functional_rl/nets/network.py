@@ -37,6 +37,15 @@ class Network:
         return output, Variables(variables.params, buffers)
 
 
+def check_network(name: str, network: object) -> None:
+    """Refuse anything but a `Network`."""
+    if not isinstance(network, Network):
+        raise InputError(
+            f"the {name} must be a Network, got a {type(network).__name__}; "
+            "wrap a module factory in frl.from_module"
+        )
+
+
 def check_variables(variables: Variables, params: Collection[str], buffers: Collection[str]) -> None:
     """Refuse variables that lack a name or have one too many."""
     if not isinstance(variables, Variables):

@@ -11,6 +11,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.nets.network import Network, check_variables
+from functional_rl.nets.renormalization import STATISTICS, initial_statistics, renormalize
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
@@ -49,6 +50,7 @@ def mlp(
     activation: Callable[[Tensor], Tensor] = torch.relu,
     dropout: float = 0.0,
     layer_norm: bool = False,
+    renorm_warmup: int | None = None,
     hidden_init: LayerInit = uniform_init,
     output_init: LayerInit = uniform_init,
 ) -> Network:
@@ -56,7 +58,8 @@ def mlp(
 
     A hidden layer is linear, dropout, LayerNorm, activation. Layer i has `i.weight`, stored as
     [inputs, outputs] (the transpose of `nn.Linear`), and `i.bias`. An initialiser is
-    `(key, inputs, outputs) -> (weight, bias)`.
+    `(key, inputs, outputs) -> (weight, bias)`. With `renorm_warmup`, every layer's input goes
+    through batch renormalisation, which is plain batch normalisation for that many updates.
     """
     if not isinstance(hidden, Sequence):
         raise InputError(f"hidden is a sequence of widths such as (256, 256), got {hidden!r}")
@@ -68,6 +71,9 @@ def mlp(
     last = len(hidden)
     names = [f"{i}.{kind}" for i in range(last + 1) for kind in ("weight", "bias")]
     names += [f"{i}.{kind}" for i in range(last) for kind in ("scale", "shift") if layer_norm]
+    renormed = range(0 if renorm_warmup is None else last + 1)
+    names += [f"{i}.input_{kind}" for i in renormed for kind in ("scale", "shift")]
+    statistics = [[f"{i}.input_{kind}" for kind in STATISTICS] for i in renormed]
 
     def init(key: Tensor) -> Variables:
         params, keys = {}, random.split(key.cpu(), last + 1)
@@ -76,24 +82,42 @@ def mlp(
             params[f"{i}.weight"], params[f"{i}.bias"] = layer_init(keys[i], fan_in, fan_out)
             if layer_norm and i < last:
                 params[f"{i}.scale"], params[f"{i}.shift"] = torch.ones(fan_out), torch.zeros(fan_out)
-        return Variables({name: x.to(key.device) for name, x in params.items()}, {})
+        buffers: dict[str, Tensor] = {}
+        for i in renormed:
+            params[f"{i}.input_scale"], params[f"{i}.input_shift"] = (
+                torch.ones(widths[i]),
+                torch.zeros(widths[i]),
+            )
+            buffers.update(zip(statistics[i], initial_statistics(widths[i]), strict=True))
+        return tree.map(lambda x: x.to(key.device), Variables(params, buffers))
 
     def forward(
         variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool
     ) -> tuple[Tensor, dict[str, Any]]:
-        check_variables(variables, names, ())
-        params, parts = variables.params, tree.leaves(given)
+        check_variables(variables, names, list(itertools.chain(*statistics)))
+        params, buffers, parts = variables.params, dict(variables.buffers), tree.leaves(given)
         x = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
         if x.shape[-1:] != (inputs,):
             raise InputError(f"this mlp takes {inputs} features, got shape {list(x.shape)}")
         keys = random.split(key, last + 1) if dropout and key is not None else None
+
+        def linear(i: int, x: Tensor) -> Tensor:
+            if renorm_warmup is not None:
+                x, new = renormalize(
+                    x, tuple(buffers[name] for name in statistics[i]), training, renorm_warmup
+                )
+                buffers.update(zip(statistics[i], new, strict=True))
+                x = x * params[f"{i}.input_scale"] + params[f"{i}.input_shift"]
+            output: Tensor = x @ params[f"{i}.weight"] + params[f"{i}.bias"]
+            return output
+
         for i in range(last):
-            x = x @ params[f"{i}.weight"] + params[f"{i}.bias"]
+            x = linear(i, x)
             if keys is not None:
                 x = drop(x, keys[i], dropout)
             if layer_norm:
                 x = torch.layer_norm(x, x.shape[-1:]) * params[f"{i}.scale"] + params[f"{i}.shift"]
             x = activation(x)
-        return x @ params[f"{last}.weight"] + params[f"{last}.bias"], {}
+        return linear(last, x), buffers
 
     return Network(init, forward)

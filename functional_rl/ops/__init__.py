@@ -1,11 +1,19 @@
 """The maths of reinforcement learning: tensors in, tensors out, no networks."""
 
-from functional_rl.ops.losses import half_mse, huber, mse
-from functional_rl.ops.reductions import mean, mean_plus_std, minimum, random_subset
+from functional_rl.ops.distributions import Categorical, Gaussian, SquashedGaussian
+from functional_rl.ops.losses import expectile, half_mse, huber, mse, quantile_huber
+from functional_rl.ops.reductions import mean, mean_plus_std, minimum, random_subset, truncated_atoms
+from functional_rl.ops.returns import discounted_returns, gae, td_lambda
 from functional_rl.ops.targets import fold_steps, polyak, smooth_action, td_target
 
 __all__ = [
+    "Categorical",
+    "Gaussian",
+    "SquashedGaussian",
+    "discounted_returns",
+    "expectile",
     "fold_steps",
+    "gae",
     "half_mse",
     "huber",
     "mean",
@@ -13,7 +21,10 @@ __all__ = [
     "minimum",
     "mse",
     "polyak",
+    "quantile_huber",
     "random_subset",
     "smooth_action",
+    "td_lambda",
     "td_target",
+    "truncated_atoms",
 ]

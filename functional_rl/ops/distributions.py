@@ -1,7 +1,7 @@
 """Action distributions over [B, A] or [B]. A log-probability is one number per row."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,10 +34,11 @@ class Deterministic(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """Independent normal entries."""
+    """Independent normal entries. Only gSDE fills in `loadings`, and only its exploration reads them."""
 
     mean: Tensor
     log_std: Tensor
+    loadings: Any = ()
 
     def mode(self) -> Tensor:
         return self.mean
@@ -65,6 +66,7 @@ class SquashedGaussian(NamedTuple):
 
     mean: Tensor
     log_std: Tensor
+    loadings: Any = ()
 
     def mode(self) -> Tensor:
         return self.mean.tanh()
@@ -107,6 +109,15 @@ class Categorical(NamedTuple):
         log_p = self.logits.log_softmax(-1)
         # The floor lets a logit of minus infinity mask an action.
         return -(log_p.exp() * log_p.clamp(min=-1e30)).sum(-1)
+
+
+class ActionValues(NamedTuple):
+    """Each member's value of each action, [N, B, A]. The greedy action has the best mean value."""
+
+    values: Tensor
+
+    def mode(self) -> Tensor:
+        return self.values.mean(0).argmax(-1)
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:

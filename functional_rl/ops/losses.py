@@ -29,3 +29,24 @@ def huber(prediction: Tensor, target: Tensor, delta: float = 1.0) -> Tensor:
     check_same_shape(prediction=prediction, target=target)
     size = (prediction - target).abs()
     return torch.where(size <= delta, 0.5 * size.square(), delta * (size - 0.5 * delta))
+
+
+def expectile(prediction: Tensor, target: Tensor, level: float | Tensor) -> Tensor:
+    """The squared error, weighted by `level` where the target is higher and by `1 - level` elsewhere."""
+    return mse(prediction, target) * torch.where(target > prediction, level, 1 - level)
+
+
+def quantile_huber(quantiles: Tensor, atoms: Tensor) -> Tensor:
+    """The quantile Huber loss (Dabney et al., 2018) of [B, Q] against [B, M], averaged over all pairs."""
+    if quantiles.ndim != 2 or atoms.ndim != 2 or len(quantiles) != len(atoms):
+        raise InputError(
+            f"quantile_huber takes [B, Q] and [B, M], got {list(quantiles.shape)} and {list(atoms.shape)}"
+        )
+    count = quantiles.shape[1]
+    levels = (torch.arange(count, device=quantiles.device).unsqueeze(1) + 0.5) / count
+    error = atoms.unsqueeze(1) - quantiles.detach().unsqueeze(2)
+    clipped = error.clamp(-1.0, 1.0)
+    slope = torch.where(error < 0, 1 - levels, levels) * clipped
+    # The slope is known, so one pass over the pairs gives the loss and its gradient, and none is stored.
+    moved = quantiles - quantiles.detach()
+    return ((slope * (error - 0.5 * clipped)).mean(2) - slope.mean(2).detach() * moved).mean(1)

@@ -55,3 +55,18 @@ def random_subset(size: int = 2, reduce: Reduction = minimum) -> Reduction:
     """Reduce `size` members drawn without replacement, by default to their minimum (REDQ)."""
     check_count("the subset size", size)
     return RandomSubset(size, reduce)
+
+
+def truncated_atoms(dropped: int = 2) -> Reduction:
+    """Pool quantiles, [N, B, Q], into sorted atoms, [B, M], without the `dropped` x N highest (TQC)."""
+    check_count("the number of dropped quantiles", dropped, 0)
+
+    def reduce(values: Tensor, key: Tensor | None = None) -> Tensor:
+        if values.ndim != 3 or values.shape[2] <= dropped:
+            raise InputError(
+                f"dropping {dropped} quantiles needs [N, B, Q] with Q above that, got {list(values.shape)}"
+            )
+        members, _, quantiles = values.shape
+        return values.transpose(0, 1).flatten(1).sort().values[:, : members * (quantiles - dropped)]
+
+    return reduce

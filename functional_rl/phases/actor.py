@@ -9,9 +9,10 @@ from functional_rl import random
 from functional_rl.errors import InputError
 from functional_rl.ops.distributions import Sample
 from functional_rl.phases.critic import action_values
-from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.learner import Learner, Phase, record
 from functional_rl.phases.policies import Policy
 from functional_rl.settings import declare
+from functional_rl.spaces import check_shape
 from functional_rl.tree import Index
 from functional_rl.types import TrainState, Transition, Variables
 
@@ -34,11 +35,17 @@ def first_critic_objective(
 
 
 def actor_update(
-    policy: Policy, critics: Learner, objective: ActorObjective = first_critic_objective
+    policy: Policy,
+    critics: Learner,
+    objective: ActorObjective = first_critic_objective,
+    then: Callable[[TrainState, Sample], TrainState] | None = None,
 ) -> Phase:
-    """A phase: one gradient step of the policy, against the critics as they are now."""
+    """A phase: one gradient step of the policy, against the critics as they are now.
 
-    @declare(objective, metrics=("actor_loss",))
+    `then(state, sample)` follows, with the sample that the objective saw.
+    """
+
+    @declare(objective, then, metrics=("actor_loss",))
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         sample_key, actor_key, critic_key, objective_key = random.split(key, 4)
 
@@ -47,16 +54,21 @@ def actor_update(
                 critics, state.variables[critics.name], batch.obs, action, critic_key, members
             )
 
-        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, tuple[Tensor, Sample]]:
             distribution, updated = policy.training(variables, batch.obs, actor_key)
-            losses = objective(q, distribution.sample(sample_key), state, batch, objective_key)
+            sample = distribution.sample(sample_key)
+            check_shape("the actor's action", sample.action, batch.action.shape)
+            losses = objective(q, sample, state, batch, objective_key)
             if losses.shape not in ((), batch.reward.shape):
                 raise InputError(
-                    f"an actor objective must return one value per row or their mean, got {list(losses.shape)}"
+                    "an actor objective must return one value per row or their mean, "
+                    f"got {list(losses.shape)}"
                 )
             loss = losses.mean()
-            return loss, updated, {"actor_loss": loss}
+            return loss, updated, (loss, sample)
 
-        return policy.learner.descend(state, actor_loss)
+        stepped, (loss, sample) = policy.learner.step(state, actor_loss)
+        stepped = record(stepped, {"actor_loss": loss})
+        return then(stepped, sample) if then else stepped
 
     return phase

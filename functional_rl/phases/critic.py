@@ -9,11 +9,11 @@ from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import Ensemble
 from functional_rl.ops import fold_steps, minimum, mse, td_target
-from functional_rl.ops.losses import check_same_shape
 from functional_rl.ops.reductions import RandomSubset, Reduction
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import NextAction, Policy
 from functional_rl.settings import Setting, declare
+from functional_rl.spaces import check_shape
 from functional_rl.tree import Index, Tree
 from functional_rl.types import TrainState, Transition, Variables, present
 
@@ -22,13 +22,15 @@ Target = Callable[[TrainState, Transition, Tensor], Tensor]
 # (state, the critics' variables, batch, key) -> a number to add to the loss.
 Penalty = Callable[[TrainState, Variables, Transition, Tensor], Tensor]
 
+GAMMA = Setting(0.99, high=1.0, help="the discount per environment step")
+
 
 def action_values(
     critics: Learner,
     variables: Variables,
     obs: Tree,
     action: Tensor,
-    key: Tensor,
+    key: Tensor | None,
     members: Index | None = None,
 ) -> Tensor:
     """Values of shape [N, B], with stored statistics and dropout on. Only `members` run, if given."""
@@ -48,6 +50,32 @@ def per_row(critics: Learner, output: Tree, rows: int) -> Tensor:
     return output.squeeze(2) if output.ndim == 3 else output
 
 
+def state_values(output: Tree) -> Tensor:
+    """Check a state-value network's output, and read [B, 1] as [B]."""
+    if not isinstance(output, Tensor) or output.ndim == 0 or output.shape[1:] not in ((), (1,)):
+        got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"a value network must return a tensor of shape [B] or [B, 1], got {got}")
+    return output.flatten()
+
+
+def mean_value(critics: Learner) -> Callable[[TrainState, Tree, Tensor], Tensor]:
+    """The online critics' estimate, `(state, obs, action) -> [B]`, averaged over members and quantiles."""
+
+    def value(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
+        values = action_values(critics, state.variables[critics.name], obs, action, None).mean(0)
+        return values.mean(1) if values.ndim == 2 else values
+
+    return value
+
+
+def with_bonus(value: Tensor, bonus: Tensor | float) -> Tensor:
+    """Add a next-action rule's bonus to values, [B], or to atoms, [B, M]."""
+    if not isinstance(bonus, Tensor):
+        return value + bonus if bonus else value
+    check_shape("a next-action rule's bonus", bonus, value.shape[:1])
+    return value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus)
+
+
 def reduced_value(
     critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, reduction: Reduction
 ) -> Tensor:
@@ -65,7 +93,7 @@ def reduced_value(
     return value
 
 
-@declare(gamma=Setting(0.99, high=1.0, help="the discount per environment step"))
+@declare(gamma=GAMMA)
 def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
     """The TD target of a batch of one-step or n-step transitions, for `next_value` of [B, ...]."""
     reward, discount = batch.reward, state.settings["gamma"].expand_as(batch.reward)
@@ -79,21 +107,14 @@ def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
 def bootstrap(
     critics: Learner, policy: Policy, next_action: NextAction, reduction: Reduction = minimum
 ) -> Target:
-    """A critic target: the reward, plus the discounted value that the target critics give the next action."""
+    """A critic target: the reward, plus the target critics' discounted value of the next action."""
 
     @declare(backup, next_action, reduction)
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         action_key, value_key = random.split(key)
         action, bonus = next_action(policy, state, batch.next_obs, action_key)
-        value = reduced_value(
-            critics, state.targets[critics.name], batch.next_obs, action, value_key, reduction
-        )
-        if isinstance(bonus, Tensor):
-            check_same_shape(bonus=bonus, reward=batch.reward)
-            value = value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus)
-        elif bonus:
-            value = value + bonus
-        return backup(state, batch, value)
+        value = reduced_value(critics, critics.target(state), batch.next_obs, action, value_key, reduction)
+        return backup(state, batch, with_bonus(value, bonus))
 
     return target
 

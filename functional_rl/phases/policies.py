@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from functional_rl import tree
 from functional_rl.errors import InputError
-from functional_rl.ops.distributions import Deterministic
+from functional_rl.ops.distributions import Categorical, Deterministic, Gaussian, SquashedGaussian
 from functional_rl.ops.targets import smooth_action
 from functional_rl.phases.learner import Learner
 from functional_rl.settings import Setting, declare
+from functional_rl.spaces import check_shape
 from functional_rl.tree import Tree
 from functional_rl.types import TrainState, Variables
 
@@ -47,9 +49,45 @@ def tanh_head(output: Tree) -> Deterministic:
     return Deterministic(output.tanh())
 
 
+def gaussian_head(output: Tree) -> Gaussian:
+    """Read `(mean, log_std)`, or the two side by side, [B, 2A]. `log_std` is kept in [-20, 2]."""
+    if isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] % 2 == 0:
+        output = output.chunk(2, 1)
+    if not isinstance(output, tuple | list) or len(output) not in (2, 3) or output[0].ndim != 2:
+        got = tree.map(lambda x: str(list(x.shape)), output)
+        raise InputError(f"a Gaussian actor must return (mean, log_std), each [B, A], or [B, 2A], got {got}")
+    mean, log_std, *loadings = output
+    if log_std.shape not in (mean.shape, mean.shape[1:]):
+        raise InputError(
+            f"log_std must be [B, A] or [A] like the mean, {list(mean.shape)}, got {list(log_std.shape)}"
+        )
+    return Gaussian(mean, log_std.clamp(-20.0, 2.0), *loadings)
+
+
+def squashed_head(output: Tree) -> SquashedGaussian:
+    """tanh of a Gaussian, from `(mean, log_std)` or the two side by side, [B, 2A] (SAC)."""
+    return SquashedGaussian(*gaussian_head(output))
+
+
+def bounded_mean_head(output: Tree) -> Gaussian:
+    """A Gaussian around the tanh of the mean, with `log_std` kept above -5 (IQL)."""
+    mean, log_std, _ = gaussian_head(output)
+    return Gaussian(mean.tanh(), log_std.clamp(min=-5.0))
+
+
+def categorical_head(size: int) -> Callable[[Tree], Categorical]:
+    """Read the logits of `size` actions."""
+
+    def head(logits: Tree) -> Categorical:
+        check_shape("the actor's logits", logits, logits.shape[:1], (size,))
+        return Categorical(logits)
+
+    return head
+
+
 def target_action(policy: Policy, state: TrainState, next_obs: Tree, key: Tensor) -> tuple[Tensor, float]:
     """A next-action rule: the target actor's choice (DDPG)."""
-    return policy.of(state.targets[policy.learner.name], next_obs).mode(), 0.0
+    return policy.of(policy.learner.target(state), next_obs).mode(), 0.0
 
 
 @declare(

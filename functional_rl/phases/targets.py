@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from functional_rl import tree
@@ -29,6 +30,13 @@ def soft_update(target: Variables, online: Variables, state: TrainState) -> Vari
     return Variables(
         polyak(target.params, online.params, state.settings["tau"]), tree.map(Tensor.clone, online.buffers)
     )
+
+
+@declare(target_period=Setting(2500, low=1.0, help="the updates between copies to the target network"))
+def periodic_copy(target: Variables, online: Variables, state: TrainState) -> Variables:
+    """A target rule: copy everything whenever `target_period` divides the number of updates."""
+    due = state.step % state.settings["target_period"].round().long() == 0
+    return tree.map(lambda old, new: torch.where(due, new, old), target, online)
 
 
 def target_update(*learners: Learner, rule: TargetRule = soft_update) -> Phase:

@@ -1,6 +1,7 @@
 """`population`: P independent runs of an agent as one agent."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,19 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl.errors import InputError
+from functional_rl.nets.ensembles import over_members
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle
 
 
-def population(agent: Agent) -> Agent:
+def population(agent: Agent, *, sequential: bool = False) -> Agent:
     """Return an agent whose every argument and result gains a leading axis of P members.
 
     `init(keys, **settings)` takes P keys, and for each setting one number or P of them. A member
     is the run it would have been alone: it depends on its own key, settings and data only.
+    `sequential` loops over the members, for layers that vmap cannot batch.
     """
+    each = functools.partial(_checked_over_members, sequential)
 
     def init(keys: Tensor, **settings: Any) -> Tree:
         if not isinstance(keys, Tensor) or keys.ndim < 2 or len(keys) == 0:
@@ -31,7 +35,7 @@ def population(agent: Agent) -> Agent:
         )
 
     def act(state: Tree, obs: Tree, key: Tensor | None = None) -> Tensor:
-        action: Tensor = _over_members(agent.act)(state, obs, key)
+        action: Tensor = each(agent.act)(state, obs, key)
         return action
 
     step = agent.train_step
@@ -39,15 +43,16 @@ def population(agent: Agent) -> Agent:
         agent,
         init=init,
         train_step=(
-            Cycle(*map(_over_members, (step.prepare, step.update, step.finish)), axis=step.axis + 1)
+            Cycle(*map(each, (step.prepare, step.update, step.finish)), axis=step.axis + 1)
             if isinstance(step, Cycle)
-            else _over_members(step)
+            else each(step)
         ),
         act=act,
-        explore=_over_members(agent.explore),
-        init_carry=_over_members(agent.init_carry),
-        observe=agent.observe and _over_members(agent.observe),
-        td_error=agent.td_error and _over_members(agent.td_error),
+        explore=each(agent.explore),
+        init_carry=each(agent.init_carry),
+        observe=agent.observe and each(agent.observe),
+        value=agent.value and each(agent.value),
+        td_error=agent.td_error and each(agent.td_error),
     )
 
 
@@ -60,8 +65,8 @@ def _per_member(name: str, value: Any, size: int) -> list[Any]:
     return list(values.tolist())
 
 
-def _over_members(fn: Callable[..., Any]) -> Callable[..., Any]:
-    mapped = tree.vmap(fn)
+def _checked_over_members(sequential: bool, fn: Callable[..., Any]) -> Callable[..., Any]:
+    mapped = over_members(fn, sequential)
 
     def call(state: Tree, *rest: Tree) -> Any:
         size = tree.leading_size(state, "the leaves of a population's state")
@@ -69,7 +74,8 @@ def _over_members(fn: Callable[..., Any]) -> Callable[..., Any]:
         for leaf in tree.leaves(rest):
             if leaf.shape[:1] != (size,):
                 raise InputError(
-                    f"a population of {size} needs every argument to lead with [{size}], got {list(leaf.shape)}"
+                    f"a population of {size} needs every argument to lead with [{size}], "
+                    f"got {list(leaf.shape)}"
                 )
         return mapped(state, *rest)
 

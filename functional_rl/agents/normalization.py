@@ -1,0 +1,134 @@
+"""Running normalisation of observations and rewards, as transforms of an agent. Both live in `state.extras`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from functional_rl.errors import InputError, check_count
+from functional_rl.ops.moments import Moments
+from functional_rl.ops.returns import sum_backwards
+from functional_rl.spaces import Observations, check_shape, is_bytes
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, present
+
+_OBSERVATIONS, _RETURNS = "observation_moments", "return_moments"
+
+
+def normalize_observations(
+    agent: Agent, observation_space: Space[Any], *, epsilon: float = 1e-4, clip: float | None = 10.0
+) -> Agent:
+    """Show the agent `(obs - mean) / (std + epsilon)`, within `clip`, for each Box that is not bytes.
+
+    Only `observe` moves the statistics, so acting, evaluating and `train_step` never do.
+    """
+    observations = Observations(observation_space)
+
+    def each(fn: Callable[..., Any], otherwise: Callable[..., Any], *trees: Tree) -> Tree:
+        return observations.map(
+            lambda space, *x: (
+                fn(space, *x) if isinstance(space, Box) and not is_bytes(space) else otherwise(*x)
+            ),
+            *trees,
+        )
+
+    def standardize(space: Box, leaf: Any, moments: Moments) -> Tensor:
+        x = torch.as_tensor(leaf, device=moments.mean.device)
+        check_shape("obs", x, x.shape[: max(x.ndim - len(space.shape), 0)], space.shape)
+        scaled = (x.float() - moments.mean.float()) / (moments.variance.float().sqrt() + epsilon)
+        return scaled if clip is None else scaled.clamp(-clip, clip)
+
+    def seen(state: TrainState, obs: Tree) -> Tree:
+        return each(standardize, lambda leaf, _: leaf, obs, state.extras[_OBSERVATIONS])
+
+    def seen_batch(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        if not isinstance(batch, Transition | Rollout):
+            return state, batch
+        return state, batch._replace(obs=seen(state, batch.obs), next_obs=seen(state, batch.next_obs))
+
+    def observe(state: TrainState, rows: Transition) -> TrainState:
+        observations.check_rows("obs", rows.obs)
+        counted = rows.weight > 0 if present(rows.weight) else torch.ones_like(rows.reward, dtype=torch.bool)
+        moments = each(
+            lambda _, x, old: old.updated(x, counted), lambda *_: (), rows.obs, state.extras[_OBSERVATIONS]
+        )
+        state = state._replace(extras={**state.extras, _OBSERVATIONS: moments})
+        return agent.observe(*seen_batch(state, rows)) if agent.observe else state
+
+    def on_obs(fn: Any) -> Any:
+        return fn and (lambda state, obs, *rest, **named: fn(state, seen(state, obs), *rest, **named))
+
+    def fresh(device: torch.device) -> Tree:
+        return each(lambda space: Moments.empty(space.shape, device), lambda: ())
+
+    td_error = agent.td_error
+    return dataclasses.replace(
+        _extended(agent, _OBSERVATIONS, fresh, seen_batch),
+        act=on_obs(agent.act),
+        init_carry=on_obs(agent.init_carry),
+        value=on_obs(agent.value),
+        explore=lambda state, carry, obs, key: agent.explore(state, carry, seen(state, obs), key),
+        td_error=td_error and (lambda state, batch: td_error(*seen_batch(state, batch))),
+        observe=observe,
+    )
+
+
+def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Agent:
+    """Divide an on-policy agent's rewards by the running deviation of the discounted return, within `clip`.
+
+    Each `train_step` first takes in its rollout, which must continue the last one's `num_envs` episodes.
+    """
+    check_count("num_envs", num_envs)
+    if agent.learns_from != "rollouts":
+        raise InputError("running reward normalisation is for agents that learn from rollouts")
+
+    def scaled(state: TrainState, rollout: Rollout) -> tuple[TrainState, Rollout]:
+        check_shape("reward", rollout.reward, rollout.reward.shape[:1], (num_envs,))
+        moments, carried = state.extras[_RETURNS]
+        valid = rollout.valid.bool() if present(rollout.valid) else torch.ones_like(rollout.reward).bool()
+        reward = torch.where(valid, rollout.reward.float(), 0.0)
+        kept = torch.where(rollout.terminated.bool() | rollout.truncated.bool(), 0.0, state.settings["gamma"])
+        # The return so far, summed forwards in time from what the last rollout left.
+        gains, decays = (
+            torch.cat([carried[None], reward]),
+            torch.cat([torch.ones_like(kept[:1])] * 2 + [kept[:-1]]),
+        )
+        returns = sum_backwards(gains.flip(0), decays.flip(0)).flip(0)[1:]
+        moments = moments.updated(returns.flatten(), valid.flatten())
+        state = state._replace(extras={**state.extras, _RETURNS: (moments, returns[-1] * kept[-1])})
+        return state, rollout._replace(
+            reward=(reward * (moments.variance.float() + 1e-8).rsqrt()).clamp(-clip, clip)
+        )
+
+    def fresh(device: torch.device) -> Tree:
+        return Moments.empty((), device), torch.zeros(num_envs, dtype=torch.float32, device=device)
+
+    return _extended(agent, _RETURNS, fresh, scaled)
+
+
+def _extended(
+    agent: Agent,
+    name: str,
+    fresh: Callable[[torch.device], Tree],
+    before: Callable[[Any, Any], tuple[Any, Any]],
+) -> Agent:
+    """Add `state.extras[name]`, and run `before(state, batch)` ahead of each `train_step`."""
+
+    def init(key: Tensor, **settings: Any) -> TrainState:
+        state: TrainState = agent.init(key, **settings)
+        if name in state.extras:
+            raise InputError(f"this agent already keeps {name.replace('_', ' ')}; normalise only once")
+        return state._replace(extras={**state.extras, name: fresh(key.device)})
+
+    step = agent.train_step
+    inner = step.prepare if isinstance(step, Cycle) else step
+
+    def first(state: TrainState, batch: Any) -> Any:
+        return inner(*before(state, batch))
+
+    train_step = dataclasses.replace(step, prepare=first) if isinstance(step, Cycle) else first
+    return dataclasses.replace(agent, init=init, train_step=train_step)

@@ -1,0 +1,110 @@
+"""Agents that learn from a fixed data set."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from functional_rl import ops, optim, phases, schedules
+from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.deterministic import td3
+from functional_rl.agents.normalization import normalize_observations
+from functional_rl.agents.soft import sac
+from functional_rl.agents.variants import variant
+from functional_rl.errors import check_count
+from functional_rl.exploration import sampled
+from functional_rl.nets import Network, default_network
+from functional_rl.nets.defaults import with_log_std
+from functional_rl.nets.ensembles import as_ensemble
+from functional_rl.ops.reductions import Reduction
+from functional_rl.optim import Optimizer
+from functional_rl.phases import Learner, Policy
+from functional_rl.phases.critic import CriticLoss
+from functional_rl.phases.implicit import value_and_actor_update, value_backup
+from functional_rl.phases.policies import bounded_mean_head
+from functional_rl.phases.targets import TargetRule
+from functional_rl.spaces import BoxActions, Observations
+from functional_rl.types import Agent
+
+
+def _offline(agent: Agent) -> Agent:
+    return dataclasses.replace(agent, learns_from="dataset", run_defaults={})
+
+
+@variant(td3, actor_objective=phases.cloning_objective)
+def td3_bc(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+    """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
+    agent = _offline(td3(observation_space, action_space, **options))
+    return normalize_observations(agent, observation_space, epsilon=1e-3, clip=None)
+
+
+def iql(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (256, 256),
+    actor: Network | None = None,
+    critic: Network | None = None,
+    value: Network | None = None,
+    num_critics: int = 2,
+    decay_updates: int = 1_000_000,
+    optimizer: Optimizer = optim.adam(),
+    critic_loss: CriticLoss = ops.mse,
+    reduction: Reduction = ops.minimum,
+    target_rule: TargetRule = phases.soft_update,
+) -> Agent:
+    """Implicit Q-learning (Kostrikov et al., 2022).
+
+    `actor` and `critic` are as in `td3`, and `value` maps observations to [B] or [B, 1]. The actor's
+    rate falls to 0 along a cosine over `decay_updates`.
+    """
+    check_count("decay_updates", decay_updates)
+    observations, actions = Observations(observation_space), BoxActions(action_space)
+    actor = with_log_std(actor or default_network(observations, hidden, actions.size), actions.size)
+    critic = critic or default_network(observations, hidden, 1, actions.size)
+    baseline = Learner("value", value or default_network(observations, hidden, 1), optimizer)
+    decaying = optim.scheduled(optimizer, schedules.cosine(1.0, 0.0, decay_updates))
+    policy = Policy(Learner("actor", actor, decaying), bounded_mean_head)
+    critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
+    agent = assemble(
+        observations,
+        actions,
+        [policy.learner, critics, baseline],
+        policy,
+        sampled(),
+        update=[
+            value_and_actor_update(baseline, policy, critics, reduction),
+            phases.critic_update(critics, value_backup(baseline), critic_loss),
+            phases.target_update(critics, rule=target_rule),
+        ],
+        value=phases.mean_value(critics),
+    )
+    return _offline(agent)
+
+
+@variant(sac, hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse)
+def sac_n(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+    """SAC-N (An et al., 2021): SAC whose target and actor both take the minimum of many critics."""
+    return _offline(sac(observation_space, action_space, **options))
+
+
+@variant(sac_n, critic_penalty=phases.diversity_penalty)
+def edac(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+    """EDAC (An et al., 2021): SAC-N whose critics are pushed to differ in their action gradients."""
+    return sac_n(observation_space, action_space, **options)
+
+
+@variant(
+    sac_n, without=["critic_penalty"], num_critics=2, actor_rate="actor_lr", next_action=phases.sampled_action
+)
+def cql(
+    observation_space: Space[Any], action_space: Space[Any], *, num_samples: int = 10, **options: Any
+) -> Agent:
+    """Conservative Q-learning (Kumar et al., 2020): SAC whose critics push down actions outside the data."""
+    check_count("num_samples", num_samples)
+    penalty = functools.partial(phases.conservative_penalty, samples=num_samples)
+    return with_defaults(
+        sac_n(observation_space, action_space, critic_penalty=penalty, **options), actor_lr=1e-4
+    )

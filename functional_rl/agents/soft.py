@@ -1,0 +1,199 @@
+"""SAC and its descendants: a stochastic actor that climbs its critics and its own entropy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from functional_rl import ops, optim, phases
+from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.variants import variant
+from functional_rl.errors import check_count
+from functional_rl.exploration import Exploration, sampled
+from functional_rl.nets import Network, default_network
+from functional_rl.nets.defaults import gsde_actor
+from functional_rl.nets.ensembles import as_ensemble
+from functional_rl.ops.reductions import Reduction
+from functional_rl.optim import Optimizer
+from functional_rl.phases import Learner, Policy
+from functional_rl.phases.actor import ActorObjective
+from functional_rl.phases.critic import CriticLoss, Penalty
+from functional_rl.phases.policies import NextAction
+from functional_rl.phases.targets import TargetRule
+from functional_rl.spaces import BoxActions, Observations
+from functional_rl.types import Agent
+
+
+def _actor(
+    observations: Observations, hidden: Sequence[int], size: int, exploration: Exploration, **options: Any
+) -> Network:
+    if exploration.needs_loadings:
+        return gsde_actor(observations, hidden, size, **options)
+    return default_network(observations, hidden, 2 * size, **options)
+
+
+def _critic(
+    spaces: tuple[Space[Any], Space[Any]], hidden: Sequence[int], outputs: int, **options: Any
+) -> Network:
+    return default_network(Observations(spaces[0]), hidden, outputs, BoxActions(spaces[1]).size, **options)
+
+
+def sac(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (256, 256),
+    actor: Network | None = None,
+    critic: Network | None = None,
+    num_critics: int = 2,
+    policy_delay: int = 1,
+    learn_temperature: bool = True,
+    optimizer: Optimizer = optim.adam(),
+    actor_rate: str = "lr",
+    critic_loss: CriticLoss = ops.half_mse,
+    critic_penalty: Callable[[Policy, Learner], Penalty] | None = None,
+    reduction: Reduction = ops.minimum,
+    next_action: NextAction = phases.soft_action,
+    actor_objective: ActorObjective = phases.soft_objective(ops.minimum),
+    target_rule: TargetRule = phases.soft_update,
+    exploration: Exploration = sampled(),
+) -> Agent:
+    """Soft actor-critic (Haarnoja et al., 2018), as in Stable-Baselines3.
+
+    `actor` maps observations to `(mean, log_std)` before the tanh, or to the two side by side,
+    [B, 2A]. `critic` is as in `td3`. `actor_rate` names the setting that holds the actor's rate.
+    """
+    check_count("policy_delay", policy_delay)
+    observations, actions = Observations(observation_space), BoxActions(action_space)
+    actor = actor or _actor(observations, hidden, actions.size, exploration)
+    critic = critic or default_network(observations, hidden, 1, actions.size)
+    policy = Policy(Learner("actor", actor, optimizer, rate=actor_rate), phases.squashed_head)
+    critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
+    temperature, tune = phases.learned_temperature(optimizer, -actions.size)
+    target = phases.bootstrap(critics, policy, next_action, reduction)
+    penalty = critic_penalty(policy, critics) if critic_penalty else None
+    return assemble(
+        observations,
+        actions,
+        [policy.learner, critics, *[temperature] * learn_temperature],
+        policy,
+        exploration,
+        update=[
+            phases.critic_update(critics, target, critic_loss, penalty),
+            phases.target_update(critics, rule=target_rule),
+        ],
+        finish=[phases.actor_update(policy, critics, actor_objective, tune if learn_temperature else None)],
+        updates_per_call=policy_delay,
+        td_error=phases.td_error(critics, target),
+        value=phases.mean_value(critics),
+    )
+
+
+_MANY_UPDATES: dict[str, Any] = {
+    "policy_delay": 20,
+    "critic_loss": ops.mse,
+    "actor_objective": phases.soft_objective(ops.mean),
+}
+
+
+@variant(sac, num_critics=10, **_MANY_UPDATES)
+def redq(
+    observation_space: Space[Any], action_space: Space[Any], *, subset_size: int = 2, **options: Any
+) -> Agent:
+    """Randomised ensembled double Q-learning (Chen et al., 2021).
+
+    SAC with 10 critics and 20 critic updates per step. Each target applies `reduction` to a new
+    random subset of `subset_size` critics.
+    """
+    options["reduction"] = ops.random_subset(subset_size, options["reduction"])
+    return with_defaults(sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000})
+
+
+@variant(sac, **_MANY_UPDATES)
+def droq(
+    observation_space: Space[Any], action_space: Space[Any], *, dropout: float = 0.01, **options: Any
+) -> Agent:
+    """Dropout Q-functions (Hiraoka et al., 2022): REDQ's schedule, on 2 critics with dropout and LayerNorm."""
+    spaces = observation_space, action_space
+    options["critic"] = options["critic"] or _critic(
+        spaces, options["hidden"], 1, dropout=dropout, layer_norm=True
+    )
+    return with_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
+
+
+@variant(
+    sac,
+    without=["reduction"],
+    num_critics=5,
+    critic_loss=ops.quantile_huber,
+    actor_objective=phases.soft_objective(ops.mean),
+)
+def tqc(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] | None = None,
+    num_quantiles: int = 25,
+    dropped_quantiles: int = 2,
+    **options: Any,
+) -> Agent:
+    """Truncated quantile critics (Kuznetsov et al., 2020). A critic returns [B, num_quantiles].
+
+    Targets pool all critics' quantiles and drop the highest `dropped_quantiles` per critic. Without
+    `hidden`, the actor is 256x2 and the critics are 512x3.
+    """
+    check_count("num_quantiles", num_quantiles, 2)
+    spaces = observation_space, action_space
+    actor_hidden, critic_hidden = ((256, 256), (512, 512, 512)) if hidden is None else (hidden, hidden)
+    options["critic"] = options["critic"] or _critic(spaces, critic_hidden, num_quantiles)
+    return sac(*spaces, hidden=actor_hidden, reduction=ops.truncated_atoms(dropped_quantiles), **options)
+
+
+def crossq(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] | None = None,
+    actor: Network | None = None,
+    critic: Network | None = None,
+    num_critics: int = 2,
+    policy_delay: int = 3,
+    renorm_warmup: int = 100_000,
+    learn_temperature: bool = True,
+    optimizer: Optimizer = optim.adam(betas=(0.5, 0.999)),
+    critic_loss: CriticLoss = ops.half_mse,
+    reduction: Reduction = ops.minimum,
+    next_action: NextAction = phases.soft_action,
+    actor_objective: ActorObjective = phases.soft_objective(ops.minimum),
+    exploration: Exploration = sampled(),
+) -> Agent:
+    """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks.
+
+    Without `hidden`, the actor is 256x2 and the critics are 2048x2. Networks are as in `sac`.
+    """
+    check_count("policy_delay", policy_delay)
+    check_count("renorm_warmup", renorm_warmup, 0)
+    observations, actions = Observations(observation_space), BoxActions(action_space)
+    actor_hidden, critic_hidden = ((256, 256), (2048, 2048)) if hidden is None else (hidden, hidden)
+    actor = actor or _actor(
+        observations, actor_hidden, actions.size, exploration, renorm_warmup=renorm_warmup
+    )
+    critic = critic or default_network(
+        observations, critic_hidden, 1, actions.size, renorm_warmup=renorm_warmup
+    )
+    policy = Policy(Learner("actor", actor, optimizer), phases.squashed_head)
+    critics = Learner("critic", as_ensemble(critic, num_critics), optimizer)
+    temperature, tune = phases.learned_temperature(optimizer, -actions.size)
+    agent = assemble(
+        observations,
+        actions,
+        [policy.learner, critics, *[temperature] * learn_temperature],
+        policy,
+        exploration,
+        update=[phases.joint_critic_update(critics, policy, next_action, reduction, critic_loss)],
+        finish=[phases.actor_update(policy, critics, actor_objective, tune if learn_temperature else None)],
+        updates_per_call=policy_delay,
+        td_error=phases.td_error(critics, phases.bootstrap(critics, policy, next_action, reduction)),
+        value=phases.mean_value(critics),
+    )
+    return with_defaults(agent, lr=1e-3)

@@ -1,0 +1,80 @@
+"""DQN and Bootstrapped DQN: act greedily on learned values of discrete actions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import Space
+from torch import Tensor
+
+from functional_rl import ops, optim, phases
+from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.variants import variant
+from functional_rl.exploration import Exploration, epsilon_greedy, member_per_episode
+from functional_rl.nets import Network, default_network, with_prior
+from functional_rl.nets.ensembles import as_ensemble
+from functional_rl.optim import Optimizer
+from functional_rl.phases.critic import CriticLoss
+from functional_rl.phases.q_learning import GreedyRule, greedy_policy, q_target, q_update, taken_values
+from functional_rl.phases.targets import TargetRule
+from functional_rl.spaces import DiscreteActions, Observations
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, TrainState, Transition
+
+
+def dqn(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (64, 64),
+    critic: Network | None = None,
+    num_critics: int = 1,
+    optimizer: Optimizer = optim.adam(),
+    critic_loss: CriticLoss = ops.huber,
+    next_action: GreedyRule = phases.target_greedy,
+    target_rule: TargetRule = phases.periodic_copy,
+    exploration: Exploration = epsilon_greedy(),
+) -> Agent:
+    """Deep Q-learning (Mnih et al., 2015), as in Stable-Baselines3. `critic` maps observations to [B, A].
+
+    Pass `next_action=frl.phases.online_greedy` for double Q-learning.
+    """
+    observations, actions = Observations(observation_space), DiscreteActions(action_space)
+    critic = as_ensemble(critic or default_network(observations, hidden, actions.size), num_critics)
+    critics = phases.Learner("critic", critic, optimizer, has_target=True, max_grad_norm=10.0)
+    policy = greedy_policy(critics, actions.size)
+    target = q_target(policy, next_action)
+
+    def td_error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        return (
+            (taken_values(policy(state, batch.obs), batch.action) - target(state, batch, key)).abs().mean(0)
+        )
+
+    def value(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
+        return taken_values(policy(state, obs), action).mean(0)
+
+    agent = assemble(
+        observations,
+        actions,
+        [critics],
+        policy,
+        exploration,
+        update=[q_update(policy, target, critic_loss)],
+        finish=[phases.target_update(critics, rule=target_rule)],
+        td_error=td_error,
+        value=value,
+    )
+    return with_defaults(agent, lr=1e-4, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
+
+
+@variant(dqn, hidden=(50, 50), num_critics=20, critic_loss=ops.mse, exploration=member_per_episode())
+def bootstrapped_dqn(
+    observation_space: Space[Any], action_space: Space[Any], *, prior_scale: float = 5.0, **options: Any
+) -> Agent:
+    """Bootstrapped DQN with random priors (Osband et al., 2018), as in bsuite.
+
+    Each member is `critic` plus `prior_scale` times a frozen random copy, and has its own target.
+    """
+    observations, size = Observations(observation_space), DiscreteActions(action_space).size
+    member = options["critic"] or default_network(observations, options["hidden"], size)
+    agent = dqn(observation_space, action_space, **options | {"critic": with_prior(member, prior_scale)})
+    return with_defaults(agent, lr=1e-3, target_period=4, run={"batch_size": 128, "utd": 1.0, "warmup": 128})

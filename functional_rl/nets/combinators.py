@@ -1,0 +1,74 @@
+"""Networks made of other networks."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.nets.network import Network, check_network, check_variables
+from functional_rl.tree import Tree
+from functional_rl.types import Variables
+
+
+def combine(parts: Mapping[str, Network], fn: Callable[..., Tree]) -> Network:
+    """The network `fn(calls, *inputs)`, where `calls[name](*inputs)` runs the part of that name.
+
+    Each part keeps its variables under its name. A part that is called twice draws new noise.
+    """
+    parts = dict(parts)
+    for name, part in parts.items():
+        check_network(name, part)
+
+    def init(key: Tensor) -> Variables:
+        own = dict(zip(parts, random.split(key, len(parts)), strict=True))
+        made = {name: part.init(own[name]) for name, part in parts.items()}
+        return Variables({n: v.params for n, v in made.items()}, {n: v.buffers for n, v in made.items()})
+
+    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+        check_variables(variables, parts, parts)
+        buffers, called = dict(variables.buffers), []
+
+        def call(name: str, *own_inputs: Tree) -> Tree:
+            called.append(name)
+            own_key = None if key is None else random.fold_in(key, len(called))
+            own = Variables(variables.params[name], buffers[name])
+            output, buffers[name] = parts[name].forward(own, own_inputs, own_key, training)
+            return output
+
+        return fn({name: functools.partial(call, name) for name in parts}, *inputs), buffers
+
+    return Network(init, forward)
+
+
+def parameter(shape: tuple[int, ...], value: float = 0.0) -> Network:
+    """A network without inputs, whose output is one trained tensor that starts at `value`."""
+    return Network(
+        lambda key: Variables(
+            {"value": torch.full(shape, value, dtype=torch.float32, device=key.device)}, {}
+        ),
+        lambda variables, inputs, key, training: (variables.params["value"], {}),
+    )
+
+
+def frozen(network: Network) -> Network:
+    """The same network with all of its variables among the buffers, so that nothing trains it."""
+    return Network(
+        lambda key: Variables({}, network.init(key)._asdict()),
+        lambda variables, inputs, key, training: (
+            network.apply(Variables(**variables.buffers), *inputs),
+            variables.buffers,
+        ),
+    )
+
+
+def with_prior(network: Network, scale: float) -> Network:
+    """Add `scale` times a frozen, independently initialised copy (Osband et al., 2018)."""
+    return combine(
+        {"trained": network, "prior": frozen(network)},
+        lambda calls, *inputs: tree.map(
+            lambda trained, prior: trained + scale * prior, calls["trained"](*inputs), calls["prior"](*inputs)
+        ),
+    )

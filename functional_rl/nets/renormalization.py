@@ -1,0 +1,38 @@
+"""Batch renormalisation (Ioffe, 2017), with the constants of CrossQ."""
+
+import torch
+from torch import Tensor
+
+from functional_rl.errors import InputError
+
+STATISTICS = ("mean", "variance", "count")
+_MOMENTUM, _EPSILON, _LARGEST_RATIO, _LARGEST_SHIFT = 0.01, 1e-3, 3.0, 5.0
+
+
+def initial_statistics(features: int) -> tuple[Tensor, ...]:
+    return torch.zeros(features), torch.ones(features), torch.tensor(0)
+
+
+def renormalize(
+    x: Tensor, statistics: tuple[Tensor, ...], training: bool, warmup: int
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Standardise [B, features]. For its first `warmup` training calls this is plain batch normalisation."""
+    mean, variance, count = statistics
+    if not training:
+        return (x - mean) * (variance + _EPSILON).rsqrt(), statistics
+    if x.ndim != 2 or len(x) < 2:
+        raise InputError(f"batch renormalisation trains on [B, features] with B above 1, got {list(x.shape)}")
+    batch_mean = x.mean(0)
+    centred = x - batch_mean
+    batch_variance = centred.square().sum(0) / (len(x) - 1)
+    batch_std, std = (batch_variance + _EPSILON).sqrt(), (variance + _EPSILON).sqrt()
+    ratio = (batch_std / std).clamp(1 / _LARGEST_RATIO, _LARGEST_RATIO)
+    shift = ((batch_mean - mean) / std).clamp(-_LARGEST_SHIFT, _LARGEST_SHIFT)
+    ratio, shift = (
+        torch.where(count > warmup, v.detach(), plain) for v, plain in ((ratio, 1.0), (shift, 0.0))
+    )
+    moved = (
+        old + _MOMENTUM * (new.detach() - old)
+        for old, new in ((mean, batch_mean), (variance, batch_variance))
+    )
+    return centred * (ratio / batch_std) + shift, (*moved, count + 1)

@@ -1,0 +1,27 @@
+"""Running means and variances (Chan et al., 1979), in float64 so that a late sample still counts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Moments(NamedTuple):
+    rows: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    @staticmethod
+    def empty(shape: tuple[int, ...], device: torch.device) -> "Moments":
+        """Mean 0 and variance 1, until the first rows replace them."""
+        zeros = torch.zeros(shape, dtype=torch.float64, device=device)
+        return Moments(zeros.new_zeros(()), zeros, zeros + 1)
+
+    def updated(self, x: Tensor, counted: Tensor) -> "Moments":
+        """Take in the rows of `x` where `counted` is true."""
+        mask, added = counted.view(-1, *[1] * (x.ndim - 1)), counted.sum()
+        mean = torch.where(mask, x.double(), 0.0).sum(0) / added.clamp(min=1)
+        variance = torch.where(mask, (x - mean).square(), 0.0).sum(0) / added.clamp(min=1)
+        share, gap = added / (self.rows + added).clamp(min=1), mean - self.mean
+        mixed = (1 - share) * self.variance + share * variance + share * (1 - share) * gap.square()
+        return Moments(self.rows + added, self.mean + share * gap, mixed)

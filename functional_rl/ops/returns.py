@@ -1,0 +1,80 @@
+"""Returns and advantages along axis 0, which is time. None of them carries a gradient.
+
+`terminated` stops the bootstrap; either flag stops the sum. `next_value` is the value of each
+step's own last observation, so the final step and a truncated one are bootstrapped from it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl.ops.losses import check_same_shape
+from functional_rl.ops.targets import td_target
+
+Number = float | Tensor
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: Number,
+    lam: Number,
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al., 2016)."""
+    check_same_shape(reward=reward, value=value, truncated=truncated)
+    error = td_target(reward, terminated, next_value, gamma) - value
+    return sum_backwards(error, torch.where(terminated.bool() | truncated.bool(), 0.0, gamma * lam))
+
+
+def td_lambda(
+    reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Tensor, gamma: Number, lam: Number
+) -> Tensor:
+    """TD(lambda) returns, which equal `gae` plus the values."""
+    check_same_shape(reward=reward, terminated=terminated, truncated=truncated)
+    ended = terminated.bool() | truncated.bool()
+    going_on = torch.where(torch.cat([ended[:-1], torch.ones_like(ended[:1])]), 0.0, lam)
+    return sum_backwards(td_target(reward, terminated, (1 - going_on) * next_value, gamma), gamma * going_on)
+
+
+def discounted_returns(
+    reward: Tensor, terminated: Tensor, truncated: Tensor, gamma: Number, next_value: Tensor | None = None
+) -> Tensor:
+    """The discounted reward to the end of each episode. Without `next_value`, a cut counts as an end."""
+    after = torch.zeros_like(reward) if next_value is None else next_value
+    return td_lambda(reward, after, terminated, truncated, gamma, 1.0)
+
+
+def sum_backwards(x: Tensor, decay: Tensor) -> Tensor:
+    """`y[t] = x[t] + decay[t] * y[t + 1]`. One operator, so that a trace does not grow with time."""
+    y: Tensor = torch.ops.functional_rl.sum_backwards(x.detach(), decay.detach().to(x.dtype))
+    return y
+
+
+def _by_doubling(x: Tensor, decay: Tensor) -> Tensor:
+    y, decay = (v.clone(memory_format=torch.contiguous_format) for v in (x, decay))
+    span = 1
+    while span < len(y):
+        # A cut must also stop a NaN.
+        y[:-span] += torch.where(decay[:-span] == 0, 0.0, decay[:-span] * y[span:])
+        decay[:-span] = decay[:-span] * decay[span:]
+        span *= 2
+    return y
+
+
+def _batched(info: Any, axes: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
+    x, decay = (
+        v.unsqueeze(-1).expand(*v.shape, info.batch_size) if axis is None else v.movedim(axis, -1)
+        for v, axis in zip(operands, axes, strict=True)
+    )
+    return sum_backwards(x, decay), x.ndim - 1
+
+
+_NAME = "functional_rl::sum_backwards"
+torch.library.define(_NAME, "(Tensor x, Tensor decay) -> Tensor")
+torch.library.impl(_NAME, "default", _by_doubling)
+torch.library.register_fake(_NAME, lambda x, decay: x.new_empty(x.shape))
+torch.library.register_vmap(_NAME, _batched)

@@ -1,0 +1,109 @@
+"""The on-policy phase: one step of an actor and a state value together, on scored steps."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from functional_rl.ops import discounted_returns, gae, mse
+from functional_rl.phases.critic import GAMMA, CriticLoss, state_values
+from functional_rl.phases.learner import Phase
+from functional_rl.phases.policies import Policy
+from functional_rl.settings import Setting, declare
+from functional_rl.spaces import check_shape
+from functional_rl.tree import Tree
+from functional_rl.types import Rollout, TrainState, Variables
+
+# (state, rollout, values, next values) -> advantages, all [T, N].
+Advantage = Callable[[TrainState, Rollout, Tensor, Tensor], Tensor]
+# (log-probability now, log-probability when collected, advantage, state) -> a loss per row.
+PolicyObjective = Callable[[Tensor, Tensor, Tensor, TrainState], Tensor]
+
+
+class Scored(NamedTuple):
+    """Steps of a rollout, with the policy's own action. Rows that are not `valid` are padding."""
+
+    obs: Tree
+    action: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    value_target: Tensor
+    valid: Tensor
+
+
+@declare(gamma=GAMMA, gae_lambda=Setting(0.95, high=1.0, help="how far advantages look ahead, from 0 to 1"))
+def gae_advantage(state: TrainState, rollout: Rollout, value: Tensor, next_value: Tensor) -> Tensor:
+    """An advantage: the generalised advantage estimate."""
+    gamma, lam = state.settings["gamma"], state.settings["gae_lambda"]
+    return gae(rollout.reward, value, next_value, rollout.terminated, rollout.truncated, gamma, lam)
+
+
+@declare(gamma=GAMMA)
+def return_advantage(state: TrainState, rollout: Rollout, value: Tensor, next_value: Tensor) -> Tensor:
+    """An advantage: the discounted return less the state value (REINFORCE with a baseline)."""
+    flags = rollout.terminated, rollout.truncated
+    return discounted_returns(rollout.reward, *flags, state.settings["gamma"], next_value) - value
+
+
+def likelihood_objective(
+    log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, state: TrainState
+) -> Tensor:
+    """A policy objective: the plain policy gradient."""
+    return -advantage * log_prob
+
+
+@declare(clip_range=Setting(0.2, help="how far an action's probability ratio may leave 1 and still count"))
+def clipped_objective(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, state: TrainState) -> Tensor:
+    """A policy objective: PPO's clipped surrogate."""
+    ratio, reach = (log_prob - old_log_prob).exp(), state.settings["clip_range"]
+    return -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - reach, 1 + reach))
+
+
+def policy_gradient_update(
+    policy: Policy, objective: PolicyObjective, value_loss: CriticLoss = mse, *, normalize_advantages: bool
+) -> Phase:
+    """A phase over `Scored` rows, for a network that returns `(the actor's output, the state value)`."""
+
+    @declare(
+        objective,
+        value_loss,
+        metrics=("actor_loss", "value_loss", "entropy", "approx_kl"),
+        value_weight=Setting(0.5, help="the weight of the value loss"),
+        entropy_weight=Setting(0.0, help="the weight of the entropy bonus"),
+    )
+    def phase(state: TrainState, batch: Scored, key: Tensor) -> TrainState:
+        rows = batch.valid.sum()
+
+        def average(name: str, x: Tensor) -> Tensor:
+            check_shape(name, x, batch.valid.shape)
+            return torch.where(batch.valid, x, 0.0).sum() / rows.clamp(min=1)
+
+        advantage = batch.advantage
+        if normalize_advantages:
+            centred = advantage - average("advantage", advantage)
+            std = (average("advantage", centred.square()) * rows / (rows - 1).clamp(min=1)).sqrt()
+            advantage = torch.where(rows > 1, centred / (std + 1e-8), advantage)
+
+        def loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+            output, updated = policy.learner.network.apply_train(variables, batch.obs, key=key)
+            distribution = policy.head(output)
+            log_prob = distribution.log_prob(batch.action)
+            gap = log_prob - batch.log_prob
+            per_row = {
+                "actor_loss": objective(log_prob, batch.log_prob, advantage, state),
+                "value_loss": value_loss(state_values(output[1]), batch.value_target),
+                "entropy": distribution.entropy(),
+                "approx_kl": gap.exp() - 1 - gap,
+            }
+            metrics = {name: average(f"{name}, one value per row,", x) for name, x in per_row.items()}
+            total = (
+                metrics["actor_loss"]
+                + state.settings["value_weight"] * metrics["value_loss"]
+                - state.settings["entropy_weight"] * metrics["entropy"]
+            )
+            return total, updated, metrics
+
+        return policy.learner.descend(state, loss)
+
+    return phase

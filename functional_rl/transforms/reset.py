@@ -1,0 +1,36 @@
+"""`reset_members`: start some members of an ensemble or a population again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.errors import InputError
+from functional_rl.settings import check_names
+from functional_rl.tree import T
+
+
+def reset_members(old: T, fresh: T, members: Sequence[int] | Tensor, network: str | None = None) -> T:
+    """Return `old` with the rows of `members`, indices or a boolean mask, taken from `fresh`.
+
+    Every leaf must lead with the member axis, as in a population's state or an ensemble's
+    `(variables, optimizer_state)`. With `network`, the two are one agent's states, and only the
+    ensemble of that name is reset, with its target and its optimizer state.
+    """
+    if network is not None:
+        state: Any = old
+        check_names("network", [network], state.variables)
+        held = [field for field in ("variables", "targets", "optimizers") if network in getattr(state, field)]
+        own, new = ({field: getattr(x, field)[network] for field in held} for x in (old, fresh))
+        mixed = reset_members(own, new, members)
+        result: T = state._replace(**{f: {**getattr(state, f), network: mixed[f]} for f in held})
+        return result
+    size = tree.leading_size((old, fresh), "the leaves to reset")
+    chosen = torch.as_tensor(members, device=tree.leaves(old)[0].device)
+    if chosen.dtype != torch.bool:
+        chosen = torch.zeros(size, dtype=torch.bool, device=chosen.device).index_fill(0, chosen.long(), True)
+    if chosen.shape != (size,):
+        raise InputError(f"a mask of members must have shape [{size}], got {list(chosen.shape)}")
+    return tree.map(lambda x, y: torch.where(chosen.view(-1, *[1] * (x.ndim - 1)), y, x), old, fresh)
