@@ -136,19 +136,23 @@ def _settings_have_effect(case: Case) -> None:
             batch = case.draw(state, index + 1)
             state = observed(agent, state, batch)
 
-    usual = list(history())
+    @functools.cache
+    def usual(**base: float) -> list[Tree]:
+        return list(history(**base))
 
-    def differs(**changed: float) -> bool:
-        return any(differences(a, b, equal_nan=True) for a, b in zip(history(**changed), usual, strict=True))
+    def differs(base: dict[str, float], **changed: float) -> bool:
+        pairs = zip(history(**base, **changed), usual(**base), strict=True)
+        return any(differences(a, b, equal_nan=True) for a, b in pairs)
 
-    if differences(next(history()), usual[0], equal_nan=True):
-        raise AssertionError(
-            "the agent must repeat exactly for the effect of a setting to show, but does not"
-        )
+    if differs({}):
+        raise AssertionError("the agent must repeat exactly for a setting's effect to show, but does not")
+    # One setting can hide another, as the length of a schedule hides its last value.
+    shrunk = [{name: max(s.low, case.value_of(name) / 1000)} for name, s in agent.settings.items()]
     dead = []
     for name, setting in agent.settings.items():
         values = _other_values(setting, case.value_of(name))
-        if values and not any(differs(**{name: value}) for value in values):
+        bases = [base for base in ({}, *shrunk) if name not in base]
+        if values and not any(differs(base, **{name: value}) for base in bases for value in values):
             tried = ", ".join(f"{value:g}" for value in [case.value_of(name), *values])
             dead.append(f"{name}: {tried} all give the same result")
     fail_if(dead, f"settings have no effect on {_SETTING_STEPS} steps of learning and exploring")

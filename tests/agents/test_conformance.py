@@ -1,0 +1,77 @@
+"""Every recipe against the laws and probes of `functional_rl.testing`."""
+
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import functional_rl as frl
+from functional_rl import testing
+
+OBSERVATIONS = Box(-2, 2, (5,))
+ACTIONS = {"box": Box(0, 3, (2,)), "discrete": Discrete(4, start=1)}
+TRACED_LAWS = ("constant_graph_size", "compiled_equals_eager")
+# Several minibatches that do not divide the 32 rows of a sampled rollout.
+LAW_OPTIONS = {"ppo": {"epochs": 2, "batch_size": 12}}
+PROBE_OPTIONS = {"ppo": {"epochs": 2}}
+# Bonuses and penalties move values away from the true ones.
+UNSHIFTED = {"alpha": 0.0, "conservative_weight": 0.0, "diversity_weight": 0.0}
+QUICK = {"target_period": 4, "actor_lr": 5e-3}
+
+
+def accepts(name, kind):
+    try:
+        frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], hidden=(8,))
+    except frl.InputError as error:
+        if "the action space is" not in str(error):
+            raise
+        return False
+    return True
+
+
+CASES = [(name, kind) for name in frl.agents.RECIPES for kind in ACTIONS if accepts(name, kind)]
+
+
+def check(name, kind, law):
+    agent = frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], hidden=(8,), **LAW_OPTIONS.get(name, {}))
+    testing.assert_agent_laws(agent, OBSERVATIONS, law)
+
+
+def slow_unless(quick):
+    return [pytest.param(*case, marks=() if case[0] in quick else pytest.mark.slow) for case in CASES]
+
+
+def test_every_recipe_is_covered():
+    assert {name for name, _ in CASES} == set(frl.agents.RECIPES)
+
+
+@pytest.mark.parametrize("law", [law for law in testing.AGENT_LAWS if law not in TRACED_LAWS])
+@pytest.mark.parametrize(("name", "kind"), CASES)
+def test_law(name, kind, law):
+    check(name, kind, law)
+
+
+@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}))
+def test_the_graph_has_one_size_for_any_population(name, kind):
+    check(name, kind, "constant_graph_size")
+
+
+@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}))
+def test_the_traced_step_equals_eager(name, kind):
+    check(name, kind, "compiled_equals_eager")
+
+
+@pytest.mark.slow
+@pytest.mark.inductor
+@pytest.mark.parametrize(("name", "kind"), CASES)
+def test_the_inductor_step_equals_eager(name, kind):
+    check(name, kind, "compiled_equals_eager")
+
+
+@pytest.mark.parametrize("probe", testing.PROBES)
+@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}))
+def test_probe(name, kind, probe):
+    env = testing.ProbeEnv(probe, discrete=kind == "discrete")
+    agent = frl.agents.RECIPES[name](
+        env.observation_space, env.action_space, hidden=(32,), **PROBE_OPTIONS.get(name, {})
+    )
+    settings = {setting: x for setting, x in (UNSHIFTED | QUICK).items() if setting in agent.settings}
+    testing.assert_solves_probe(agent, env, settings=settings)
