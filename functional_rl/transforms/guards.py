@@ -1,14 +1,19 @@
 """Notices when a Python value that a traced function can reach has changed since the trace.
 
 The search follows closures, containers, and the globals and attributes that the user's own code
-names. Tensors found this way are read by reference, so only replacing one counts as a change.
+names. Tensors found this way are read by reference, so only replacing one, or its memory, counts
+as a change. The globals of installed packages are taken to be constant.
 """
 
+import collections
 import dataclasses
 import functools
 import inspect
+import os
+import sys
 import sysconfig
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,14 +25,28 @@ Read = Callable[[], Any]
 Snapshot = dict[tuple[int, Any], tuple[Read, Any]]
 
 _MISSING = object()
-_LARGEST_WATCHED = 4096
+# Every call compares what is watched, so these bound its cost.
+_MOST_ITEMS, _MOST_BYTES = 4096, 1 << 20
 _SCALARS = (bool, int, float, complex, str, bytes)
 _LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *(str(Path(file).parent) for file in (torch.__file__, np.__file__, Path(__file__).parent)),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, np.__file__, Path(__file__).parent)),
     "<frozen",
 )
 _MODULE_CONTENTS = {"_modules", "_parameters", "_buffers"}
+_CONTAINERS = (tuple, list, dict, set, collections.deque, np.ndarray)
+# Code uses these attributes without naming them.
+_IMPLIED = {"forward"} | {
+    f"__{name}__"
+    for names in (
+        "call wrapped getattr getitem contains iter len bool int float",
+        "add sub mul truediv matmul",
+    )
+    for name in names.split()
+}
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_READ_BY_STRING = {"getattr", "hasattr", "attrgetter"}
+_READ_IN_BULK = {"vars", "__dict__", "asdict", "astuple"}
 
 
 def snapshot(*roots: object) -> Snapshot:
@@ -46,18 +65,33 @@ def hold(guards: list[tuple[Read, Any]]) -> bool:
 
 
 def _same(a: object, b: object) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, _SCALARS) and repr(a) == repr(b))
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, float | complex | np.generic):
+        # Unlike ==, this tells 0.0 from -0.0 and finds NaN equal to itself.
+        return repr(a) == repr(b)
+    return a is b or (isinstance(a, (*_SCALARS, frozenset)) and a == b)
 
 
 def _is_users(file: str | None) -> bool:
     return file is not None and not file.startswith(_LIBRARY_FOLDERS)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _users_classes(kind: type) -> list[type]:
+    """The class and its ancestors, less those that a library defines."""
+    return [
+        base
+        for base in kind.__mro__
+        if base.__module__ not in sys.builtin_module_names
+        and _is_users(getattr(sys.modules.get(base.__module__), "__file__", None) or "<interactive>")
+    ]
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _nested(constant)
 
 
 def _cell(cell: types.CellType) -> Any:
@@ -67,14 +101,15 @@ def _cell(cell: types.CellType) -> Any:
         return _MISSING
 
 
-def _item(items: list[Any], index: int) -> Any:
+def _item(items: list[Any] | collections.deque[Any], index: int) -> Any:
     return items[index] if index < len(items) else _MISSING
 
 
 class _Search:
     def __init__(self, roots: tuple[object, ...]) -> None:
         self.found: Snapshot = {}
-        self.names = {"__call__", "forward"}
+        self.names = set(_IMPLIED)
+        self.strings: set[str] = set()
         self.pending = list(roots)
         self.owners: list[Any] = []
         self.seen: dict[int, object] = {}
@@ -97,9 +132,13 @@ class _Search:
         self.watch(mapping, name, functools.partial(mapping.get, name, _MISSING))
 
     def visit(self, value: Any) -> None:
-        if isinstance(value, (*_SCALARS, torch.Tensor)):
+        if isinstance(value, str):
+            self.strings.add(value)
+        elif value is None or isinstance(value, _SCALARS):
             return
-        if isinstance(value, types.FunctionType):
+        elif isinstance(value, torch.Tensor):
+            self.tensor(value)
+        elif isinstance(value, types.FunctionType):
             self.function(value)
         elif isinstance(value, types.MethodType):
             self.pending += [value.__func__, value.__self__]
@@ -109,32 +148,54 @@ class _Search:
             self.pending.append(value.fget)
         elif isinstance(value, staticmethod | classmethod):
             self.pending.append(value.__func__)
-        elif isinstance(value, tuple | list | dict | np.ndarray):
+        elif isinstance(value, _CONTAINERS):
             self.container(value)
+            self.owners += [value] if _users_classes(type(value)) else []
+        elif isinstance(value, type):
+            self.pending += [vars(base).get(name) for base in _users_classes(value) for name in _CONSTRUCTORS]
+            self.owners.append(value)
         elif isinstance(value, types.ModuleType):
             self.owners += [value] if _is_users(getattr(value, "__file__", None)) else []
         elif hasattr(value, "__dict__") or hasattr(value, "__slots__"):
             self.owners.append(value)
+
+    def tensor(self, value: torch.Tensor) -> None:
+        try:
+            self.watch(value, None, value.data_ptr)
+        except RuntimeError:
+            return  # Sparse tensors and those left over from a trace have no memory to point at.
 
     def function(self, fn: types.FunctionType) -> None:
         self.pending += [fn.__defaults__, fn.__kwdefaults__]
         if not _is_users(fn.__code__.co_filename):
             self.pending += map(_cell, fn.__closure__ or ())
             return
-        for cell in fn.__closure__ or ():
-            self.watch(cell, None, functools.partial(_cell, cell))
-        for name in _names(fn.__code__):
-            self.names.add(name)
-            if name in fn.__globals__:
+        self.owners.append(fn)
+        # A notebook's autoreload swaps these inside the existing function.
+        for name in ("__code__", "__defaults__"):
+            self.watch(fn, name, functools.partial(getattr, fn, name))
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            if name != "__class__":
+                self.watch(cell, None, functools.partial(_cell, cell))
+        for code in _nested(fn.__code__):
+            self.names.update(code.co_names)
+            self.pending += [constant for constant in code.co_consts if isinstance(constant, str | tuple)]
+            for name in fn.__globals__.keys() & code.co_names:
                 self.entry(fn.__globals__, name)
 
     def container(self, value: Any) -> None:
-        if (value.size if isinstance(value, np.ndarray) else len(value)) > _LARGEST_WATCHED:
-            return
         if isinstance(value, tuple):
             self.pending += value
+        elif value.nbytes > _MOST_BYTES if isinstance(value, np.ndarray) else len(value) > _MOST_ITEMS:
+            warnings.warn(
+                f"a {type(value).__name__} that this function refers to is too large for jit to watch, so "
+                "changes inside it will be missed; make it a tensor or a tuple, or pass it as an argument",
+                stacklevel=1,
+            )
         elif isinstance(value, np.ndarray):
             self.watch(value, None, value.tobytes)
+        elif isinstance(value, set):
+            self.watch(value, None, functools.partial(frozenset, value))
         else:
             self.watch(value, len, value.__len__)
             if isinstance(value, dict):
@@ -144,6 +205,11 @@ class _Search:
                 for index in range(len(value)):
                     self.watch(value, index, functools.partial(_item, value, index))
 
+    def attribute(self, owner: object, name: str) -> None:
+        """Watch what `owner` itself holds under `name`, which may be nothing so far."""
+        own = getattr(owner, "__dict__", {})
+        self.watch(owner, (getattr, name), functools.partial(own.get, name, _MISSING))
+
     def attributes(self, owner: Any) -> None:
         own = getattr(owner, "__dict__", {})
         if type(owner).__module__.startswith("functional_rl."):
@@ -151,20 +217,25 @@ class _Search:
             held = own.values() if dataclasses.is_dataclass(owner) else filter(callable, own.values())
             self.pending += [value for value in held if id(value) not in self.seen]
             return
-        names = set(self.names)
+        spelled = set(filter(str.isidentifier, self.strings)) if self.names & _READ_BY_STRING else set()
+        names = self.names | spelled
+        classes = _users_classes(owner if isinstance(owner, type) else type(owner))
+        for name in spelled | (names & {name for base in classes for name in vars(base)}):
+            for base in classes:
+                self.attribute(base, name)
+        if isinstance(owner, type):
+            return
+        if self.names & _READ_IN_BULK and not isinstance(owner, types.ModuleType):
+            names |= set(own)
         if isinstance(owner, torch.nn.Module):
             names |= {name for name in own if not name.startswith("_")} | _MODULE_CONTENTS
         for name in names:
-            if name in own:
-                self.entry(own, name)
+            if name in own or name in spelled:
+                self.attribute(owner, name)
+            if name in own or name.startswith("__"):
                 continue
             inherited = inspect.getattr_static(owner, name, _MISSING)
-            if isinstance(inherited, types.MemberDescriptorType) and not name.startswith("__"):
+            if isinstance(inherited, types.MemberDescriptorType):
                 self.watch(owner, name, functools.partial(getattr, owner, name, _MISSING))
-            elif isinstance(inherited, (*_SCALARS, dict, list, tuple)) or _is_users(_file_of(inherited)):
-                self.watch(owner, name, functools.partial(inspect.getattr_static, owner, name, _MISSING))
-
-
-def _file_of(attribute: Any) -> str | None:
-    fn = attribute.fget if isinstance(attribute, property) else getattr(attribute, "__func__", attribute)
-    return fn.__code__.co_filename if isinstance(fn, types.FunctionType) else None
+            elif inherited is not _MISSING:
+                self.attribute(owner, name)
