@@ -40,7 +40,8 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     Python value that was passed in or that `fn` refers to. Pass numbers that vary as tensors.
 
     Inputs are never changed, unless `donate` is set. Then `fn` must return a tree like its first
-    argument, and a result that is passed back in is overwritten by the next.
+    argument, and a result that is passed back in is overwritten by the next. A slice of a result
+    shares its memory: clone what you want to keep.
     """
     if not callable(fn):
         raise InputError(f"jit takes a function such as agent.train_step, got a {type(fn).__name__}")
@@ -71,7 +72,9 @@ class _Jitted(Generic[P, R]):
         signature = (layout.cache_key(), *[(x.shape, x.dtype, x.device) for x in tensors], _ambient())
         entry = self._entries.get(signature)
         if entry is None or not guards.hold(entry.guards):
-            entry = self._entries[signature] = self._compile(tensors, layout)
+            # Inference tensors hide in-place writes, and could not serve as buffers for later calls.
+            with _outside_inference_mode():
+                entry = self._entries[signature] = self._compile(tensors, layout)
         result: R = entry.layout.fill(entry.run([x.contiguous() for x in tensors]))
         return result
 
@@ -103,6 +106,13 @@ class _Jitted(Generic[P, R]):
         else:
             run = buffers.donating(built) if self._donate else built.run
         return _Entry(run, built.layout, [*watched, *built.guards])
+
+
+@contextlib.contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        yield
 
 
 def _ambient() -> Hashable:

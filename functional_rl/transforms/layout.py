@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ STATIC = (
     enum.Enum,
     torch.dtype,
     torch.device,
+    torch.Size,
     types.FunctionType,
     types.BuiltinFunctionType,
 )
@@ -42,7 +43,7 @@ class Layout(NamedTuple):
             leaves.insert(position, value)
         return self.spec.unflatten(leaves)
 
-    def cache_key(self) -> Hashable:
+    def cache_key(self) -> tuple[Any, ...]:
         # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
         return self.spec, tuple((i, type(v), repr(v) if isinstance(v, float) else v) for i, v in self.static)
 
@@ -59,6 +60,10 @@ def flatten(tree: Tree) -> tuple[list[Tensor], Layout]:
             static.append((position, leaf))
         elif isinstance(leaf, np.ndarray | np.generic):
             tensors.append(torch.from_numpy(np.array(leaf)))
+        elif isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise InputError(
+                "jit cannot read a tensor's values in Python; return the tensor, not its .item()"
+            )
         else:
             raise InputError(
                 f"jit takes trees of tensors, numbers, strings and functions, got a {type(leaf).__name__}; "

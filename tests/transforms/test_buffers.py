@@ -1,0 +1,143 @@
+"""Donation and graph replay keep the same promises. A fake recording stands in for a CUDA graph."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import functional_rl as frl
+from functional_rl import tree
+from functional_rl.transforms import buffers, program
+from functional_rl.transforms.layout import flatten
+
+
+def record(call):
+    """Like a CUDA graph: it runs once to warm up, and every replay writes to the same outputs."""
+    outputs = call()
+
+    def replay():
+        for output, value in zip(outputs, call(), strict=True):
+            output.copy_(value)
+
+    return replay, outputs
+
+
+def replayed(fn, *, donate):
+    made = []
+
+    def call(*args):
+        tensors = flatten(args)[0]
+        if not made:
+            built = program.build(fn, args, donate=donate)
+            made.extend([built.layout, buffers.Replayed(built, tensors, record, donate=donate)])
+        return made[0].fill(made[1](tensors))
+
+    return call
+
+
+def update(state, x):
+    return {**state, "a": state["b"], "b": state["a"] + state["rate"] * x, "count": state["count"] + 1}
+
+
+CYCLE = frl.Cycle(lambda state, x: (state, x.expand(3, 2)), update, update)
+X = torch.tensor([1.0, -2.0])
+steps = pytest.mark.parametrize("step", [update, CYCLE], ids=["function", "cycle"])
+compilers = pytest.mark.parametrize("compiler", [frl.jit, replayed], ids=["cpu", "replayed"])
+
+
+def start(value=0.0):
+    shared = torch.full((2,), value)
+    return {"a": shared, "b": shared, "count": torch.tensor(0), "rate": torch.tensor(0.5 + value)}
+
+
+@compilers
+@steps
+def test_without_donation_every_kept_state_stays_right(compiler, step):
+    run, states, expected = compiler(step, donate=False), [start()], [start()]
+    for i in range(5):
+        states.append(run(states[-1], X * i))
+        expected.append(step(expected[-1], X * i))
+    assert_close(run(start(7.0), X), step(start(7.0), X))
+    assert_close(run(states[2], X), step(expected[2], X))
+    assert_close(states, expected)
+
+
+@compilers
+@steps
+def test_donation_reuses_memory_and_spares_the_first_state(compiler, step):
+    run, first = compiler(step, donate=True), start()
+    state, expected = run(first, X), step(first, X)
+    addresses = tree.map(torch.Tensor.data_ptr, state)
+    for i in range(4):
+        state, expected = run(state, X * i), step(expected, X * i)
+        assert_close(state, expected)
+    assert tree.map(torch.Tensor.data_ptr, state) == addresses
+    assert_close(first, start())
+
+
+@compilers
+@steps
+def test_two_runs_may_take_turns_at_one_donating_function(compiler, step):
+    run, states, expected = compiler(step, donate=True), [start(), start(7.0)], [start(), start(7.0)]
+    for turn in [0, 1, 1, 0, 0, 1, 0]:
+        states[turn], expected[turn] = run(states[turn], X), step(expected[turn], X)
+        assert_close(states, expected)
+
+
+@compilers
+@steps
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s: {**s, "rate": torch.tensor(3.0)},
+        lambda s: {**s, "a": s["b"], "b": s["a"]},
+        lambda s: {**s, "a": s["b"]},
+        lambda s: {**s, "rate": s["rate"].add_(1)},
+    ],
+    ids=["replaced", "swapped", "tied", "written"],
+)
+def test_a_donated_state_may_be_edited_between_calls(compiler, step, edit):
+    run, state, expected = compiler(step, donate=True), start(), start()
+    for _ in range(3):
+        state, expected = edit(run(state, X)), edit(step(expected, X))
+        assert_close(state, expected)
+
+
+@compilers
+@steps
+def test_another_argument_may_be_part_of_the_donated_state(compiler, step):
+    run, state, expected = compiler(step, donate=True), start(1.0), start(1.0)
+    for _ in range(3):
+        state, expected = run(state, state["b"][:]), step(expected, expected["b"])
+        assert_close(state, expected)
+
+
+@compilers
+def test_a_donated_state_never_adopts_another_argument(compiler):
+    run, x = compiler(lambda state, x: x, donate=True), X.clone()
+    assert run(run(torch.zeros(2), x), -x).tolist() == [-1, 2] and torch.equal(x, X)
+
+
+def test_a_state_made_in_inference_mode_can_be_donated_outside_it():
+    run = frl.jit(update, donate=True)
+    with torch.inference_mode():
+        state = run(start(), X)
+    assert_close(run(state, X), update(update(start(), X), X))
+
+
+def test_a_replay_draws_new_noise_for_each_key():
+    draw = replayed(frl.random.normal, donate=False)
+    keys = frl.split(frl.key(0), 100)
+    assert_close(torch.stack([draw(key) for key in keys]), frl.random.normal(keys))
+
+
+def test_a_recording_keeps_its_program_alive():
+    built = program.build(lambda x: x + X, (X,), donate=False)
+    alive = weakref.ref(built.run)
+    # A CUDA graph, unlike `record`, holds no reference to what it recorded.
+    recording = buffers.Replayed(built, [X], lambda call: (lambda: None, call()), donate=False)
+    del built
+    gc.collect()
+    assert alive() is not None and recording([X])[0].tolist() == [2, -4]
