@@ -31,7 +31,8 @@ def _encrypt(key: Any, counter: Any) -> tuple[Any, Any]:
 
 def in_tensor_ops(key: Tensor, start: Tensor, count: int) -> Tensor:
     """Encrypt the counters `start` to `start + count - 1`: [..., 2] and [...] give [..., 2, count]."""
-    counter = start.unsqueeze(-1) + torch.arange(count, device=key.device)
+    # jit inlines this through proxies, which only see operators that take a tensor; arange takes none.
+    counter = start.unsqueeze(-1) + (start.new_ones(count).cumsum(0) - 1)
     return torch.stack(_encrypt(key, counter), -2)
 
 

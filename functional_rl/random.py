@@ -42,6 +42,9 @@ def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
         data = data.long()
     else:
         check_count("data", data, 0)
+        data = int(data)
+        if data >= _FOLD:
+            raise InputError(f"fold_in takes integers below 2**62, got {data}")
     return _words(key, data + _FOLD, 1).squeeze(-1)
 
 
@@ -61,8 +64,13 @@ def normal(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
 
 def integers(key: Tensor, shape: Sequence[int], low: int | Tensor, high: int | Tensor) -> Tensor:
     """Draw int64 numbers uniformly from [low, high). Tensor bounds broadcast with the result."""
-    if isinstance(low, int) and isinstance(high, int) and high <= low:
-        raise InputError(f"integers needs low < high, got {low} and {high}")
+    for bound in (low, high):
+        if bound.is_floating_point() if isinstance(bound, Tensor) else not hasattr(bound, "__index__"):
+            raise InputError(f"integers needs whole numbers as bounds, got {bound!r}")
+    if not isinstance(low, Tensor) and not isinstance(high, Tensor):
+        low, high = int(low), int(high)
+        if not 0 < high - low < 1 << 63:
+            raise InputError(f"integers needs low < high, less than 2**63 apart, got {low} and {high}")
     return low + _wide_integers(key, shape) % (high - low)
 
 
@@ -82,6 +90,8 @@ def _unit_interval(words: Tensor) -> Tensor:
 
 
 def _draw(key: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    if not isinstance(shape, Sequence) or any(size < 0 for size in shape):
+        raise InputError(f"a shape is a sequence of sizes such as (3,), got {shape!r}")
     words = _words(key, _DRAW, math.prod(shape))
     full = (*key.shape[:-1], *shape)
     return words[..., 0, :].reshape(full), words[..., 1, :].reshape(full)
@@ -92,8 +102,8 @@ def _words(key: Tensor, start: int | Tensor, count: int) -> Tensor:
         got = f"{key.dtype} {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
         raise InputError(f"expected a key from frl.key or frl.split (int64, shape [2]), got {got}")
     if isinstance(start, Tensor):
-        stack = torch.broadcast_shapes(key.shape[:-1], start.shape)
-        key, start = key.expand(*stack, 2), start.expand(stack)
+        stack = torch.broadcast_shapes(key.shape[:-1], start.shape)  # type: ignore[no-untyped-call]
+        key, start = key.expand(*stack, 2), start.to(key.device).expand(stack)
     else:
         start = torch.full(key.shape[:-1], start, device=key.device)
     words: Tensor = threefry(key, start, count)

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+import functional_rl as frl
+from functional_rl import _threefry, _torch, random
+from functional_rl.transforms import rewrites
+
+
+def sped_up(fn, *examples):
+    module = _torch.trace(fn, examples)
+    rewrites.speed_up(module)
+    return module
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 4, 5), (3, 1, 5), (3, 4, 1), (1, 1, 1), (4, 4, 1)])
+def test_rewritten_products_equal_torchs(m, k, n):
+    def products(a, b):
+        return [
+            a @ b,
+            a[0] @ b[1],
+            torch.addmm(b[0, 0], a[0], b[1]),
+            torch.addmm(b[0, 0], a[0], b[1], alpha=2),
+        ]
+
+    a, b = random.normal(frl.key(0), (2, m, k)), random.normal(frl.key(1), (2, k, n))
+    module = sped_up(products, a, b)
+    module.recompile()
+    torch.testing.assert_close(module(a, b), products(a, b))
+
+
+def test_off_the_cpu_threefry_becomes_tensor_operators_with_the_same_bits():
+    def draws(keys):
+        return [torch.vmap(frl.split)(keys), random.integers(frl.fold_in(keys, 3), (5,), 0, 1000)]
+
+    keys = frl.split(frl.key(0), 3)
+    module = sped_up(draws, keys.to("meta"))
+    for node in module.graph.nodes:
+        assert node.target is not _threefry.threefry
+        if "device" in node.kwargs:
+            node.update_kwarg("device", torch.device("cpu"))
+    module.recompile()
+    torch.testing.assert_close(module(keys), draws(keys))
