@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import optree
 import safetensors
 import safetensors.torch
 import torch
@@ -31,11 +30,21 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _named_tensors(tensors: Tree) -> dict[str, Tensor]:
+    named = tree.named_leaves(tensors)
+    for name, leaf in named.items():
+        if not isinstance(leaf, Tensor):
+            raise InputError(f"a checkpoint holds tensors only, but {name!r} is a {type(leaf).__name__}")
+    if len(named) < len(tree.leaves(tensors)):
+        raise InputError("two leaves have one path, as with the dict keys 1 and '1'; rename one")
+    return named
+
+
 def to_bytes(tensors: Tree) -> bytes:
     """The content of the file that `save` writes."""
     named = {
         name: leaf.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, leaf in tree.named_leaves(tensors).items()
+        for name, leaf in _named_tensors(tensors).items()
     }
     return safetensors.torch.save(named, {"format": str(FORMAT)})
 
@@ -50,9 +59,12 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get("format")
+            if version is None or not version.isdigit():
+                raise InputError(f"{path} is a safetensors file, but functional-rl did not write it")
             if version != str(FORMAT):
                 raise InputError(
-                    f"{path} has format {version!r}, and this release reads format {FORMAT}; upgrade functional-rl"
+                    f"{path} has format {version!r}, and this release reads format {FORMAT}; "
+                    "upgrade functional-rl"
                 )
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
     except (OSError, safetensors.SafetensorError) as error:
@@ -61,7 +73,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def fill(like: T, stored: dict[str, Tensor], source: object) -> T:
     """Arrange tensors, by path, in the structure of `like`, whose shapes and dtypes they must have."""
-    wanted = tree.named_leaves(like)
+    wanted = _named_tensors(like)
     for name in {**wanted, **stored}:
         found, expected = (
             f"{x[name].dtype} {list(x[name].shape)}" if name in x else "nothing" for x in (stored, wanted)
@@ -70,10 +82,8 @@ def fill(like: T, stored: dict[str, Tensor], source: object) -> T:
             raise InputError(
                 f"{source} does not fit this state: at {name} it has {found}, and the state has {expected}"
             )
-    filled: T = optree.tree_structure(like).unflatten(
-        stored[name].to(x.device, copy=True) for name, x in wanted.items()
-    )  # type: ignore[arg-type]
-    return filled
+    names = iter(wanted)
+    return tree.map(lambda x: stored[next(names)].to(x.device, copy=True), like)
 
 
 def load(path: str | Path, like: T) -> T:

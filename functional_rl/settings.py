@@ -1,6 +1,7 @@
 """Numeric settings: how a part declares them, and how they become tensors in the state."""
 
 import difflib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -40,6 +41,10 @@ def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) ->
     `parts` are the functions that it calls; their declarations carry over. An agent built from the
     function then accepts these settings in `init` and keeps them in `state.settings`.
     """
+    for name, setting in settings.items():
+        if not isinstance(setting, Setting):
+            raise InputError(f"declare takes settings such as {name}=frl.Setting(0.1), got {setting!r}")
+    metrics = (metrics,) if isinstance(metrics, str) else metrics
     inner = declared(*parts)
     own = Declared({**inner.settings, **settings}, (*inner.metrics, *metrics))
 
@@ -52,11 +57,17 @@ def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) ->
 
 def declared(*parts: object) -> Declared:
     """Merge what the parts declare. An undecorated function declares nothing."""
-    found = [part.declared for part in parts if hasattr(part, "declared")]
+    found = [part.declared for part in map(_unwrapped, parts) if hasattr(part, "declared")]
     return Declared(
         {name: setting for part in found for name, setting in part.settings.items()},
         tuple(dict.fromkeys(name for part in found for name in part.metrics)),
     )
+
+
+def _unwrapped(part: object) -> object:
+    while isinstance(part, functools.partial) and not hasattr(part, "declared"):
+        part = part.func
+    return part
 
 
 def check_names(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -83,11 +94,11 @@ def checked_value(name: str, setting: Setting, given: Any) -> float:
     """Return `given` as a float, if it is one number in the setting's range."""
     try:
         value = float(given)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         raise InputError(
             f"{name} must be one number, got {given!r}; for one value per member use frl.population"
         ) from None
-    if not (math.isfinite(value) and setting.low <= value <= setting.high):
+    if not (abs(value) <= torch.finfo(torch.float32).max and setting.low <= value <= setting.high):
         raise InputError(f"{name} must be finite and in [{setting.low:g}, {setting.high:g}], got {value:g}")
     if value > setting.suspicious_above:
         warnings.warn(f"{name}={value:g} is unusually high. {name} is {setting.help}", stacklevel=2)
