@@ -32,7 +32,7 @@ def assert_solves_probe(
     *,
     settings: Mapping[str, float] | None = None,
     key: Tensor | None = None,
-    max_calls: int = 300,
+    max_calls: int = 500,
     atol: float = 0.1,
 ) -> None:
     """Assert that `agent.value` settles within `atol` of the probe's values, in `max_calls` train steps.

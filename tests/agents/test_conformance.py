@@ -54,14 +54,14 @@ def test_the_graph_has_one_size_for_any_population(name, kind):
     check(name, kind, "constant_graph_size")
 
 
-@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}))
+@pytest.mark.parametrize(("name", "kind"), CASES)
 def test_the_traced_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
 
 
 @pytest.mark.slow
 @pytest.mark.inductor
-@pytest.mark.parametrize(("name", "kind"), CASES)
+@pytest.mark.parametrize(("name", "kind"), [*dict(CASES).items(), ("ppo", "box")])
 def test_the_inductor_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
 
