@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from functional_rl.errors import InputError
     from functional_rl.nets import Network, ensemble, from_module
     from functional_rl.random import fold_in, key, split
-    from functional_rl.run.training import train
+    from functional_rl.run.recipes import Recipe
+    from functional_rl.run.training import load_run, resume, train
     from functional_rl.settings import Setting, declare
+    from functional_rl.transforms.evolution import exploit_and_explore
     from functional_rl.transforms.jit import disable_jit, jit
     from functional_rl.transforms.population import population
     from functional_rl.transforms.reset import reset_members
@@ -53,8 +55,10 @@ _HOMES = {
     "errors": ("InputError",),
     "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
-    "run.training": ("train",),
+    "run.recipes": ("Recipe",),
+    "run.training": ("load_run", "resume", "train"),
     "settings": ("Setting", "declare"),
+    "transforms.evolution": ("exploit_and_explore",),
     "transforms.jit": ("disable_jit", "jit"),
     "transforms.population": ("population",),
     "transforms.reset": ("reset_members",),

@@ -51,7 +51,7 @@ class _Batchable(TorchFunctionMode):
 
 
 def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
-    """Wrap a torchopt alias such as `torchopt.adamax`. Its step must be proportional to the rate."""
+    """Wrap a torchopt alias such as `torchopt.adagrad`. Its step must be proportional to the rate."""
     if "lr" in options:
         raise InputError("the rate is no option of an optimizer: pass lr to agent.init, or to update")
     if options.get("dampening"):
@@ -59,6 +59,10 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
     transform = factory(1.0, **options)
     # Momentum keeps a first-call flag in a closure. Spend it, so that every call is alike.
     dummy = [torch.zeros(1)]
+    if not all(isinstance(leaf, Tensor) for leaf in tree.leaves(transform.init(dummy))):
+        raise InputError(
+            f"{factory.__name__} keeps Python numbers in its state, which vmap and jit would freeze"
+        )
     transform.update(dummy, transform.init(dummy), params=dummy, inplace=False)
 
     def init(params: Tree) -> Tree:

@@ -11,7 +11,13 @@ from functional_rl import __version__
 from functional_rl.errors import InputError
 
 # Each is a module here with `run(arguments)`, imported only when it is used.
-_COMMANDS = {"train": "train a population of seeds and settings"}
+_COMMANDS = {
+    "train": "train a population of seeds and settings",
+    "resume": "go on from a checkpoint, or extend a finished run",
+    "sweep": "train a grid that needs several populations",
+    "report": "compare runs in a table and a plot",
+    "export": "write one member's policy to a file",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,20 +2,19 @@
 
 import argparse
 import contextlib
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gymnasium.spaces import Box, Discrete
 
+from functional_rl import tree
 from functional_rl.agents import RECIPES
 from functional_rl.errors import InputError
 from functional_rl.run import recipes
-from functional_rl.run.options import RunOptions
+from functional_rl.run.options import OPTIONS
+from functional_rl.run.runner import Result
 from functional_rl.run.training import train
 from functional_rl.types import Agent
-
-_OPTIONS = {field.name: field for field in dataclasses.fields(RunOptions)}
 
 
 def run(argv: Sequence[str]) -> int:
@@ -24,8 +23,13 @@ def run(argv: Sequence[str]) -> int:
     parsed, rest = parser.parse_known_args(argv)
     given = vars(parsed)
     recipe = recipes.Recipe(given["algorithm"], _pick(given, recipes.arguments(given["algorithm"])))
-    result = train(recipe, given["env"], out=given["out"], settings=_settings(rest), **_pick(given, _OPTIONS))
-    return int(len(result.diverged) == len(result.returns))
+    options = _pick(given, ["env", "dataset", "out", *(OPTIONS.keys() - recipe.arguments.keys())])
+    return exit_status(train(recipe, settings=_settings(rest), **options))
+
+
+def exit_status(result: Result) -> int:
+    """1 if every member diverged, and otherwise 0."""
+    return int(len(result.diverged) == tree.leading_size(result.state, "the state"))
 
 
 def _pick(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -61,18 +65,19 @@ def _parser(algorithm: str | None) -> argparse.ArgumentParser:
         epilog="functional-rl train NAME --help lists the arguments and numeric settings of NAME.",
     )
     parser.add_argument("algorithm", metavar="NAME", help=", ".join(RECIPES))
-    parser.add_argument(
-        "--env", required=True, metavar="ID", help="what gymnasium.make takes, module:Id included"
-    )
+    parser.add_argument("--env", metavar="ID", help="what gymnasium.make takes, module:Id included")
+    parser.add_argument("--dataset", metavar="PATH_OR_MINARI_ID", help="what an offline agent learns from")
     parser.add_argument("--out", required=True, metavar="DIR", help="a folder that holds no run yet")
     known = recipes.arguments(algorithm) if algorithm else {}
     sample = _sample_agent(algorithm) if algorithm else None
-    for name, field in _OPTIONS.items():
+    for name, field in OPTIONS.items():
+        if name in known:
+            continue
         default = (sample.run_defaults if sample else {}).get(name, field.default)
         about = field.metadata["help"] + (
             "" if name == "steps" or default == "" else f" (default: {default})"
         )
-        if sample and sample.learns_from not in (field.metadata["loops"] or [sample.learns_from]):
+        if sample and sample.learns_from not in field.metadata["loops"]:
             about = argparse.SUPPRESS
         _add(parser, name, field.type, about, required=name == "steps")
     group = parser.add_argument_group(f"arguments of {algorithm}")
@@ -112,6 +117,7 @@ def _settings(words: Sequence[str]) -> dict[str, list[float]]:
             settings[name] += map(float, values)
         except ValueError:
             raise InputError(
-                f"{_flag(name)} is no option of this algorithm that takes {values[0]!r}; a numeric setting takes numbers. See --help"
+                f"{_flag(name)} is no option of this algorithm that takes {values[0]!r}; "
+                "a numeric setting takes numbers. See --help"
             ) from None
     return settings

@@ -74,6 +74,20 @@ class Collector:
         step = Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras)
         return step, out.valid
 
+    def snapshot(self) -> dict[str, Any]:
+        """Where collection stands, apart from `carry`, as JSON values."""
+        arrays = {name: getattr(self, name).tolist() for name in ("started", "returns", "lengths")}
+        return {"steps": self.steps, "episodes": self.episodes, "records": self.envs.records(), **arrays}
+
+    def restore(self, carry: Tree, saved: dict[str, Any]) -> Array:
+        """Bring a new collector to a snapshot. Return which episodes, [P, N], had to start anew."""
+        self.steps, self.carry = saved["steps"], carry
+        self.episodes = [[(total, length) for total, length in own] for own in saved["episodes"]]
+        self.obs, lost = self.envs.retrace(saved["records"], self.steps)
+        self.started = lost | saved["started"]
+        self.returns, self.lengths = (np.where(lost, 0, saved[name]) for name in ("returns", "lengths"))
+        return lost
+
     def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree]:
         device = self._keys.device
         obs = self.envs.as_tree(self.obs, device)

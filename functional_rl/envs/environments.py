@@ -1,6 +1,5 @@
 """`Environments`: each member's own seeded environments, stepped as one batch."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from functional_rl.envs.groups import Array, Outcome, PlainGroup, VectorGroup
+from functional_rl.envs.recorder import Record, Recorder
 from functional_rl.errors import InputError, check_count
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
@@ -76,18 +76,20 @@ class Environments:
                 made = [first, *(self._make(env) for _ in seeds[1:])]
             elif workers:
                 # Resetting apart from the step keeps the last observation, even in a reused buffer.
-                factories = [functools.partial(make, env)] * num_envs
+                factories = [lambda: Recorder(make(env))] * num_envs
                 made = [
                     self._make(lambda: AsyncVectorEnv(factories, autoreset_mode=AutoresetMode.DISABLED))
                     for _ in seeds
                 ]
             else:
                 flat = [first, *(self._make(env) for _ in range(len(seeds) * num_envs - 1))]
+                flat = flat if evaluation else [Recorder(x) for x in flat]
                 made = [flat[start : start + num_envs] for start in range(0, len(flat), num_envs)]
             self.groups = [
                 (PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x)  # type: ignore[arg-type]
                 for member, x in enumerate(made)
             ]
+            self._recorded = not isinstance(first, VectorEnv) and not evaluation
             self.shape = (len(seeds), first.num_envs if isinstance(first, VectorEnv) else num_envs)
             if self.shape[1] > _SEEDS_PER_STREAM:
                 raise InputError(f"a member can have at most {_SEEDS_PER_STREAM} environments")
@@ -129,6 +131,22 @@ class Environments:
         for obs, next_obs in zip(out.obs, out.next_obs, strict=True):
             obs[going] = next_obs[going]
         return out
+
+    def records(self) -> list[list[Record]] | None:
+        """How each environment reached its state. A factory's own vector environment keeps no record."""
+        return [group.call("record") for group in self.groups] if self._recorded else None
+
+    def retrace(self, records: list[list[Record]] | None, steps: int) -> tuple[list[Array], Array]:
+        """Follow `records` after a reset. Return the observations, and which episodes had to start anew."""
+        obs, lost = self._blank_obs(), np.ones(self.shape, bool)
+        for member, (group, seed) in enumerate(zip(self.groups, self._seeds, strict=True)):
+            if records is None:
+                group.reset(seed + steps * self.shape[1] % (_SEEDS_PER_STREAM - self.shape[1] + 1), obs)
+                continue
+            for index, (restored, own) in enumerate(group.call("retrace", records[member])):
+                group.write(obs, index, own)
+                lost[member, index] = not restored
+        return obs, lost
 
     def as_tree(self, leaves: list[Array], device: torch.device) -> Tree:
         """Observation leaves as a tree of tensors."""

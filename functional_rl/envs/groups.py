@@ -35,7 +35,7 @@ class _Group:
         self.member = member
         self._structure = structure
 
-    def _write(self, leaves: list[Array], where: Any, obs: Any) -> None:
+    def write(self, leaves: list[Array], where: Any, obs: Any) -> None:
         try:
             values: list[Any] = self._structure.flatten_up_to(obs)
         except ValueError as error:
@@ -59,7 +59,10 @@ class PlainGroup(_Group):
 
     def reset(self, seed: int, obs: list[Array]) -> None:
         for index, env in enumerate(self.envs):
-            self._write(obs, index, env.reset(seed=seed + index)[0])
+            self.write(obs, index, env.reset(seed=seed + index)[0])
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        return [getattr(env, method)(*args) for env in self.envs]
 
     def send(self, actions: Array) -> None:
         self._actions = actions
@@ -72,10 +75,10 @@ class PlainGroup(_Group):
             obs, reward, terminated, truncated, _ = env.step(self._actions[index])
             # A reward worked out from the action is often an array of one number.
             out.reward[at] = np.asarray(reward).item()
-            self._write(out.next_obs, index, obs)
+            self.write(out.next_obs, index, obs)
             if terminated or truncated:
                 out.terminated[at], out.truncated[at], out.started[at] = terminated, truncated, True
-                self._write(out.obs, index, env.reset()[0])
+                self.write(out.obs, index, env.reset()[0])
 
 
 class VectorGroup(_Group):
@@ -93,7 +96,11 @@ class VectorGroup(_Group):
 
     def reset(self, seed: int, obs: list[Array]) -> None:
         self._ended[:] = False
-        self._write(obs, slice(None), self.env.reset(seed=seed)[0])
+        self.write(obs, slice(None), self.env.reset(seed=seed)[0])
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        assert isinstance(self.env, AsyncVectorEnv)
+        return list(self.env.call(method, *args))
 
     def send(self, actions: Array) -> None:
         # Worker processes start now, so that all members' simulators run at once.
@@ -108,7 +115,7 @@ class VectorGroup(_Group):
         member = self.member
         obs, out.reward[member], out.terminated[member], out.truncated[member], info = self._result()
         ended = out.terminated[member] | out.truncated[member]
-        self._write(out.next_obs, slice(None), obs)
+        self.write(out.next_obs, slice(None), obs)
         if self._mode is AutoresetMode.NEXT_STEP:
             out.valid[member] &= ~self._ended
             out.started[member], self._ended = self._ended, ended
@@ -116,7 +123,7 @@ class VectorGroup(_Group):
             out.started[member] = ended
         if self._mode is AutoresetMode.SAME_STEP:
             for index in np.flatnonzero(ended):
-                self._write(out.next_obs, index, info["final_obs"][index])
+                self.write(out.next_obs, index, info["final_obs"][index])
         elif self._mode is AutoresetMode.DISABLED and ended.any():
             obs = self.env.reset(options={"reset_mask": ended.copy()})[0]
-        self._write(out.obs, slice(None), obs)
+        self.write(out.obs, slice(None), obs)

@@ -41,7 +41,7 @@ class Learner:
         if not isinstance(self.optimizer, Optimizer):
             raise InputError(
                 "the optimizer must come from frl.optim, such as frl.optim.adam() or "
-                f"frl.optim.from_torchopt(torchopt.adamax), got {self.optimizer!r}"
+                f"frl.optim.from_torchopt(torchopt.adagrad), got {self.optimizer!r}"
             )
 
     @property

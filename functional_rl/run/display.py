@@ -2,18 +2,20 @@
 
 import datetime
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from functional_rl.envs.groups import Array
-from functional_rl.run.members import Member, varied
+from functional_rl.run.members import varied
+from functional_rl.run.plan import Plan
 from functional_rl.transforms.jit import compile_listeners
+from functional_rl.tree import Tree
 
 _REFRESH_SECONDS = 0.25
 
@@ -72,26 +74,34 @@ class Display:
                 self._task, completed=step, description=f"{self._returns}  {self._pace(step)}", refresh=True
             )
 
-    def evaluated(self, step: int, returns: Array) -> None:
+    def evaluated(self, step: int, returns: Array | None) -> None:
         """Report the mean return of each member that has not diverged."""
-        finite = returns[np.isfinite(returns)]
-        self._returns = (
-            f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})"
-            if len(finite)
-            else "no returns"
-        )
-        self.say(f"step {step}/{self._total}  {self._returns}  {self._pace(step)}")
+        if returns is not None:
+            finite = returns[np.isfinite(returns)]
+            self._returns = "no returns"
+            if len(finite):
+                self._returns = f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})"
+        self.say("  ".join(filter(None, (f"step {step}/{self._total}", self._returns, self._pace(step)))))
 
-    def summary(self, members: Sequence[Member], returns: Array) -> None:
-        """Print the final table."""
-        names = varied(members)
-        table = Table("member", "seed", *map(Text, names), "return")
-        for column in table.columns:
-            column.justify = "right"
-        for member, value in zip(members, returns, strict=True):
-            settings = (f"{member.settings[name]:g}" for name in names)
-            table.add_row(str(member.number), str(member.seed), *settings, f"{value:.1f}")
-        if not names and len(members) > 1:
+    def summary(self, plan: Plan, state: Tree, returns: Array | None) -> None:
+        """Print the final table: returns or, where nothing was evaluated, the last metrics."""
+        members = plan.members
+        settings = {name: [m.settings[name] for m in members] for name in varied(members)}
+        settings |= {name: state.settings[name].tolist() for name in plan.evolved}
+        outcomes = {"return": returns, "score": None if returns is None else plan.normalized(returns)}
+        shown = {name: x for name, x in outcomes.items() if x is not None}
+        style = ".1f" if shown else ".4g"
+        shown = shown or {name: x.cpu().numpy() for name, x in getattr(state, "metrics", {}).items()}
+        table = Table(
+            *(Column(Text(name), justify="right") for name in ("member", "seed", *settings, *shown))
+        )
+        for row, member in enumerate(members):
+            cells = [
+                *(f"{x[row]:g}" for x in settings.values()),
+                *(f"{x[row]:{style}}" for x in shown.values()),
+            ]
+            table.add_row(str(member.number), str(member.seed), *cells)
+        if not settings and len(members) > 1:
             table.add_section()
-            table.add_row("mean", "", f"{returns.mean():.1f}")
+            table.add_row("mean", "", *(f"{x.mean():{style}}" for x in shown.values()))
         self._console.print(table)

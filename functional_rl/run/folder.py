@@ -1,41 +1,67 @@
-"""A run's folder: its description, its two logs and its trained state."""
+"""A run's folder: the names of its files, its lock, and how its JSON and CSV files are kept."""
 
+import contextlib
 import csv
-import importlib.metadata
 import json
-import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import functional_rl
+import filelock
+
+from functional_rl import checkpoint
 from functional_rl.errors import InputError
 
 FORMAT = 1
-DESCRIPTION, EVALUATIONS, METRICS, STATE = "run.json", "eval.csv", "metrics.csv", "state.safetensors"
-_PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
+DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"
+EVALUATIONS, METRICS, LINEAGE = LOGS = "eval.csv", "metrics.csv", "lineage.csv"
+_LARGEST_JSON_BYTES = 1 << 30
 
 
 def check_unused(folder: Path) -> None:
     """Refuse a folder in which a run would overwrite something."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"the output folder {folder} is a file")
-    if taken := [name for name in (DESCRIPTION, EVALUATIONS, METRICS, STATE) if (folder / name).exists()]:
-        raise InputError(f"{folder} already holds a run ({', '.join(taken)}); choose another output folder")
+    if taken := [name for name in (DESCRIPTION, SWEEP, STATE, CHECKPOINT, *LOGS) if (folder / name).exists()]:
+        raise InputError(
+            f"{folder} already holds a run ({', '.join(taken)}); resume it, or choose another output folder"
+        )
 
 
-def create(folder: Path, description: Mapping[str, Any]) -> None:
-    """Claim the folder by writing the run's description."""
-    versions = {
-        "functional-rl": functional_rl.__version__,
-        "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in _PACKAGES},
-    }
-    text = json.dumps({"format": FORMAT, **description, "versions": versions}, indent=2, default=int)
-    check_unused(folder)
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes out of it. The lock ends with its process."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / DESCRIPTION).open("x", encoding="utf-8") as file:
-        file.write(text + "\n")
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another process is running in {folder}") from None
+    with held:
+        yield
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write an object with the format version, atomically."""
+    text = json.dumps({"format": FORMAT, **content}, indent=2, default=int)
+    checkpoint.write_atomically(path, f"{text}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read an object whose format version this release knows."""
+    if not path.is_file():
+        raise InputError(f"{path.parent} holds no run: {path.name} is missing")
+    if path.stat().st_size > _LARGEST_JSON_BYTES:
+        raise InputError(f"{path} is damaged: it is larger than 1 GiB")
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        version = content["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error!r}") from None
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has format {version!r}, and this release reads format {FORMAT}; upgrade functional-rl"
+        )
+    return content
 
 
 def append_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

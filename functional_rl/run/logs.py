@@ -1,5 +1,6 @@
-"""The rows of eval.csv and metrics.csv, and the watch for members that turn NaN."""
+"""The rows of a run's CSV files, and the watch for members that turn NaN."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,23 @@ import torch
 
 from functional_rl import tree
 from functional_rl.envs.groups import Array
+from functional_rl.errors import InputError
 from functional_rl.run import folder
-from functional_rl.run.members import Member, varied
+from functional_rl.run.loop import Episodes
+from functional_rl.run.members import varied
+from functional_rl.run.plan import Plan
+from functional_rl.run.tensorboard import Boards
 from functional_rl.tree import Tree
+
+Columns = dict[str, Sequence[Any]]
 
 
 class Logs:
-    """Writes a run's two CSV files. `diverged` maps a member to the step at which it was found NaN."""
+    """Writes a run's logs. `diverged` maps a member to the step at which it was found NaN."""
 
-    def __init__(self, out: Path, members: Sequence[Member], say: Callable[[str], None]) -> None:
+    def __init__(self, out: Path, plan: Plan, say: Callable[[str], None], boards: Boards | None) -> None:
         self.diverged: dict[int, int] = {}
-        self._out, self._members, self._say = out, members, say
-        self._varied = varied(members)
+        self._out, self._plan, self._members, self._say, self._boards = out, plan, plan.members, say, boards
 
     def _watch(self, step: int, state: Tree) -> None:
         # Buffers are left out: an attention mask is infinite by design.
@@ -30,19 +36,27 @@ class Logs:
             if not finite and member.number not in self.diverged:
                 self.diverged[member.number] = step
                 self._say(
-                    f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}; the others go on"
+                    f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}; "
+                    "the others go on"
                 )
 
-    def _rows(self, step: int, columns: dict[str, Sequence[Any]]) -> list[dict[str, Any]]:
-        return [
+    def _write(self, name: str, step: int, columns: Columns) -> None:
+        rows = [
             {"member": m.number, "seed": m.seed, "step": step, **{name: c[i] for name, c in columns.items()}}
             for i, m in enumerate(self._members)
         ]
+        folder.append_rows(self._out / name, rows)
+        if self._boards:
+            self._boards.add(Path(name).stem, step, columns)
 
-    def metrics(self, step: int, state: Tree, episodes: list[list[tuple[float, int]]] | None) -> None:
+    def _settings(self, state: Tree) -> Columns:
+        fixed = {name: [m.settings[name] for m in self._members] for name in varied(self._members)}
+        return {**fixed, **{name: _short(state.settings[name].tolist()) for name in self._plan.evolved}}
+
+    def metrics(self, step: int, state: Tree, episodes: Episodes | None) -> None:
         """Log the latest update's metrics, and the training episodes that ended since the last row."""
         self._watch(step, state)
-        columns: dict[str, Sequence[Any]] = {}
+        columns: Columns = {}
         if episodes is not None:
             columns["episodes"] = [len(own) for own in episodes]
             for index, name in enumerate(("episode_return", "episode_length")):
@@ -52,16 +66,61 @@ class Logs:
         # Before the first update the metrics are placeholders, not measurements.
         updated = not hasattr(state, "step") or bool(state.step.any())
         for name, values in sorted(getattr(state, "metrics", {}).items()):
-            columns[name] = [f"{value:.7g}" if updated else "" for value in values.tolist()]
-        folder.append_rows(self._out / folder.METRICS, self._rows(step, columns))
+            columns[name] = _short(values.tolist()) if updated else [""] * len(values)
+        self._write(folder.METRICS, step, columns)
+
+    def sound(self, step: int, state: Tree, returns: Array) -> Array:
+        """Returns, [P, episodes], with NaN for a diverged member, whose discrete actions look valid."""
+        self._watch(step, state)
+        return np.where([[m.number in self.diverged] for m in self._members], np.nan, returns)
 
     def evaluation(self, step: int, state: Tree, returns: Array) -> Array:
         """Log returns of shape [P, episodes], and return each member's mean."""
-        self._watch(step, state)
-        # A discrete policy still picks valid actions from NaN values.
-        returns = np.where([[m.number in self.diverged] for m in self._members], np.nan, returns)
+        returns = self.sound(step, state, returns)
         means: Array = returns.mean(1)
-        columns = {"return": means.tolist(), "return_std": returns.std(1).tolist()}
-        columns |= {name: [m.settings[name] for m in self._members] for name in self._varied}
-        folder.append_rows(self._out / folder.EVALUATIONS, self._rows(step, columns))
+        columns: Columns = {"return": means.tolist(), "return_std": returns.std(1).tolist()}
+        if (scores := self._plan.normalized(means)) is not None:
+            columns["score"] = scores.tolist()
+        self._write(folder.EVALUATIONS, step, columns | self._settings(state))
         return means
+
+    def lineage(self, step: int, state: Tree, scores: Array, parents: list[int]) -> None:
+        """Log a round of population-based training: each member's score before it, and its settings after."""
+        numbers = [self._members[parent].number for parent in parents]
+        self.diverged = {
+            m.number: self.diverged[n]
+            for m, n in zip(self._members, numbers, strict=True)
+            if n in self.diverged
+        }
+        self._write(
+            folder.LINEAGE, step, {"parent": numbers, "return": scores.tolist(), **self._settings(state)}
+        )
+
+    def snapshot(self) -> dict[str, Any]:
+        """How far the logs go, once they are safe on disk."""
+        sizes = {}
+        for name in folder.LOGS:
+            if (path := self._out / name).exists():
+                with path.open("ab") as file:
+                    os.fsync(file.fileno())
+                    sizes[name] = file.tell()
+        return {"sizes": sizes, "diverged": list(self.diverged.items())}
+
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        """Cut the logs back to a snapshot, or to nothing. The run writes the same rows again."""
+        sizes, self.diverged = (saved["sizes"], dict(saved["diverged"])) if saved else ({}, {})
+        paths = {self._out / name: sizes.get(name, 0) for name in folder.LOGS}
+        for path, size in paths.items():
+            if size and not _ends_a_row(path, size):
+                raise InputError(f"{path} was changed or removed after the checkpoint was written")
+        for path, size in paths.items():
+            if path.exists():
+                os.truncate(path, size)
+
+
+def _ends_a_row(path: Path, size: int) -> bool:
+    return path.exists() and (content := path.read_bytes())[size - 1 : size] == b"\n" and b"\r" not in content
+
+
+def _short(values: Sequence[float]) -> list[str]:
+    return [f"{value:.7g}" for value in values]

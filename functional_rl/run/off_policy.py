@@ -1,33 +1,47 @@
 """The loop of agents that learn from replay."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.data import PrioritizedReplay, Replay
+from functional_rl.data import PrioritizedReplay, Replay, dataset_from_replay
+from functional_rl.data.replay import NO_ROW
 from functional_rl.envs import Collector, Environments
 from functional_rl.errors import InputError
+from functional_rl.run.checkpoints import Checkpoints
+from functional_rl.run.journal import Journal
+from functional_rl.run.loop import ACTING_STREAM, SAMPLING_STREAM, Episodes
+from functional_rl.run.members import Member
 from functional_rl.run.options import RunOptions
 from functional_rl.transforms.jit import jit
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
 
-ACTING_STREAM, SAMPLING_STREAM = 1, 2
-
 
 class OffPolicyLoop:
-    """Steps every environment, stores the step, and makes the `train_step` calls that have come due."""
+    """Steps every environment, stores the step, and makes the `train_step` calls that have come due.
+
+    `first_steps` is the run's length before any extension; importance weights are whole from there on.
+    """
 
     def __init__(
-        self, many: Agent, state: Tree, keys: Tensor, envs: Environments, options: RunOptions
+        self,
+        many: Agent,
+        state: Tree,
+        keys: Tensor,
+        envs: Environments,
+        options: RunOptions,
+        first_steps: int,
     ) -> None:
         if options.prioritized and many.td_error is None:
             raise InputError("prioritized replay needs an agent with a td_error function")
-        self.state, self.options, self.calls = state, options, 0
+        self.state, self.options, self.calls, self._first_steps = state, options, 0, first_steps
         self.stride = envs.shape[1]
         self.collector = Collector(many, envs, random.fold_in(keys, ACTING_STREAM))
         self._shape = (many.updates_per_call, options.batch_size)
@@ -39,6 +53,7 @@ class OffPolicyLoop:
         self._sample = jit(self._draw)
         example = self.collector.example(state)
         self.replay = self._make_replay(example)
+        self._journal = Journal(self.replay)
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         self._device = keys.device
         if self._calls_due(options.steps) == 0:
@@ -51,6 +66,10 @@ class OffPolicyLoop:
     @property
     def step(self) -> int:
         return self.collector.steps * self.stride
+
+    @property
+    def episodes(self) -> Episodes:
+        return self.collector.episodes
 
     def _make_replay(self, example: Transition, capacity: int | None = None) -> Replay:
         o = self.options
@@ -88,7 +107,7 @@ class OffPolicyLoop:
             self.state = self._observe(self.state, transitions._replace(weight=counted.float()))
         if isinstance(self.replay, PrioritizedReplay):
             start = self.options.priority_beta
-            self.replay.beta.fill_(start + (1 - start) * self.step / self.options.steps)
+            self.replay.beta.fill_(start + (1 - start) * min(self.step / self._first_steps, 1.0))
         while self.calls < self._calls_due(self.step):
             self._learn()
             self.calls += 1
@@ -99,4 +118,32 @@ class OffPolicyLoop:
             batch = tree.map(lambda x: x.to(self._device), batch)
         if isinstance(self.replay, PrioritizedReplay) and self._td_error:
             self.replay.update_priorities(rows, self._td_error(self.state, batch))
+            self._journal.reprioritized[rows] = True
         self.state = self._train_step(self.state, batch)
+
+    def blank(self) -> Tree:
+        return {"carry": self.collector.carry}
+
+    def snapshot(self, store: Checkpoints) -> tuple[Tree, dict[str, Any]]:
+        return self.blank(), {"collector": self.collector.snapshot(), "replay": self._journal.save(store)}
+
+    def restore(self, store: Checkpoints, tensors: Tree, values: dict[str, Any]) -> int:
+        self._journal.restore(store, values["replay"])
+        lost = self.collector.restore(tensors["carry"], values["collector"])
+        self.replay.open_rows[lost] = NO_ROW
+        self.calls = self._calls_due(self.step)
+        return int(lost.sum())
+
+    def save_replay(self, out: Path, members: Sequence[Member], say: Callable[[str], None]) -> None:
+        """Write each member's replay as a data set. One with bad rows is named and left out."""
+        spaces = self.collector.envs.observation_space, self.collector.envs.action_space
+        for row, member in enumerate(members):
+            path = out / f"replay-{member.number}-step-{self.step}.npz"
+            try:
+                dataset = dataset_from_replay(self.replay, row, *spaces)
+            except InputError as error:
+                say(f"the replay of member {member.number} is not saved: {error}")
+                continue
+            # A run that was cut off here has left this file, perhaps in part.
+            path.unlink(missing_ok=True)
+            dataset.save(path)

@@ -12,11 +12,15 @@ from functional_rl.errors import InputError, check_count
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
 
-_ONLINE = ("replay", "rollouts")
+_REPLAY, _ROLLOUTS, _DATASET = ("replay",), ("rollouts",), ("dataset",)
+_ONLINE, _ALL = _REPLAY + _ROLLOUTS, _REPLAY + _ROLLOUTS + _DATASET
 
 
-def _option(default: Any, help: str, *, minimum: int = 1, loops: tuple[str, ...] = ()) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum, "loops": loops})
+def _option(
+    default: Any, help: str, loops: tuple[str, ...] = _ALL, *, minimum: int = 1, needs: str = ""
+) -> Any:
+    metadata = {"help": help, "minimum": minimum, "loops": loops, "needs": needs}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -28,49 +32,75 @@ class RunOptions:
     first_seed: int = _option(0, "the first seed", minimum=0)
     device: str = _option("cpu", "cpu, cuda or cuda:N")
     jit: bool = _option(True, "compile the update; turn it off for a debugger")
+    sequential: bool = _option(False, "loop over members, for layers that vmap cannot batch")
     eval_every: int = _option(5000, "steps between evaluations")
     eval_episodes: int = _option(10, "episodes in each evaluation")
     log_every: int = _option(1000, "steps between rows of metrics.csv")
-    num_envs: int = _option(1, "environments per member", loops=_ONLINE)
-    env_workers: bool = _option(False, "run each environment in its own process", loops=_ONLINE)
-    batch_size: int = _option(256, "rows in each update")
+    tensorboard: bool = _option(False, "also log to TensorBoard")
+    checkpoint_every: int = _option(25_000, "steps between checkpoints; 0 writes none", minimum=0)
+    num_envs: int = _option(1, "environments per member", _ONLINE)
+    env_workers: bool = _option(False, "run each environment in its own process", _ONLINE)
+    frame_stack: int = _option(1, "observations stacked into one", _ONLINE)
+    normalize_observations: bool = _option(False, "standardise observations by running statistics")
+    normalize_rewards: bool = _option(False, "scale rewards by the spread of returns", _ROLLOUTS + _DATASET)
+    batch_size: int = _option(256, "rows in each update", _REPLAY + _DATASET)
+    rollout_steps: int = _option(2048, "steps of each environment in one rollout", _ROLLOUTS)
+    anneal_lr: bool = _option(False, "lower lr in a straight line, to 0 at the last step", _ROLLOUTS)
     warmup: int = _option(
-        1000, "steps of uniformly random actions before the first update", minimum=0, loops=("replay",)
+        1000, "steps of uniformly random actions before the first update", _REPLAY, minimum=0
     )
-    utd: float = _option(1.0, "critic updates per environment step", loops=("replay",))
-    replay_size: int = _option(1_000_000, "rows of replay per member", minimum=2, loops=("replay",))
-    replay_dir: str = _option("", "keep the replay in memory-mapped files in this folder", loops=("replay",))
-    n_step: int = _option(1, "steps of reward in each target", loops=("replay",))
-    prioritized: bool = _option(False, "sample by TD error", loops=("replay",))
-    priority_alpha: float = _option(0.6, "the exponent of priorities", loops=("replay",))
+    utd: float = _option(1.0, "critic updates per environment step", _REPLAY)
+    replay_size: int = _option(1_000_000, "rows of replay per member", _REPLAY, minimum=2)
+    replay_dir: str = _option("", "keep the replay in memory-mapped files in this folder", _REPLAY)
+    save_replay: bool = _option(False, "at the end, save each member's replay as a data set", _REPLAY)
+    n_step: int = _option(1, "steps of reward in each target", _REPLAY)
+    prioritized: bool = _option(False, "sample by TD error", _REPLAY)
+    priority_alpha: float = _option(0.6, "the exponent of priorities", _REPLAY, needs="prioritized")
     priority_beta: float = _option(
-        0.4, "the exponent of importance weights, which rises to 1 at the last step", loops=("replay",)
+        0.4,
+        "the exponent of importance weights, which rises to 1 at the last step",
+        _REPLAY,
+        needs="prioritized",
     )
+    pbt_every: int = _option(0, "steps between rounds of population-based training; 0 is off", minimum=0)
+    pbt_settings: str = _option(
+        "", "the settings that it changes, as lr,tau; by default those of the grid, or lr", needs="pbt_every"
+    )
+    pbt_fraction: float = _option(0.25, "the share of members that a round replaces", needs="pbt_every")
+    pbt_factor: float = _option(2.0, "multiplies or divides a copy's settings", needs="pbt_every")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is int:
+            value, kind = getattr(self, field.name), type(field.default)
+            if kind is int:
                 check_count(field.name, value, field.metadata["minimum"])
-            elif not isinstance(value, int | float if field.type is float else field.type):  # type: ignore[arg-type]
-                raise InputError(f"{field.name} must be a {field.type.__name__}, got {value!r}")  # type: ignore[union-attr]
+            elif not isinstance(value, int | float if kind is float else kind):
+                raise InputError(f"{field.name} must be a {kind.__name__}, got {value!r}")
         if not 0 < self.utd < math.inf:
             raise InputError(f"utd must be above 0, got {self.utd}")
+        if self.anneal_lr and self.pbt_every:
+            raise InputError("anneal_lr would overwrite the rates of population-based training; choose one")
         _check_device(self.device)
+
+
+OPTIONS = {field.name: field for field in dataclasses.fields(RunOptions)}
+
+
+class StoredOptions(dict[str, Any]):
+    """Options from a run's folder, which lists them all, whether or not they apply."""
 
 
 def resolve_options(agent: Agent, given: Mapping[str, Any]) -> RunOptions:
     """Check the given options against the agent's kind of loop, and fill in the rest."""
-    fields = {field.name: field for field in dataclasses.fields(RunOptions)}
     for name in given.keys() & agent.settings.keys():
         raise InputError(f"{name} is a numeric setting: pass settings={{{name!r}: ...}}")
-    check_names("option", given, fields)
-    for name in given:
-        if (loops := fields[name].metadata["loops"]) and agent.learns_from not in loops:
-            raise InputError(f"{name} does not apply to an agent that learns from {agent.learns_from}")
-    for name in given.keys() & {"priority_alpha", "priority_beta"}:
-        if not given.get("prioritized"):
-            raise InputError(f"{name} has no effect without prioritized")
+    check_names("option", given, OPTIONS)
+    for name in () if isinstance(given, StoredOptions) else given:
+        if agent.learns_from not in OPTIONS[name].metadata["loops"]:
+            hint = "; give it to the recipe, as in ppo(..., batch_size=64)" if name == "batch_size" else ""
+            raise InputError(f"{name} does not apply to an agent that learns from {agent.learns_from}{hint}")
+        if (needs := OPTIONS[name].metadata["needs"]) and not given.get(needs):
+            raise InputError(f"{name} has no effect without {needs}")
     plain = {name: str(x) if name in ("device", "replay_dir") else x for name, x in given.items()}
     return RunOptions(**{**agent.run_defaults, **plain})
 
@@ -79,7 +109,5 @@ def _check_device(name: str) -> None:
     kind, _, index = name.partition(":")
     if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
         raise InputError(f"device must be cpu, cuda or cuda:N, got {name!r}")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"device {name} is not available: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA GPUs"
-        )
+    if kind == "cuda" and int(index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"device {name} is not available: torch {torch.__version__} sees {count} CUDA GPUs")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from functional_rl import agents, exploration, ops, optim
+from functional_rl import agents, exploration, ops, optim, phases
 from functional_rl.errors import InputError
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
@@ -17,9 +17,17 @@ PARTS: dict[str, dict[str, Callable[[], Any]]] = {
     "critic_loss": {"mse": lambda: ops.mse, "half-mse": lambda: ops.half_mse, "huber": lambda: ops.huber},
     "reduction": {"min": lambda: ops.minimum, "mean": lambda: ops.mean},
     "optimizer": {"adam": optim.adam, "adamw": optim.adamw, "rmsprop": optim.rmsprop, "sgd": optim.sgd},
-    "exploration": {"gaussian": exploration.gaussian},
+    "exploration": {
+        "gaussian": exploration.gaussian,
+        "ou": exploration.ornstein_uhlenbeck,
+        "sampled": exploration.sampled,
+        "gsde": exploration.gsde,
+        "epsilon-greedy": exploration.epsilon_greedy,
+    },
+    "next_action": {"max": lambda: phases.target_greedy, "double": lambda: phases.online_greedy},
 }
-_PLAIN = {int: int, float: float, bool: bool, Sequence[int]: list}
+_PLAIN: dict[Any, type] = {int: int, float: float, bool: bool, Sequence[int]: list}
+_PLAIN |= {int | None: int, Sequence[int] | None: list}
 
 
 class Argument(NamedTuple):
@@ -35,11 +43,18 @@ def arguments(algorithm: str) -> dict[str, Argument]:
     check_names("algorithm", [algorithm], agents.RECIPES)
     found = {}
     for name, parameter in inspect.signature(agents.RECIPES[algorithm]).parameters.items():
-        if name in PARTS:
+        if _is_named_part(name, parameter.default):
             found[name] = Argument(str, None, tuple(PARTS[name]))
         elif isinstance(parameter.annotation, typing.Hashable) and parameter.annotation in _PLAIN:
             found[name] = Argument(_PLAIN[parameter.annotation], parameter.default)
     return found
+
+
+def _is_named_part(name: str, default: Any) -> bool:
+    # Only Q-learning chooses its next action from values, and a quantile critic needs its own loss.
+    if name == "next_action":
+        return default is phases.target_greedy
+    return name in PARTS and default is not ops.quantile_huber
 
 
 class Recipe(NamedTuple):

@@ -1,0 +1,181 @@
+"""`Plan`: all that defines one population's run, and its form in run.json."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import platform
+import warnings
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import Tensor
+
+import functional_rl
+from functional_rl import tree
+from functional_rl.agents import normalize_observations, normalize_rewards
+from functional_rl.data import Dataset, load_dataset
+from functional_rl.envs.environments import EnvSource, make, spaces_of
+from functional_rl.envs.groups import Array
+from functional_rl.errors import InputError, check_count
+from functional_rl.run import folder
+from functional_rl.run.members import Member, grid, varied
+from functional_rl.run.options import RunOptions, StoredOptions, resolve_options
+from functional_rl.run.recipes import Recipe
+from functional_rl.settings import check_names
+from functional_rl.transforms.population import population
+from functional_rl.tree import Tree
+from functional_rl.types import Agent
+
+_PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`agent` and `env` already include what the options add. `sources` says in JSON where they came from."""
+
+    agent: Agent
+    env: EnvSource | None
+    dataset: Dataset | None
+    spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    options: RunOptions
+    members: list[Member]
+    sources: dict[str, Any]
+
+    @property
+    def evolved(self) -> list[str]:
+        """The settings that population-based training changes."""
+        if not self.options.pbt_every:
+            return []
+        return self.options.pbt_settings.replace(",", " ").split() or varied(self.members) or ["lr"]
+
+    def initial_state(self, keys: Tensor) -> Tree:
+        """The population's state before any update."""
+        columns = {name: [m.settings[name] for m in self.members] for name in self.agent.settings}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is unusually high")  # The grid has said so.
+            return population(self.agent).init(keys, **columns)
+
+    def normalized(self, returns: Array) -> Array | None:
+        """Returns as scores, from 0 to 100 between the data set's reference scores, if it has them."""
+        if self.dataset is None or self.dataset.reference_scores is None:
+            return None
+        low, high = self.dataset.reference_scores
+        return 100 * (returns - low) / (high - low)
+
+    def describe(self) -> dict[str, Any]:
+        """The content of run.json."""
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        return {
+            **self.sources,
+            "options": dataclasses.asdict(self.options),
+            "members": [member._asdict() for member in self.members],
+            "threads": torch.get_num_threads(),
+            "versions": {
+                "functional-rl": functional_rl.__version__,
+                "python": platform.python_version(),
+                **versions,
+            },
+        }
+
+
+def make_plan(
+    agent: Agent | Recipe,
+    env: EnvSource | None,
+    dataset: Any,
+    settings: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Plan:
+    """Check the arguments of `train`, and work out the members. Nothing is written."""
+    if not isinstance(agent, Agent | Recipe):
+        raise InputError(f"expected an Agent, such as frl.agents.td3(...), got {agent!r}")
+    if env is None and dataset is None:
+        raise InputError("training needs an environment (--env), or a data set (--dataset) when offline")
+    sources = {"env": env if isinstance(env, str) else None, "evaluated": env is not None, "dataset": None}
+    spaces: Any = (None, None)
+    num_envs = 0
+    if env is not None:
+        if (frames := options.get("frame_stack", 1)) != 1:
+            env = functools.partial(_stacking_frames, env, frames)
+        with contextlib.closing(make(env)) as probe:
+            spaces, num_envs = spaces_of(probe), getattr(probe, "num_envs", 0)
+    if isinstance(dataset, str | Path):
+        sources["dataset"] = str(Path(dataset).resolve() if Path(dataset).exists() else dataset)
+    if dataset is not None:
+        dataset = dataset if isinstance(dataset, Dataset) else load_dataset(dataset, *spaces)
+        spaces = (dataset.observation_space, dataset.action_space) if env is None else spaces
+        sources["dataset_checksum"] = _checksum(dataset)  # type: ignore[assignment]
+    recipe = agent.resolved()._asdict() if isinstance(agent, Recipe) else None
+    built = agent.build(*spaces) if isinstance(agent, Recipe) else agent
+    if (built.learns_from == "dataset") != (dataset is not None):
+        need = "needs a data set (--dataset)" if dataset is None else "takes no data set"
+        raise InputError(f"an agent that learns from {built.learns_from} {need}")
+    run = resolve_options(built, options)
+    if run.normalize_observations:
+        built = normalize_observations(built, spaces[0])
+    if run.normalize_rewards and built.learns_from == "rollouts":
+        built = normalize_rewards(built, num_envs or run.num_envs)
+    members = grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds))
+    plan = Plan(built, env, dataset, spaces, run, members, {"recipe": recipe, **sources})
+    check_names("setting", plan.evolved, built.settings)
+    return plan
+
+
+def stored_plan(
+    out: Path, agent: Agent | None, env: EnvSource | None, dataset: Any, **changes: Any
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan in a run's folder, with `changes` to its options, and the description that it came from.
+
+    What was given to `train` as a Python object must be given again.
+    """
+    described = folder.read_json(out / folder.DESCRIPTION)
+    try:
+        recipe, members = described["recipe"], [Member(**member) for member in described["members"]]
+        options = {**described["options"], **changes}
+        parts = {
+            "agent": (agent or (recipe and Recipe(**recipe)), True),
+            "env": (env or described["env"], described["evaluated"]),
+            "dataset": (
+                described["dataset"] if dataset is None else dataset,
+                "dataset_checksum" in described,
+            ),
+        }
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{out / folder.DESCRIPTION} is damaged: {error!r}") from None
+    for name, (value, wanted) in parts.items():
+        if wanted and value is None:
+            raise InputError(
+                f"{out} was trained with a Python object as its {name}; pass it again, as {name}="
+            )
+    plan = make_plan(parts["agent"][0], parts["env"][0], parts["dataset"][0], {}, StoredOptions(options))
+    if plan.sources.get("dataset_checksum") != described.get("dataset_checksum"):
+        raise InputError(f"the data set is not the one that {out} was trained on")
+    if members[0].settings.keys() != plan.agent.settings.keys():
+        raise InputError(
+            f"{out} was trained with the settings {sorted(members[0].settings)}, "
+            f"but this agent has {sorted(plan.agent.settings)}"
+        )
+    return dataclasses.replace(plan, members=members), described
+
+
+def _stacking_frames(source: EnvSource, frames: int) -> gym.Env[Any, Any]:
+    check_count("frame_stack", frames)
+    env = make(source)
+    if not isinstance(env, gym.Env):
+        env.close()
+        raise InputError(
+            "frame_stack needs ordinary environments; stack frames inside a vector environment's own"
+        )
+    return gym.wrappers.FrameStackObservation(env, frames)
+
+
+def _checksum(dataset: Dataset) -> int:
+    total = 0
+    for leaf in tree.leaves(dataset.transitions):
+        total = zlib.crc32(leaf.contiguous().numpy(force=True).data, total)
+    return total

@@ -1,0 +1,62 @@
+"""`exploit_and_explore`: one round of population-based training (Jaderberg et al., 2017)."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.errors import InputError
+from functional_rl.settings import Setting, check_names
+from functional_rl.spaces import check_shape
+from functional_rl.types import TrainState
+
+
+def exploit_and_explore(
+    states: TrainState,
+    scores: Tensor,
+    key: Tensor,
+    settings: Mapping[str, Setting],
+    *,
+    fraction: float = 0.25,
+    factor: float = 2.0,
+) -> tuple[TrainState, Tensor]:
+    """Replace the worst `fraction` of a population by copies of the best. Return it, and each member's parent.
+
+    A copy keeps its own key. Each of its `settings`, a part of `agent.settings`, is multiplied or
+    divided by `factor` with equal chance; in a bounded range, such as gamma's, the odds are. A NaN
+    score ranks last. Shapes do not change, so nothing compiles again.
+    """
+    size = tree.leading_size(states, "the leaves of a population's state")
+    check_shape("scores", scores, (size,))
+    check_names("setting", settings, states.settings)
+    if size < 2 or not 0 < fraction <= 0.5 or not 1 <= factor < math.inf:
+        raise InputError(
+            "population-based training needs 2 or more members, a fraction in (0, 0.5] and a factor of "
+            f"at least 1, got {size}, {fraction} and {factor}"
+        )
+    count = max(1, int(fraction * size))
+    ranking = scores.nan_to_num(-math.inf).argsort(descending=True, stable=True)
+    parent_key, *setting_keys = random.split(key, len(settings) + 1)
+    everyone = torch.arange(size, device=scores.device)
+    chosen = ranking[random.integers(parent_key, (count,), 0, count)]
+    parents = everyone.scatter(
+        0, ranking[size - count :], torch.where(scores[chosen].isnan(), ranking[0], chosen)
+    )
+    copies = tree.take(states, parents)
+    values = dict(copies.settings)
+    for name, own_key in zip(sorted(settings), setting_keys, strict=True):
+        scale = torch.where(random.uniform(own_key, (size,)) < 0.5, factor, 1 / factor)
+        values[name] = torch.where(
+            parents == everyone, values[name], _scaled(values[name], scale, settings[name])
+        )
+    return copies._replace(settings=values, key=states.key), parents
+
+
+def _scaled(value: Tensor, scale: Tensor, setting: Setting) -> Tensor:
+    low, high = setting.low, setting.high
+    if not math.isfinite(high - low):
+        return (value * scale).clamp(low, high)
+    below, above = (value - low) * scale, high - value
+    return low + (high - low) * below / (below + above)
