@@ -21,16 +21,16 @@ _SMALLEST_LARGE_SIDE = 36
 def _channels_first(images: Tensor) -> Tensor:
     if images.ndim == 3:
         return images.unsqueeze(1)
-    if images.ndim == 4 and images.shape[1] < images.shape[3]:
-        return images
-    return images.movedim(-1, -3).flatten(1, -3)
+    if images.shape[-3] >= images.shape[-1]:
+        images = images.movedim(-1, -3)
+    return images.flatten(1, -3)
 
 
 def image_encoder(shape: tuple[int, ...]) -> tuple[Network, int]:
     """ReLU convolutions from [B, *shape] to [B, features]. Returns the network and `features`.
 
     `shape` is [H, W], [H, W, C] or [frames, H, W, C]. A space does not say where its channels are,
-    so three axes are read as [C, H, W] if the first is shorter than the last.
+    so the last three axes are read as [C, H, W] if the first of them is shorter than the last.
     """
     channels, *sides = _channels_first(torch.empty(1, *shape)).shape[1:]
     layers = _LARGE if min(sides) >= _SMALLEST_LARGE_SIDE else _SMALL

@@ -18,10 +18,11 @@ def renormalize(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Standardise [B, features]. For its first `warmup` training calls this is plain batch normalisation."""
     mean, variance, count = statistics
-    if not training:
+    # One row has no spread of its own, so it is treated as in evaluation.
+    if not training or x.shape[:-1] == (1,):
         return (x - mean) * (variance + _EPSILON).rsqrt(), statistics
-    if x.ndim != 2 or len(x) < 2:
-        raise InputError(f"batch renormalisation trains on [B, features] with B above 1, got {list(x.shape)}")
+    if x.ndim != 2:
+        raise InputError(f"batch renormalisation trains on [B, features], got {list(x.shape)}")
     batch_mean = x.mean(0)
     centred = x - batch_mean
     batch_variance = centred.square().sum(0) / (len(x) - 1)
@@ -29,7 +30,7 @@ def renormalize(
     ratio = (batch_std / std).clamp(1 / _LARGEST_RATIO, _LARGEST_RATIO)
     shift = ((batch_mean - mean) / std).clamp(-_LARGEST_SHIFT, _LARGEST_SHIFT)
     ratio, shift = (
-        torch.where(count > warmup, v.detach(), plain) for v, plain in ((ratio, 1.0), (shift, 0.0))
+        torch.where(count >= warmup, v.detach(), plain) for v, plain in ((ratio, 1.0), (shift, 0.0))
     )
     moved = (
         old + _MOMENTUM * (new.detach() - old)
