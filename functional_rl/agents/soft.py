@@ -10,7 +10,7 @@ from functional_rl.agents.assembly import assemble, with_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, sampled
-from functional_rl.nets import Network, default_network
+from functional_rl.nets import Ensemble, Network, default_network
 from functional_rl.nets.defaults import gsde_actor
 from functional_rl.nets.ensembles import as_ensemble
 from functional_rl.ops.reductions import Reduction
@@ -106,6 +106,8 @@ def redq(
     random subset of `subset_size` critics.
     """
     options["reduction"] = ops.random_subset(subset_size, options["reduction"])
+    if not isinstance(options["critic"], Ensemble):
+        check_count("num_critics, which subset_size is drawn from,", options["num_critics"], subset_size)
     return with_defaults(sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000})
 
 
@@ -113,7 +115,7 @@ def redq(
 def droq(
     observation_space: Space[Any], action_space: Space[Any], *, dropout: float = 0.01, **options: Any
 ) -> Agent:
-    """Dropout Q-functions (Hiraoka et al., 2022): REDQ's schedule, on 2 critics with dropout and LayerNorm."""
+    """DroQ (Hiraoka et al., 2022): REDQ's schedule, on 2 critics with dropout and LayerNorm."""
     spaces = observation_space, action_space
     options["critic"] = options["critic"] or _critic(
         spaces, options["hidden"], 1, dropout=dropout, layer_norm=True
@@ -142,7 +144,9 @@ def tqc(
     Targets pool all critics' quantiles and drop the highest `dropped_quantiles` per critic. Without
     `hidden`, the actor is 256x2 and the critics are 512x3.
     """
-    check_count("num_quantiles", num_quantiles, 2)
+    check_count("dropped_quantiles", dropped_quantiles, 0)
+    if options["critic"] is None:
+        check_count("num_quantiles", num_quantiles, max(2, dropped_quantiles + 1))
     spaces = observation_space, action_space
     actor_hidden, critic_hidden = ((256, 256), (512, 512, 512)) if hidden is None else (hidden, hidden)
     options["critic"] = options["critic"] or _critic(spaces, critic_hidden, num_quantiles)
@@ -170,6 +174,7 @@ def crossq(
     """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks.
 
     Without `hidden`, the actor is 256x2 and the critics are 2048x2. Networks are as in `sac`.
+    `optimizer` trains those two; the temperature keeps Adam's usual momentum, as in sb3-contrib.
     """
     check_count("policy_delay", policy_delay)
     check_count("renorm_warmup", renorm_warmup, 0)
@@ -183,7 +188,7 @@ def crossq(
     )
     policy = Policy(Learner("actor", actor, optimizer), phases.squashed_head)
     critics = Learner("critic", as_ensemble(critic, num_critics), optimizer)
-    temperature, tune = phases.learned_temperature(optimizer, -actions.size)
+    temperature, tune = phases.learned_temperature(optim.adam(), -actions.size)
     agent = assemble(
         observations,
         actions,

@@ -9,8 +9,9 @@ from torch import Tensor
 from functional_rl import ops, optim, phases
 from functional_rl.agents.assembly import assemble, with_defaults
 from functional_rl.agents.variants import variant
+from functional_rl.errors import InputError
 from functional_rl.exploration import Exploration, epsilon_greedy, member_per_episode
-from functional_rl.nets import Network, default_network, with_prior
+from functional_rl.nets import Ensemble, Network, default_network, with_prior
 from functional_rl.nets.ensembles import as_ensemble
 from functional_rl.optim import Optimizer
 from functional_rl.phases.critic import CriticLoss
@@ -74,6 +75,8 @@ def bootstrapped_dqn(
 
     Each member is `critic` plus `prior_scale` times a frozen random copy, and has its own target.
     """
+    if isinstance(options["critic"], Ensemble):
+        raise InputError("the critic of bootstrapped_dqn is one member, not an ensemble; set num_critics")
     observations, size = Observations(observation_space), DiscreteActions(action_space).size
     member = options["critic"] or default_network(observations, options["hidden"], size)
     agent = dqn(observation_space, action_space, **options | {"critic": with_prior(member, prior_scale)})
