@@ -19,8 +19,8 @@ class Moments(NamedTuple):
 
     def updated(self, x: Tensor, counted: Tensor) -> "Moments":
         """Take in the rows of `x` where `counted` is true."""
-        mask, added = counted.view(-1, *[1] * (x.ndim - 1)), counted.sum()
-        mean = torch.where(mask, x.double(), 0.0).sum(0) / added.clamp(min=1)
+        x, mask, added = x.double(), counted.view(-1, *[1] * (x.ndim - 1)), counted.sum()
+        mean = torch.where(mask, x, 0.0).sum(0) / added.clamp(min=1)
         variance = torch.where(mask, (x - mean).square(), 0.0).sum(0) / added.clamp(min=1)
         share, gap = added / (self.rows + added).clamp(min=1), mean - self.mean
         mixed = (1 - share) * self.variance + share * variance + share * (1 - share) * gap.square()

@@ -27,16 +27,17 @@ def gae(
     """Generalised advantage estimates (Schulman et al., 2016)."""
     check_same_shape(reward=reward, value=value, truncated=truncated)
     error = td_target(reward, terminated, next_value, gamma) - value
-    return sum_backwards(error, torch.where(terminated.bool() | truncated.bool(), 0.0, gamma * lam))
+    going_on = ~(terminated.bool() | truncated.bool())
+    return sum_backwards(error, gamma * lam * going_on.to(error.dtype))
 
 
 def td_lambda(
     reward: Tensor, next_value: Tensor, terminated: Tensor, truncated: Tensor, gamma: Number, lam: Number
 ) -> Tensor:
-    """TD(lambda) returns, which equal `gae` plus the values."""
-    check_same_shape(reward=reward, terminated=terminated, truncated=truncated)
+    """TD(lambda) returns: `gae` plus the values, if within episodes `next_value[t]` is `value[t + 1]`."""
+    check_same_shape(reward=reward, next_value=next_value, terminated=terminated, truncated=truncated)
     ended = terminated.bool() | truncated.bool()
-    going_on = torch.where(torch.cat([ended[:-1], torch.ones_like(ended[:1])]), 0.0, lam)
+    going_on = lam * torch.cat([~ended[:-1], torch.zeros_like(ended[:1])]).to(next_value.dtype)
     return sum_backwards(td_target(reward, terminated, (1 - going_on) * next_value, gamma), gamma * going_on)
 
 
