@@ -16,7 +16,7 @@ from functional_rl.phases.learner import Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.policy_gradient import Advantage, Scored
 from functional_rl.settings import declare
-from functional_rl.spaces import Actions, Observations
+from functional_rl.spaces import Actions, BoxActions, Observations, check_shape
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle, Rollout, TrainState, present
 
@@ -47,6 +47,9 @@ def assemble_on_policy(
                 "a rollout needs the extras of agent.explore: the unclipped action and its log_prob"
             )
         rollout, shape = rollout._replace(reward=rollout.reward.float()), rollout.reward.shape
+        own_shape = (actions.size,) if isinstance(actions, BoxActions) else ()
+        check_shape("the action in extras", rollout.extras["action"], shape, own_shape)
+        check_shape("the log_prob in extras", rollout.extras["log_prob"], shape)
         now, after = (
             value(state, observations.encode(_rows(obs))).view(shape)
             for obs in (rollout.obs, rollout.next_obs)
@@ -56,8 +59,9 @@ def assemble_on_policy(
         scored = Scored(
             rollout.obs, rollout.extras["action"], rollout.extras["log_prob"], gain, gain + now, valid
         )
+        rows = _without_filler(_rows(scored)) if present(rollout.valid) else _rows(scored)
         next_key, order_key = random.split(state.key)
-        return state._replace(key=next_key), _deal(_rows(scored), order_key, epochs, batch_size)
+        return state._replace(key=next_key), _deal(rows, order_key, epochs, batch_size)
 
     def encode(batch: Scored) -> Scored:
         return batch._replace(obs=observations.encode(batch.obs))
@@ -71,6 +75,13 @@ def assemble_on_policy(
 
 def _rows(steps: tree.T) -> tree.T:
     return tree.map(lambda x: x.flatten(0, 1), steps)
+
+
+def _without_filler(scored: Scored) -> Scored:
+    # Masking a row's loss does not keep its NaN or overflow out of the gradient, so a real row stands in.
+    own = torch.arange(len(scored.valid), device=scored.valid.device)
+    source = torch.where(scored.valid, own, scored.valid.long().argmax())
+    return tree.take(scored, source)._replace(valid=scored.valid)
 
 
 def _deal(scored: Scored, key: Tensor, epochs: int, batch_size: int | None) -> Scored:

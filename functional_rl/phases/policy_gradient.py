@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from functional_rl import tree
 from functional_rl.ops import discounted_returns, gae, mse
 from functional_rl.phases.critic import GAMMA, CriticLoss, state_values
 from functional_rl.phases.learner import Phase
@@ -104,6 +105,10 @@ def policy_gradient_update(
             )
             return total, updated, metrics
 
-        return policy.learner.descend(state, loss)
+        def unless_empty(new: Tensor, old: Tensor) -> Tensor:
+            return old if new is old else torch.where(rows > 0, new, old)
+
+        # Without rows the gradient is zero, but an optimizer's momentum would still move the weights.
+        return tree.map(unless_empty, policy.learner.descend(state, loss), state)
 
     return phase
