@@ -1,4 +1,4 @@
-"""Running normalisation of observations and rewards, as transforms of an agent. Both live in `state.extras`."""
+"""Running normalisation of observations and rewards, as transforms of an agent, kept in `state.extras`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from functional_rl import tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.ops.moments import Moments
 from functional_rl.ops.returns import sum_backwards
@@ -26,6 +27,7 @@ def normalize_observations(
 
     Only `observe` moves the statistics, so acting, evaluating and `train_step` never do.
     """
+    _check_clip(clip)
     observations = Observations(observation_space)
 
     def each(fn: Callable[..., Any], otherwise: Callable[..., Any], *trees: Tree) -> Tree:
@@ -83,11 +85,17 @@ def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Age
     Each `train_step` first takes in its rollout, which must continue the last one's `num_envs` episodes.
     """
     check_count("num_envs", num_envs)
+    _check_clip(clip)
     if agent.learns_from != "rollouts":
         raise InputError("running reward normalisation is for agents that learn from rollouts")
 
     def scaled(state: TrainState, rollout: Rollout) -> tuple[TrainState, Rollout]:
-        check_shape("reward", rollout.reward, rollout.reward.shape[:1], (num_envs,))
+        if not isinstance(rollout, Rollout):
+            raise InputError(f"this agent learns from a frl.Rollout, got a {type(rollout).__name__}")
+        rollout = tree.map(torch.as_tensor, rollout)
+        for name in ("reward", "terminated", "truncated", "valid"):
+            if present(column := getattr(rollout, name)):
+                check_shape(name, column, rollout.reward.shape[:1], (num_envs,))
         moments, carried = state.extras[_RETURNS]
         valid = rollout.valid.bool() if present(rollout.valid) else torch.ones_like(rollout.reward).bool()
         reward = torch.where(valid, rollout.reward.float(), 0.0)
@@ -108,6 +116,11 @@ def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Age
         return Moments.empty((), device), torch.zeros(num_envs, dtype=torch.float32, device=device)
 
     return _extended(agent, _RETURNS, fresh, scaled)
+
+
+def _check_clip(clip: float | None) -> None:
+    if clip is not None and not clip > 0:
+        raise InputError(f"clip must be above 0, got {clip}")
 
 
 def _extended(
