@@ -44,7 +44,7 @@ def conservative_penalty(policy: Policy, critics: Learner, samples: int = 10) ->
         actions = torch.cat([batch.action.unsqueeze(0), *(draw.action for draw in draws)])
         repeated = tree.map(lambda x: x.expand(len(actions), *x.shape).flatten(0, 1), batch.obs)
         values = action_values(critics, variables, repeated, actions.flatten(0, 1), dropout_key)
-        values = values.unflatten(1, (-1, rows))
+        values = torch.unflatten(values, 1, (-1, rows))
         soft_maximum = (values[:, 1:] - torch.cat([draw.log_prob for draw in draws])).logsumexp(1)
         return state.settings["conservative_weight"] * (soft_maximum - values[:, 0]).mean(1).sum()
 
