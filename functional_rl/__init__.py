@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from functional_rl.errors import InputError
     from functional_rl.nets import Network, ensemble, from_module
     from functional_rl.random import fold_in, key, split
+    from functional_rl.run.exporting import export
     from functional_rl.run.recipes import Recipe
+    from functional_rl.run.reports import report
     from functional_rl.run.training import load_run, resume, train
     from functional_rl.settings import Setting, declare
     from functional_rl.transforms.evolution import exploit_and_explore
@@ -55,7 +57,9 @@ _HOMES = {
     "errors": ("InputError",),
     "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
+    "run.exporting": ("export",),
     "run.recipes": ("Recipe",),
+    "run.reports": ("report",),
     "run.training": ("load_run", "resume", "train"),
     "settings": ("Setting", "declare"),
     "transforms.evolution": ("exploit_and_explore",),

@@ -142,3 +142,17 @@ def without_vmap_fallback() -> Iterator[None]:
         yield
     finally:
         torch._C._functorch._set_vmap_fallback_enabled(previous)  # type: ignore[attr-defined, unused-ignore]
+
+
+def drop_dtype_checks(module: fx.GraphModule) -> None:
+    """Remove the check that `torch.export` puts before each cast, and all that the outputs do not need."""
+    check = torch.ops.aten._assert_tensor_metadata.default
+    for node in module.graph.find_nodes(op="call_function", target=check):
+        module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+
+
+def graph_assert(condition: Any, message: str) -> None:
+    """An `assert` that an fx graph records."""
+    torch._assert(condition, message)  # type: ignore[no-untyped-call, unused-ignore]

@@ -1,0 +1,45 @@
+"""`functional-rl report`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from functional_rl.errors import InputError
+from functional_rl.run.reports import report
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="functional-rl report",
+        allow_abbrev=False,
+        description="Compare runs by interquartile mean (IQM), with 95% bootstrap intervals over seeds. "
+        "A run of population-based training is one sample: the mean of its members.",
+    )
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="folders of runs or sweeps")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="a .png or .svg (default: report.png in the first DIR)"
+    )
+    parser.add_argument("--scores", metavar="FILE", help="an .npz with a runs x tasks array for each label")
+    parser.add_argument("--step", type=int, metavar="N", help="ignore evaluations after this step")
+    parser.add_argument(
+        "--range",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("TASK", "LOW", "HIGH"),
+        help="the returns that count as 0 and 1; give it for every task",
+    )
+    parser.add_argument("--names", nargs="+", metavar="NAME", help="a name for the algorithm of each DIR")
+    parser.add_argument("--tasks", nargs="+", metavar="NAME", help="a name for the task of each DIR")
+    given = vars(parser.parse_args(argv))
+    folders = given.pop("folders")
+    try:
+        ranges = {task: (float(low), float(high)) for task, low, high in given.pop("range")}
+    except ValueError as error:
+        raise InputError(f"--range takes a task and two numbers: {error}") from None
+    given["plot"] = given["plot"] or Path(folders[0]) / "report.png"
+    result = report(*folders, ranges=ranges, **given)
+    print(f"Wrote {given['plot']}")
+    if given["scores"]:
+        print(f"Wrote {given['scores']}, with the columns {', '.join(result.tasks)}")
+    return 0

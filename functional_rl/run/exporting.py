@@ -1,0 +1,162 @@
+"""`export`: one member's greedy policy as a module or a file that needs nothing of this package."""
+
+import importlib.util
+import io
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import optree
+import torch
+from gymnasium import Space
+from torch import Tensor, fx, nn
+
+from functional_rl import _torch, checkpoint, tree
+from functional_rl.errors import InputError
+from functional_rl.spaces import Observations, torch_dtype
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, TrainState
+
+
+def export(
+    agent: Agent, state: Tree, observation_space: Space[Any], to: str | Path | None = None
+) -> nn.Module:
+    """Return `agent.act(state, obs)` as a CPU module of torch operators, for batches of any size.
+
+    `state` is one member's, such as `frl.tree.take(states, 3)`. The module holds copies of the tensors
+    that acting reads, and no others. `to` also writes it to a new `.pt2` or `.onnx` file.
+    """
+    if to is not None:
+        check_destination(Path(to))
+    if isinstance(state, TrainState) and state.key.ndim > 1:
+        raise InputError("this is a population's state; export one member, as in frl.tree.take(state, 0)")
+    obs = example(observation_space)
+    policy = _standalone(_traced(agent, state, obs), obs)
+    if broken := [name for name, x in policy.named_buffers() if x.isnan().any()]:
+        raise InputError(f"this member has diverged: {broken[0]} holds NaN")
+    if to is not None:
+        encode = _onnx if Path(to).suffix.lower() == ".onnx" else _pt2
+        checkpoint.write_atomically(Path(to), encode(_program(policy, obs), obs))
+    return policy
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a file that could not be written, or would replace another."""
+    if (suffix := path.suffix.lower()) not in (".pt2", ".onnx"):
+        raise InputError(f"{path} must end in .pt2 or .onnx")
+    if path.exists():
+        raise InputError(f"{path} exists; remove it, or choose another name")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise InputError("writing ONNX needs the onnx extra: pip install '.[onnx]'")
+
+
+def example(space: Space[Any]) -> Tree:
+    """A batch of two blank observations: a tracer takes a size of 1 for a constant."""
+    return Observations(space).map(lambda leaf: torch.zeros(2, *leaf.shape, dtype=torch_dtype(leaf)))
+
+
+def named_inputs(obs: Tree) -> dict[str, Tensor]:
+    """The leaves as ONNX names them: `obs`, or `obs.position` and `obs.0` in a Dict or Tuple."""
+    paths, leaves, _ = optree.tree_flatten_with_path(obs)
+    return {".".join(map(str, ("obs", *path))): leaf for path, leaf in zip(paths, leaves, strict=True)}
+
+
+class _Acting(nn.Module):
+    """`act` on flat observations, with every tensor of the state as a buffer."""
+
+    def __init__(self, agent: Agent, state: Tree, obs: Tree) -> None:
+        super().__init__()
+        self._act, self._trees = agent.act, (optree.tree_structure(state), optree.tree_structure(obs))
+        for path, leaf in tree.named_leaves(state).items():
+            name = "state_" + re.sub(r"\W", "_", path, flags=re.ASCII)
+            while hasattr(self, name):
+                name += "_"
+            # A copy, because a member's row is a view that would bring the whole population with it.
+            self.register_buffer(name, leaf.detach().to("cpu", copy=True).contiguous())
+
+    def forward(self, leaves: list[Tensor]) -> Tensor:
+        return self._act(self._trees[0].unflatten(self.buffers()), self._trees[1].unflatten(leaves))
+
+
+def _export(module: nn.Module, obs: Tree) -> torch.export.ExportedProgram:
+    batch = torch.export.Dim("batch")
+    return torch.export.export(module, (obs,), dynamic_shapes=(tree.map(lambda _: {0: batch}, obs),))
+
+
+def _traced(agent: Agent, state: Tree, obs: Tree) -> torch.export.ExportedProgram:
+    # A plain call first, so that a state or space that does not fit gets the agent's own message.
+    acting = _Acting(agent, state, obs)
+    acting(tree.leaves(obs))
+    try:
+        # Decomposing resolves vmap and in-place writes into ordinary operators.
+        return _export(acting, tree.leaves(obs)).run_decompositions({})
+    except RuntimeError as error:
+        raise InputError(
+            "the policy cannot be traced for a free batch size. A network must use x.shape[0], not len(x), "
+            f"and must not read a tensor's values in Python. torch says: {str(error).strip()[:400]}"
+        ) from error
+
+
+def _standalone(program: torch.export.ExportedProgram, obs: Tree) -> fx.GraphModule:
+    """The program's graph as an ordinary module, without what the action does not depend on."""
+    _torch.drop_dtype_checks(program.graph_module)
+    root, graph = nn.Module(), fx.Graph()
+    inputs = iter(_inputs(graph, obs))
+    tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
+    sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    nodes = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        if sources[node.name] is None:
+            nodes[node] = next(inputs)
+        elif node.users:
+            name = node.name.removeprefix("b_state_")
+            name = name if name.isidentifier() and not hasattr(root, name) else node.name
+            root.register_buffer(name, tensors[sources[node.name]].detach().clone())
+            nodes[node] = graph.get_attr(name)
+    for node in program.graph.nodes:
+        if node.op == "get_attr":  # The branches of a torch.cond.
+            root.add_module(node.target, program.graph_module.get_submodule(node.target))
+        if node.op not in ("placeholder", "output"):
+            nodes[node] = graph.node_copy(node, nodes.__getitem__)
+            nodes[node].meta = {}
+    graph.output(nodes[program.graph.output_node().args[0][-1]])  # type: ignore[index]
+    return fx.GraphModule(root, graph, "Policy").eval()
+
+
+def _inputs(graph: fx.Graph, obs: Tree) -> list[fx.Node]:
+    """Nodes that take each leaf out of the argument, check its shape and cast it."""
+    whole, nodes = graph.placeholder("obs"), []
+    for path, (name, leaf) in zip(optree.tree_paths(obs), named_inputs(obs).items(), strict=True):
+        x = fx.Proxy(whole)
+        for step in path:
+            x = operator.getitem(x, step)  # type: ignore[call-overload]
+        shape = tuple(leaf.shape[1:])
+        wanted = ", ".join(map(str, ("N", *shape)))
+        _torch.graph_assert(
+            (x.ndim == leaf.ndim) & (x.shape[1:] == shape), f"{name} must have shape [{wanted}]"
+        )
+        nodes.append(x.to(leaf.dtype).node)
+    return nodes
+
+
+def _program(policy: nn.Module, obs: Tree) -> torch.export.ExportedProgram:
+    program = _export(policy, obs)
+    _torch.drop_dtype_checks(program.graph_module)
+    return program
+
+
+def _pt2(program: torch.export.ExportedProgram, obs: Tree) -> bytes:
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _onnx(program: torch.export.ExportedProgram, obs: Tree) -> bytes:
+    converted: Any = torch.onnx.export(
+        program, input_names=list(named_inputs(obs)), output_names=["action"], verbose=False
+    )
+    converted.rename_axes({converted.model.graph.inputs[0].shape[0].value: "batch"})
+    content: bytes = converted.model_proto.SerializeToString()
+    return content

@@ -1,0 +1,68 @@
+"""Reads eval.csv, which a run may still be writing, or a spreadsheet may have saved again."""
+
+import csv
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+from functional_rl.errors import InputError
+
+_REQUIRED = ("member", "seed", "step", "return")
+_VALUES = ("return", "score")
+
+# For each step, the return and perhaps the score.
+History = dict[int, dict[str, float]]
+
+
+def read_evaluations(path: Path, seeds: Mapping[int, int], notes: list[str]) -> dict[int, History]:
+    """The history of each member in `seeds`, which maps a member's number to its seed."""
+    histories: dict[int, History] = {member: {} for member in seeds}
+    for line, row in _rows(path, notes):
+        where = f"{path}, line {line}"
+        member, seed, step = (_whole(row, name, where) for name in _REQUIRED[:3])
+        if seeds.get(member) != seed:
+            raise InputError(f"{where}: this run has no member {member} with seed {seed}")
+        if step in histories[member]:
+            raise InputError(f"{where}: a second row for member {member} at step {step}")
+        histories[member][step] = {name: _number(row, name, where) for name in _VALUES if name in row}
+    return histories
+
+
+def _rows(path: Path, notes: list[str]) -> list[tuple[int, dict[str, str]]]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
+        rows = [(i, row) for i, row in enumerate(csv.reader(io.StringIO(text, newline="")), 1) if any(row)]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a UTF-8 CSV file: {error}") from None
+    if not rows or not ("\n" in text or "\r" in text):
+        return []
+    header = [name.strip() for name in rows.pop(0)[1]]
+    if missing := [name for name in _REQUIRED if name not in header]:
+        raise InputError(
+            f"{path} has no column {missing[0]!r}. If a spreadsheet saved it, save it again with commas "
+            "between cells and points in numbers"
+        )
+    # A run ends each row with \n alone. Without that, its last cell may be a number cut short.
+    unended = rows and not text.endswith("\n") and "\r" not in text
+    if unended and (len(rows[-1][1]) < len(header) or header[-1] in (*_REQUIRED, *_VALUES)):
+        notes.append(f"{path}: left out the half-written last row.")
+        rows.pop()
+    for line, row in rows:
+        if len(row) != len(header):
+            raise InputError(f"{path}, line {line}: {len(row)} cells under {len(header)} columns")
+    return [(line, dict(zip(header, row, strict=True))) for line, row in rows]
+
+
+def _number(row: Mapping[str, str], name: str, where: str) -> float:
+    try:
+        return float(row[name])
+    except ValueError:
+        raise InputError(f"{where}: {name} must be a number such as -1234.5, got {row[name]!r}") from None
+
+
+def _whole(row: Mapping[str, str], name: str, where: str) -> int:
+    if row[name].isdecimal():  # A seed may have more digits than a float keeps.
+        return int(row[name])
+    if not (value := _number(row, name, where)).is_integer():
+        raise InputError(f"{where}: {name} must be a whole number, got {row[name]!r}")
+    return int(value)
