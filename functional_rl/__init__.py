@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from functional_rl.run.exporting import export
     from functional_rl.run.recipes import Recipe
     from functional_rl.run.reports import report
+    from functional_rl.run.sweeps.sweeping import sweep
     from functional_rl.run.training import load_run, resume, train
     from functional_rl.settings import Setting, declare
     from functional_rl.transforms.evolution import exploit_and_explore
@@ -60,6 +61,7 @@ _HOMES = {
     "run.exporting": ("export",),
     "run.recipes": ("Recipe",),
     "run.reports": ("report",),
+    "run.sweeps.sweeping": ("sweep",),
     "run.training": ("load_run", "resume", "train"),
     "settings": ("Setting", "declare"),
     "transforms.evolution": ("exploit_and_explore",),

@@ -2,14 +2,26 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
-from functional_rl.cli.train import exit_status
+from functional_rl.cli import flags, sweep, train
+from functional_rl.errors import InputError
+from functional_rl.run import folder
+from functional_rl.run.sweeps.sweeping import resume_sweep
 from functional_rl.run.training import resume
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="functional-rl resume", allow_abbrev=False)
-    parser.add_argument("out", metavar="DIR", help="the folder of a run")
+    parser = argparse.ArgumentParser(
+        prog="functional-rl resume", argument_default=argparse.SUPPRESS, allow_abbrev=False
+    )
+    parser.add_argument("out", metavar="DIR", help="the folder of a run or a sweep")
     parser.add_argument("--steps", type=int, metavar="N", help="extend the run to this many steps")
     parser.add_argument("--dataset", metavar="PATH", help="where the data set is now, if it has moved")
-    return exit_status(resume(**vars(parser.parse_args(argv))))
+    flags.add_sweep_flags(parser)
+    given = vars(parser.parse_args(argv))
+    if (Path(given["out"]) / folder.SWEEP).exists():
+        return sweep.exit_status(resume_sweep(**given))
+    if given.keys() & {"shard", "ray"}:
+        raise InputError(f"--shard and --ray are for a sweep, and {given['out']} has no {folder.SWEEP}")
+    return train.exit_status(resume(**given))

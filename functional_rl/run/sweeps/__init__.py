@@ -1,0 +1,1 @@
+"""Sweeps: grids that take several populations, on one machine or many."""
