@@ -44,7 +44,7 @@ def ensemble(
     *,
     sequential: bool = False,
 ) -> Ensemble:
-    """Run `size` independently initialised copies of a network, or of a module factory, in one batched pass.
+    """Run `size` independently initialised copies of a network or a module factory in one pass.
 
     Given a list of trained modules instead, `init` returns their variables as they are now.
     `sequential` loops over the members, for layers that vmap cannot batch.

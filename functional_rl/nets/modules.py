@@ -19,6 +19,9 @@ from functional_rl.nets.pure_layers import PureLayers
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
+_DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
 
 @dataclass(frozen=True)
 class ModuleNetwork(Network):
@@ -32,15 +35,17 @@ def from_module(factory: Callable[[], nn.Module]) -> Network:
 
     `init` runs the factory with the global generators seeded from the key, and restores them.
     Variables keep the module's own names; frozen parameters are among the buffers. Dropout,
-    `torch.rand` and `torch.randn` (and their `_like` forms) follow the key of `apply`. Any other
-    draw in `forward` is refused.
+    that of attention included, and `torch.rand` and `torch.randn` (and their `_like` forms) follow
+    the key of `apply`. Any other draw in `forward` is refused. Only registered buffers carry state
+    from one call to the next.
     """
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(
             f"from_module takes a function that builds a module, as in from_module(lambda: MyModule()), got "
             f"a {type(factory).__name__}; for trained modules use frl.ensemble([first, second, ...])"
         )
-    first = _build(factory, random.key(0))
+    # A seed that no run uses, so that what differs between builds is refused for every key.
+    first = _build(factory, random.key((1 << 64) - 1))
 
     def init(key: Tensor) -> Variables:
         module = _build(factory, key)
@@ -58,9 +63,8 @@ def from_trained(modules: Sequence[nn.Module]) -> tuple[Network, Variables]:
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise InputError("an ensemble of trained modules takes a list of one or more nn.Module")
     each = variables_of(modules, torch.device("cpu"))
-    return _network(
-        modules[0], lambda key: tree.map(lambda x: x.to(key.device, copy=True), each[0])
-    ), tree.stack(each)
+    member = _network(modules[0], lambda key: tree.map(lambda x: x.to(key.device, copy=True), each[0]))
+    return member, tree.stack(each)
 
 
 def _build(factory: Callable[[], nn.Module], key: Tensor) -> nn.Module:
@@ -101,8 +105,9 @@ def variables_of(modules: Sequence[nn.Module], device: torch.device) -> list[Var
         for name in {**first, **other}:
             if first.get(name) != other.get(name):
                 raise InputError(
-                    f"the modules differ in {name}: {str(first.get(name))[:80]} against {str(other.get(name))[:80]}. "
-                    "Members may differ only in the values of parameters and registered buffers"
+                    f"the modules differ in {name}: {first.get(name)!s:.80} against "
+                    f"{other.get(name)!s:.80}. Members may differ only in the values of registered "
+                    "parameters and buffers"
                 )
     return found
 
@@ -111,53 +116,133 @@ def _description(module: nn.Module, variables: Variables) -> dict[str, Any]:
     found: dict[str, Any] = {
         name: (x.dtype, list(x.shape)) for name, x in tree.named_leaves(variables).items()
     }
+    registered = {id(x) for x in (*module.modules(), *module.parameters(), *module.buffers())}
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, int | float | str):
+            return value
+        if id(value) in registered or getattr(value, "grad_fn", None) is not None:
+            return None
+        if isinstance(value, nn.Module):
+            return [x.tolist() for x in value.parameters()]
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            return value.tolist()
+        return getattr(value, "__qualname__", None)
+
     for path, part in module.named_modules():
         found[f"the type of {path or 'the module'}"] = type(part).__name__
         for name, value in vars(part).items():
-            if name == "training" or name in _torch.MODULE_INTERNALS:
-                continue
-            if isinstance(value, Tensor | np.ndarray) and not getattr(value, "requires_grad", False):
-                value = value.tolist()
-            elif not all(isinstance(x, int | float | str) for x in tree.leaves(value)):
-                value = getattr(value, "__qualname__", None)
-            found[f"{path}.{name}".lstrip(".")] = repr(value)
+            # Hooks recompute `weight` from `weight_orig` or `weight_v` before every pass.
+            derived = hasattr(part, f"{name}_orig") or hasattr(part, f"{name}_v")
+            if not (derived or name == "training" or name in _torch.MODULE_INTERNALS):
+                leaves = [x for x in map(describe, tree.leaves(value)) if x is not None]
+                found[f"{path}.{name}".lstrip(".")] = ", ".join(map(repr, leaves)) or None
     return found
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module that keeps computed tensors, which torch refuses to copy."""
+    held = tree.leaves([list(vars(part).values()) for part in module.modules()])
+    computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(module, computed)
 
 
 def _network(module: nn.Module, init: Callable[[Tensor], Variables]) -> Network:
     [names] = variables_of([module], torch.device("cpu"))
     params, buffers, statistics = list(names.params), list(names.buffers), set(dict(module.named_buffers()))
     # A copy for each mode, so that a call switches nothing. train() may be overridden to return None.
-    by_mode = (copy.deepcopy(module), copy.deepcopy(module))
-    for training, own in enumerate(by_mode):
-        own.train(bool(training))
+    template, evaluated, trained = (copy_module(module) for _ in range(3))
+    for own in (template, evaluated, trained):
+        own.train(own is trained)
+    for in_evaluation, in_training in zip(evaluated.modules(), trained.modules(), strict=True):
+        _adapt(in_evaluation, in_training)
+    by_mode = (_Runner(evaluated), _Runner(trained))
 
     def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
         check_variables(variables, params, buffers)
-        # Copies, because a module may write to its inputs and buffers.
-        inputs = tree.map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
+        # Copies, because a module may write to its buffers and inputs, a TensorDict among them.
+        inputs = tree.map(lambda x: x.clone() if hasattr(x, "clone") else x, inputs)
         tensors = {**variables.params, **variables.buffers}
+        layers = PureLayers(key, training, {n: x for n, x in tensors.items() if n not in statistics})
         tensors |= {name: tensors[name].clone() for name in statistics}
-        with _naming_the_layer(), _torch.refusing_generators(), PureLayers(key, training):
-            output = torch.func.functional_call(by_mode[training], tensors, inputs)
+        with _naming_the_layer(type(module).__name__), _torch.refusing_generators(), layers:
+            output = by_mode[training].run(tensors, inputs)
         changed = {name: tensors[name].detach() for name in statistics if training}
         return output, {**variables.buffers, **changed}
 
-    return ModuleNetwork(init, forward, by_mode[False])
+    return ModuleNetwork(init, forward, template)
+
+
+def _adapt(evaluated: nn.Module, trained: nn.Module) -> None:
+    """Edit the two working copies of one layer where a mode cannot stand in for it."""
+    # A key turns dropout on in evaluation too, but not in a part that never trains.
+    if not trained.training and isinstance(evaluated, _DROPOUT_LAYERS):
+        evaluated.p = 0.0
+    if not trained.training and isinstance(evaluated, nn.MultiheadAttention):
+        evaluated.dropout = 0.0
+    if isinstance(trained, _BATCH_NORMS) and trained.momentum is None and trained.track_running_stats:
+        # torch would read the count in Python, which neither vmap nor jit allows.
+        trained.register_forward_pre_hook(
+            lambda layer, _: setattr(layer, "momentum", 1 / (layer.num_batches_tracked + 1))
+        )
+
+
+class _Runner:
+    """Runs a module on other tensors, and leaves nothing of the call behind in it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._checked = module, False
+        attributes = [vars(part) for part in module.modules()]
+        held = [
+            value
+            for own in attributes
+            for name, value in own.items()
+            if type(value) in (dict, list) and (value or name not in _torch.MODULE_INTERNALS)
+        ]
+        self._saved: list[tuple[Any, Any]] = [(x, x.copy()) for x in (*attributes, *held)]
+
+    def run(self, tensors: dict[str, Tensor], inputs: tuple[Tree, ...]) -> Tree:
+        # Only until a pass is clean, since other threads may use these generators too.
+        watch = contextlib.nullcontext() if self._checked else _refusing_python_generators()
+        try:
+            with watch:
+                output = torch.func.functional_call(self._module, tensors, inputs)
+        finally:
+            # Recurrent layers, hooks and layers used twice would keep tensors of a finished transform.
+            for container, contents in self._saved:
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(contents)
+        self._checked = True
+        return output
 
 
 @contextlib.contextmanager
-def _naming_the_layer() -> Iterator[None]:
+def _refusing_python_generators() -> Iterator[None]:
+    numpy_state, python_state = np.random.get_state(), python_random.getstate()
+    yield
+    numpy_drew = not all(map(np.array_equal, numpy_state, np.random.get_state()))
+    if numpy_drew or python_state != python_random.getstate():
+        np.random.set_state(numpy_state)
+        python_random.setstate(python_state)
+        raise InputError(
+            f"it draws from {'numpy.random' if numpy_drew else 'the random module'}, which cannot follow "
+            "the key; use torch.rand or torch.randn"
+        )
+
+
+@contextlib.contextmanager
+def _naming_the_layer(outermost: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, InputError) as error:
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-        layer = ["the module", *(type(x).__name__ for x in owners if isinstance(x, nn.Module))][-1]
+        layer = [outermost, *(type(x).__name__ for x in owners if isinstance(x, nn.Module))][-1]
         if isinstance(error, InputError):
             raise InputError(f"{layer}: {error}") from error
-        if "random operation" in str(error):
+        if any(sign in str(error) for sign in ("random operation", "randomness", "rrelu")):
             raise InputError(f"{layer}: {_torch.GENERATOR_ADVICE}") from error
-        if any(sign in str(error) for sign in ("vmap", "Batching rule", "atched")):
+        # Not a plain "batched": torch's ordinary shape errors say that too.
+        if any(sign in str(error) for sign in ("vmap", "atching rule", "BatchedTensor")):
             raise InputError(
                 f"vmap cannot batch {layer}. Pass sequential=True to frl.ensemble, and to frl.population or "
                 "frl.train if you use them, to loop over the members instead"

@@ -1,10 +1,14 @@
-"""Answers the impure calls of an ordinary module: dropout and noise from a key, and batch statistics."""
+"""Answers those calls of an ordinary module that are impure, or that vmap cannot batch."""
 
+import contextlib
+import inspect
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from functional_rl import random
@@ -19,28 +23,68 @@ _NOISE = {
     torch.rand: random.uniform,
     torch.rand_like: random.uniform,
 }
+_WRITES = re.compile(r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|itruediv)__")
+_DATA: Any = Tensor.data
+_MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 
 
 class PureLayers(TorchFunctionMode):
-    """Active during one forward pass. Draw number i uses `fold_in(key, i)`."""
+    """Active during one forward pass. Draw number i uses `fold_in(key, i)`.
 
-    def __init__(self, key: Tensor | None, training: bool) -> None:
+    `weights` are the caller's own tensors, so writes to them are refused.
+    """
+
+    def __init__(self, key: Tensor | None, training: bool, weights: dict[str, Tensor]) -> None:
         super().__init__()
         self._key, self._training, self._draws = key, training, 0
+        # Holding each tensor keeps its id from being reused.
+        self._weights = {id(x): (name, x) for name, x in weights.items()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        called = getattr(func, "__name__", "")
+        if args and id(args[0]) in self._weights:
+            name = self._weights[id(args[0])][0]
+            if _WRITES.fullmatch(called):
+                raise InputError(f"it writes to its parameter {name}; compute a new tensor from it instead")
+            if func in (Tensor.detach, _DATA.__get__):
+                alias = args[0].detach()
+                self._weights[id(alias)] = name, alias
+                return alias
+        # vmap refuses `.data`, and a trace would miss an assignment to it.
+        if func == _DATA.__get__:
+            return args[0].detach()
+        if func == _DATA.__set__:
+            args[0].detach().copy_(args[1].detach())
+            return None
         if func in _DROPOUTS:
             return self._dropout(func, *args, **kwargs)
-        if func in _NOISE:
+        if func in _NOISE and kwargs.get("out") is None:
             return self._noise(func, *args, **kwargs)
         if func is functional.batch_norm:
             return _batch_norm(*args, **kwargs)
         if func is functional.embedding and kwargs.get("max_norm") is not None:
             raise InputError("max_norm makes it overwrite its own weight; normalise the output instead")
-        if func is functional.multi_head_attention_forward and self._key is None:
-            kwargs = {**kwargs, "training": False}
+        if func is functional.multi_head_attention_forward:
+            with _batchable_attention(args[0]):
+                return self._multi_head(**_MULTI_HEAD.bind(*args, **kwargs).arguments)
+        if func is functional.scaled_dot_product_attention:
+            with _batchable_attention(args[0] if args else kwargs["query"]):
+                return self._attention(*args, **kwargs)
+        if func is torch.prelu:
+            return _prelu(*args, **kwargs)
+        # Spectral and weight normalisation use these three, which vmap cannot batch.
+        if func is functional.normalize and kwargs.get("out") is not None:
+            return kwargs["out"].copy_(func(*args, **{n: x for n, x in kwargs.items() if n != "out"}))
+        if func is torch.vdot and not kwargs:
+            return torch.dot(args[0].conj(), args[1])
+        if called == "_weight_norm":
+            return _weight_norm(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _drops(self, rate: float, training: bool) -> bool:
+        # A part that stays in evaluation mode while the rest trains keeps its dropout off.
+        return self._key is not None and rate > 0 and (training or not self._training)
 
     def _next_key(self, func: Any) -> Tensor:
         if self._key is None:
@@ -51,11 +95,53 @@ class PureLayers(TorchFunctionMode):
     def _dropout(
         self, func: Any, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        # A part that stays in evaluation mode while the rest trains keeps its dropout off.
-        if self._key is None or p == 0 or (self._training and not training):
+        if not self._drops(p, training):
             return x
-        shared = min(_DROPOUTS[func], max(x.ndim - 2, 1) if func is functional.dropout2d else x.ndim - 1)
+        shared = max(0, min(_DROPOUTS[func], x.ndim - (2 if func is functional.dropout2d else 1)))
         return drop(x, self._next_key(func), p, (*x.shape[: x.ndim - shared], *[1] * shared))
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        attend = functional.scaled_dot_product_attention
+        if not self._drops(dropout_p, True):
+            return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        # Attending over an identity matrix yields the weights, whatever the masks and the scale.
+        identity = torch.eye(value.shape[-2], dtype=value.dtype, device=value.device)
+        weights = attend(query, key, identity.expand(*value.shape[:-1], -1), attn_mask, 0.0, *args, **kwargs)
+        if kwargs.get("enable_gqa"):
+            value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+        return drop(weights, self._next_key(attend), dropout_p) @ value
+
+    def _multi_head(self, **given: Any) -> Any:
+        """A mode does not see the dropout inside torch's function, so its weights are mixed again here."""
+        attend: Any = functional.multi_head_attention_forward
+        if not self._drops(given["dropout_p"], given["training"]):
+            return attend(**given | {"training": False})
+        if given["static_v"] is not None:
+            raise InputError("attention with static_v cannot take its dropout from the key; set it to 0")
+        per_head = {"training": False, "need_weights": True, "average_attn_weights": False}
+        _, weights = attend(**given | per_head)
+        weights = drop(weights, self._next_key(attend), given["dropout_p"])
+        width, bias = given["embed_dim_to_check"], given["in_proj_bias"]
+        weight = given["v_proj_weight" if given["use_separate_proj_weight"] else "in_proj_weight"]
+        values = functional.linear(given["value"], weight[-width:], None if bias is None else bias[-width:])
+        if given["bias_v"] is not None:
+            values = torch.cat([values, given["bias_v"].flatten().expand_as(values[:1])])
+        heads = torch.unflatten(values, -1, (given["num_heads"], -1))
+        # The slice leaves out the zero value that add_zero_attn appends.
+        mixed = torch.einsum("...hts,s...hd->t...hd", weights[..., : len(heads)], heads).flatten(-2)
+        output = functional.linear(mixed, given["out_proj_weight"], given["out_proj_bias"])
+        if not given["need_weights"]:
+            return output, None
+        return output, weights.mean(-3) if given["average_attn_weights"] else weights
 
     def _noise(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
         # An empty tensor works out the shape and dtype, however the call spells them.
@@ -66,6 +152,22 @@ class PureLayers(TorchFunctionMode):
         return _NOISE[func](self._next_key(func), like.shape).to(like.dtype)
 
 
+def _batchable_attention(query: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """vmap would loop over the members of the CPU's fused attention kernel."""
+    return sdpa_kernel(SDPBackend.MATH) if query.device.type == "cpu" else contextlib.nullcontext()
+
+
+def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """torch's own gets its shapes wrong under vmap when the members share their input."""
+    return torch.where(input > 0, input, input * weight.view(-1, *[1] * (input.ndim - 2)))
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    # To torch, dim -1 means one norm over the whole tensor.
+    axes = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
+    return v * (g / (v.square().sum(axes, keepdim=True).sqrt() if axes else v.abs()))
+
+
 def _batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
@@ -73,7 +175,7 @@ def _batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float = 0.1,
+    momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
     """In plain operators, since torch's own writes to its statistics without telling a trace."""

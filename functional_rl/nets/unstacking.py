@@ -1,7 +1,7 @@
 """The way back: a network and its variables as `nn.Module`s."""
 
-import copy
 from collections.abc import Sequence
+from typing import Any
 
 import optree
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets.ensembles import Ensemble
-from functional_rl.nets.modules import ModuleNetwork
+from functional_rl.nets.modules import ModuleNetwork, copy_module
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
@@ -24,7 +24,7 @@ def to_module(network: Network, variables: Variables, key: Tensor | None = None)
     """
     if not isinstance(network, ModuleNetwork):
         return _Wrapped(network, variables, random.key(0) if key is None else key).eval()
-    module = copy.deepcopy(network.template).to(next(iter(tree.leaves(variables)), torch.empty(0)).device)
+    module = copy_module(network.template).to(next(iter(tree.leaves(variables)), torch.empty(0)).device)
     own = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     trained = [name for name, x in own.items() if x.requires_grad]
     check_variables(variables, trained, own.keys() - trained)
@@ -65,7 +65,7 @@ class _Wrapped(nn.Module):
         self.register_buffer("key", key.clone())
 
     def forward(self, *inputs: Tree) -> Tree:
-        variables: Variables = self._structure.unflatten(getattr(self, name) for name in self._names)
+        variables: Any = self._structure.unflatten(getattr(self, name) for name in self._names)
         if not self.training:
             return self._network.apply(variables, *inputs)
         self.key, key = random.split(self.key)

@@ -27,9 +27,20 @@ def reset_members(old: T, fresh: T, members: Sequence[int] | Tensor, network: st
         mixed = reset_members(own, new, members)
         result: T = state._replace(**{f: {**getattr(state, f), network: mixed[f]} for f in held})
         return result
-    size = tree.leading_size((old, fresh), "the leaves to reset")
+    # torch.where would broadcast or promote a leaf that does not match.
+    ours, theirs = (
+        {n: (x.dtype, list(x.shape)) for n, x in tree.named_leaves(t).items()} for t in (old, fresh)
+    )
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise InputError(f"{name} is {ours.get(name)} in old, but {theirs.get(name)} in fresh")
+    size = tree.leading_size(old, "the leaves to reset")
     chosen = torch.as_tensor(members, device=tree.leaves(old)[0].device)
+    if chosen.is_floating_point() and chosen.numel():
+        raise InputError(f"members must be indices or a boolean mask, got {chosen.dtype}")
     if chosen.dtype != torch.bool:
+        if isinstance(members, Sequence) and not all(-size <= member < size for member in members):
+            raise InputError(f"there are {size} members, got the indices {list(members)}")
         chosen = torch.zeros(size, dtype=torch.bool, device=chosen.device).index_fill(0, chosen.long(), True)
     if chosen.shape != (size,):
         raise InputError(f"a mask of members must have shape [{size}], got {list(chosen.shape)}")
