@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ _MANIFEST = "manifest.json"
 
 def digest(value: Any) -> str:
     """A checksum of JSON values."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(folder.to_json(value, sort_keys=True).encode()).hexdigest()
 
 
 class Checkpoints:
-    """The latest checkpoint of a run. `values` is what was last committed, or None.
+    """The latest checkpoint of a run. `values` is what was last committed: empty or None at first.
 
     `write` stores a tree of tensors and returns a reference to it. A file stays for as long as the
     committed values refer to it, so a checkpoint can build on those before it.
@@ -37,6 +38,19 @@ class Checkpoints:
             if manifest.pop("checksum", None) != digest(manifest):
                 raise InputError(f"the checkpoint is damaged: {path} does not match its checksum")
             self.values, self._written = manifest["values"], manifest["written"]
+
+    def begin(self) -> None:
+        """Commit empty values before a run's first log, so that a lost checkpoint is not taken for none.
+
+        Otherwise resuming would start again, and erase the logs and the trained state.
+        """
+        if self.values is not None:
+            return
+        out = self._folder.parent
+        if any((out / name).exists() for name in (folder.STATE, *folder.LOGS)):
+            raise InputError(f"the checkpoint is damaged: {self._folder / _MANIFEST} is missing")
+        self._folder.mkdir(exist_ok=True)
+        self.commit({})
 
     def write(self, kind: str, tensors: Tree) -> dict[str, str]:
         self._folder.mkdir(exist_ok=True)
@@ -56,7 +70,7 @@ class Checkpoints:
 
     def commit(self, values: dict[str, Any]) -> None:
         manifest = {"format": folder.FORMAT, "written": self._written, "values": values}
-        text = json.dumps({**manifest, "checksum": digest(manifest)})
+        text = folder.to_json({**manifest, "checksum": digest(manifest)})
         self._sync()
         checkpoint.write_atomically(self._folder / _MANIFEST, text.encode())
         self._sync()
@@ -65,9 +79,9 @@ class Checkpoints:
 
     def tidy(self) -> None:
         """Remove what the committed values do not refer to: older files, and those of a failed write."""
-        kept = json.dumps(self.values)
+        kept = set(re.findall(r'"file": "(.*?)"', json.dumps(self.values)))
         for path in self._folder.glob("[0-9]*-*.safetensors*"):
-            if f'"{path.name}"' not in kept:
+            if path.name not in kept:
                 path.unlink()
 
     def _sync(self) -> None:

@@ -18,6 +18,7 @@ from functional_rl.transforms.jit import compile_listeners
 from functional_rl.tree import Tree
 
 _REFRESH_SECONDS = 0.25
+_WIDEST_TABLE = 1000
 
 
 class Display:
@@ -104,4 +105,6 @@ class Display:
         if not settings and len(members) > 1:
             table.add_section()
             table.add_row("mean", "", *(f"{x.mean():{style}}" for x in shown.values()))
+        if not self._console.is_terminal:
+            self._console.width = _WIDEST_TABLE  # At the usual 80, rich would cut digits off.
         self._console.print(table)

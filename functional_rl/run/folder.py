@@ -22,7 +22,8 @@ def check_unused(folder: Path) -> None:
     """Refuse a folder in which a run would overwrite something."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"the output folder {folder} is a file")
-    if taken := [name for name in (DESCRIPTION, SWEEP, STATE, CHECKPOINT, *LOGS) if (folder / name).exists()]:
+    written = (DESCRIPTION, SWEEP, STATE, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
+    if taken := [path.name for pattern in written for path in folder.glob(pattern)]:
         raise InputError(
             f"{folder} already holds a run ({', '.join(taken)}); resume it, or choose another output folder"
         )
@@ -40,9 +41,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def to_json(content: Any, **style: Any) -> str:
+    """As `json.dumps`, which would refuse an option that was given as a NumPy number."""
+    return json.dumps(content, default=lambda number: number.tolist(), **style)
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write an object with the format version, atomically."""
-    text = json.dumps({"format": FORMAT, **content}, indent=2, default=int)
+    text = to_json({"format": FORMAT, **content}, indent=2)
     checkpoint.write_atomically(path, f"{text}\n".encode())
 
 

@@ -98,6 +98,8 @@ class Logs:
 
     def snapshot(self) -> dict[str, Any]:
         """How far the logs go, once they are safe on disk."""
+        if self._boards:
+            self._boards.flush()
         sizes = {}
         for name in folder.LOGS:
             if (path := self._out / name).exists():

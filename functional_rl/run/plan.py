@@ -18,7 +18,7 @@ from torch import Tensor
 
 import functional_rl
 from functional_rl import tree
-from functional_rl.agents import normalize_observations, normalize_rewards
+from functional_rl.agents import normalize_observations, normalize_rewards, with_bfloat16
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.envs.environments import EnvSource, make, spaces_of
 from functional_rl.envs.groups import Array
@@ -116,13 +116,16 @@ def make_plan(
         need = "needs a data set (--dataset)" if dataset is None else "takes no data set"
         raise InputError(f"an agent that learns from {built.learns_from} {need}")
     run = resolve_options(built, options)
+    if run.bfloat16:
+        built = with_bfloat16(built)
     if run.normalize_observations:
         built = normalize_observations(built, spaces[0])
     if run.normalize_rewards and built.learns_from == "rollouts":
         built = normalize_rewards(built, num_envs or run.num_envs)
     members = grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds))
     plan = Plan(built, env, dataset, spaces, run, members, {"recipe": recipe, **sources})
-    check_names("setting", plan.evolved, built.settings)
+    if not isinstance(options, StoredOptions):  # A stored run's members are yet to be filled in.
+        check_names("setting", plan.evolved, built.settings)
     return plan
 
 
@@ -136,7 +139,7 @@ def stored_plan(
     described = folder.read_json(out / folder.DESCRIPTION)
     try:
         recipe, members = described["recipe"], [Member(**member) for member in described["members"]]
-        options = {**described["options"], **changes}
+        options, trained = {**described["options"], **changes}, members[0].settings.keys()
         parts = {
             "agent": (agent or (recipe and Recipe(**recipe)), True),
             "env": (env or described["env"], described["evaluated"]),
@@ -145,7 +148,7 @@ def stored_plan(
                 "dataset_checksum" in described,
             ),
         }
-    except (KeyError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"{out / folder.DESCRIPTION} is damaged: {error!r}") from None
     for name, (value, wanted) in parts.items():
         if wanted and value is None:
@@ -155,9 +158,9 @@ def stored_plan(
     plan = make_plan(parts["agent"][0], parts["env"][0], parts["dataset"][0], {}, StoredOptions(options))
     if plan.sources.get("dataset_checksum") != described.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
-    if members[0].settings.keys() != plan.agent.settings.keys():
+    if trained != plan.agent.settings.keys():
         raise InputError(
-            f"{out} was trained with the settings {sorted(members[0].settings)}, "
+            f"{out} was trained with the settings {sorted(trained)}, "
             f"but this agent has {sorted(plan.agent.settings)}"
         )
     return dataclasses.replace(plan, members=members), described

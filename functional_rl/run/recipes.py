@@ -1,6 +1,7 @@
 """`Recipe`: a built-in algorithm and its arguments as plain data, which a run folder can store."""
 
 import inspect
+import numbers
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,13 @@ PARTS: dict[str, dict[str, Callable[[], Any]]] = {
 }
 _PLAIN: dict[Any, type] = {int: int, float: float, bool: bool, Sequence[int]: list}
 _PLAIN |= {int | None: int, Sequence[int] | None: list}
+_KINDS: dict[type, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list of whole numbers",
+    str: "the name of a part (for a function, call the recipe in frl.agents)",
+}
 
 
 class Argument(NamedTuple):
@@ -57,6 +65,14 @@ def _is_named_part(name: str, default: Any) -> bool:
     return name in PARTS and default is not ops.quantile_huber
 
 
+def _fits(kind: type, value: Any) -> bool:
+    if kind is list:
+        return isinstance(value, list | tuple) and all(isinstance(x, numbers.Integral) for x in value)
+    if kind is int:
+        return isinstance(value, numbers.Integral | None)  # The recipe knows where None has a meaning.
+    return isinstance(value, numbers.Real if kind is float else kind)
+
+
 class Recipe(NamedTuple):
     """An algorithm's name, and static arguments such as `{"hidden": [64, 64], "critic_loss": "huber"}`."""
 
@@ -67,6 +83,9 @@ class Recipe(NamedTuple):
         """The same recipe with every default written out."""
         known = arguments(self.algorithm)
         check_names(f"argument of {self.algorithm}", self.arguments, known)
+        for name, value in self.arguments.items():
+            if not _fits(known[name].kind, value):
+                raise InputError(f"{name} must be {_KINDS[known[name].kind]}, got {value!r}")
         defaults = {name: x.default for name, x in known.items() if x.default is not None}
         return Recipe(self.algorithm, {**defaults, **self.arguments})
 

@@ -96,11 +96,16 @@ class _Runner:
                 raise InputError(
                     f"the settings in {out / folder.DESCRIPTION} were changed after the checkpoint"
                 )
-            self.description = {**described, "options": plan.describe()["options"]}
+            # Options that a later release adds stay out, or the checkpoint would no longer match.
+            self.description = {**described, "options": {**described["options"], "steps": self.options.steps}}
+            if self.options.checkpoint_every:
+                self.store.begin()
             self.loop = make_loop(described["first_steps"])
             self._restore()
         if self.description != described:
             folder.write_json(out / folder.DESCRIPTION, self.description)
+        if self.options.checkpoint_every:
+            self.store.begin()
 
     def _open_environments(self, stack: contextlib.ExitStack) -> Callable[[int], Loop]:
         plan, options = self.plan, self.options

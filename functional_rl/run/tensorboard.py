@@ -29,6 +29,10 @@ class Boards:
                 if value != "":
                     writer.add_scalar(f"{group}/{name}", float(value), step)
 
+    def flush(self) -> None:
+        for writer in self._writers:
+            writer.flush()
+
     def close(self) -> None:
         for writer in self._writers:
             writer.close()

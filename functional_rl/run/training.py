@@ -59,8 +59,10 @@ def resume(
     plan, described = stored_plan(out, agent, env, dataset, **({} if steps is None else {"steps": steps}))
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
-        if plan.options.anneal_lr:
-            raise InputError(f"{out} anneals its rate to 0 at step {planned}, so it cannot be extended")
+    if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
+        raise InputError(f"{out} anneals its rate to 0 at step {first}, so it cannot be extended")
+    if isinstance(env, str) and described["env"] not in (None, env):
+        raise InputError(f"{out} was trained on {described['env']}, so it cannot go on with {env}")
     if not plan.options.checkpoint_every:
         raise InputError(f"{out} was trained with checkpoint_every 0, so it cannot be resumed")
     now = plan.describe()

@@ -36,7 +36,7 @@ def exploit_and_explore(
             "population-based training needs 2 or more members, a fraction in (0, 0.5] and a factor of "
             f"at least 1, got {size}, {fraction} and {factor}"
         )
-    count = max(1, int(fraction * size))
+    count = max(1, int(fraction * size + 1e-9))  # 0.29 * 100 is just below 29.
     ranking = scores.nan_to_num(-math.inf).argsort(descending=True, stable=True)
     parent_key, *setting_keys = random.split(key, len(settings) + 1)
     everyone = torch.arange(size, device=scores.device)
@@ -59,4 +59,4 @@ def _scaled(value: Tensor, scale: Tensor, setting: Setting) -> Tensor:
     if not math.isfinite(high - low):
         return (value * scale).clamp(low, high)
     below, above = (value - low) * scale, high - value
-    return low + (high - low) * below / (below + above)
+    return (low + (high - low) * (below / (below + above)).nan_to_num(0.0)).clamp(low, high)
