@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rich.filesize import decimal
 
 from functional_rl.errors import InputError
+from functional_rl.run import folder
 from functional_rl.run.members import LARGEST_POPULATION, Member
 from functional_rl.run.sweeps.memory import Estimate, estimate
 from functional_rl.run.sweeps.request import MOST_POPULATIONS, Request, label
@@ -80,7 +81,7 @@ def make_groups(request: Request) -> list[Group]:
             **{n: list(dict.fromkeys(m.settings[n] for m in members)) for n in plan.agent.settings},
             "state_bytes": memory.state,
         }
-        groups.append(Group(chosen, members, memory, json.loads(json.dumps(definition, default=int))))
+        groups.append(Group(chosen, members, memory, json.loads(folder.to_json(definition))))
     return groups
 
 
@@ -97,7 +98,9 @@ def count_parts(group: Group, limit: int | None) -> int:
         )
     if memory.total(1) > limit:
         shares = ", ".join(f"{name} {decimal(x)}" for name, x in memory._asdict().items() if x)
-        raise InputError(f"one member needs {decimal(memory.total(1))} ({shares}), {over}")
+        raise InputError(
+            f"one member needs {decimal(memory.total(1))} ({shares}), {over}; raise --memory or shrink it"
+        )
     return -(-size // ((limit - memory.dataset) // memory.member))
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from functional_rl import tree
+from functional_rl._torch import TorchDispatchMode
 from functional_rl.data.memory import check_fits
 from functional_rl.envs import Collector, Environments
 from functional_rl.errors import InputError

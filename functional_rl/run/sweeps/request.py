@@ -1,6 +1,5 @@
 """`Request`: what a sweep was asked for, and the plan of each combination of its static settings."""
 
-import dataclasses
 import inspect
 import itertools
 import json
@@ -13,7 +12,6 @@ from typing import Any
 from functional_rl.envs.environments import EnvSource
 from functional_rl.errors import InputError, check_count
 from functional_rl.run import recipes
-from functional_rl.run.members import grid
 from functional_rl.run.options import OPTIONS
 from functional_rl.run.plan import Plan, make_plan
 from functional_rl.run.recipes import Recipe
@@ -61,6 +59,8 @@ class Request:
         """Every combination of static settings, by name, so that the order they came in does not matter."""
         check_count("steps", self.options["steps"])
         known = {*self._agent_arguments(), *OPTIONS, *SOURCES}
+        for name in self.static.keys() & (self.agent.settings if isinstance(self.agent, Agent) else ()):
+            raise InputError(f"{name} is a numeric setting: pass settings={{{name!r}: [...]}}")
         check_names("static setting", self.static, known)
         fixed = [*self.options, *(name for name in SOURCES if getattr(self, name) is not None)]
         for name, values in self.static.items():
@@ -102,14 +102,18 @@ class Request:
     def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
         """The plan of one combination, with all of its members, and with `changes` to its options."""
         agent, env, dataset, options = self.parts(chosen)
-        plan = make_plan(agent, env, dataset, {}, options | changes)
-        static = {*self._agent_arguments(), *OPTIONS, *SOURCES}
-        check_names("setting", self.settings, {*plan.agent.settings, *static})
-        for name in self.settings.keys() - plan.agent.settings.keys():
-            raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}")
-        seeds = range(plan.options.first_seed, plan.options.first_seed + plan.options.seeds)
-        members = grid(plan.agent.settings, dict(sorted(self.settings.items())), seeds)
-        return dataclasses.replace(plan, members=members)
+        try:
+            return make_plan(agent, env, dataset, dict(sorted(self.settings.items())), options | changes)
+        except InputError as error:
+            if str(error).startswith("unknown setting"):
+                # The name that was meant may be a static one.
+                numeric = make_plan(agent, env, dataset, {}, options | changes).agent.settings
+                check_names(
+                    "setting", self.settings, {*numeric, *self._agent_arguments(), *OPTIONS, *SOURCES}
+                )
+                for name in self.settings.keys() - numeric.keys():
+                    raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}") from None
+            raise
 
     def stored(self) -> dict[str, Any] | None:
         """The request as JSON values, or None if a part of it is a Python object."""
