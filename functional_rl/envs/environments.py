@@ -158,7 +158,9 @@ class Environments:
     def close(self) -> None:
         """Close every environment and stop its workers."""
         while self._open:
-            self._open.pop().close()
+            env = self._open.pop()
+            # After an interruption, a step's answers may be half read; waiting for all would never end.
+            env.close(**{"timeout": 1} if isinstance(env.unwrapped, AsyncVectorEnv) else {})
 
     def __enter__(self) -> Self:
         return self
