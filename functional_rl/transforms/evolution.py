@@ -22,7 +22,7 @@ def exploit_and_explore(
     fraction: float = 0.25,
     factor: float = 2.0,
 ) -> tuple[TrainState, Tensor]:
-    """Replace the worst `fraction` of a population by copies of the best. Return it, and each member's parent.
+    """Replace the worst `fraction` of members by copies of the best. Return them, and each one's parent.
 
     A copy keeps its own key. Each of its `settings`, a part of `agent.settings`, is multiplied or
     divided by `factor` with equal chance; in a bounded range, such as gamma's, the odds are. A NaN

@@ -1,7 +1,9 @@
 import functools
 import itertools
+import os
 import pickle
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -100,6 +102,22 @@ def test_a_traced_run_resumes_exactly(tmp_path):
 
 def test_workers_resume_exactly(tmp_path):
     check_exact(tmp_path, [(8, signal.SIGINT), (18, Crash)], toy(), env_workers=True, num_envs=2)
+
+
+class Interrupting(Walk):
+    """The second worker signals the run in mid-step, when the first has most likely answered."""
+
+    def step(self, action):
+        if self.np_random_seed == 1:
+            time.sleep(0.2)
+            os.kill(os.getppid(), signal.SIGTERM)
+        return super().step(action)
+
+
+@pytest.mark.filterwarnings("ignore:.*waiting for a pending call")
+def test_a_run_that_stops_at_once_does_not_wait_for_its_workers_for_ever(tmp_path):
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path, env=Interrupting, seeds=1, num_envs=2, env_workers=True, checkpoint_every=0)
 
 
 def test_a_simulator_resumes_in_a_later_episode(tmp_path):

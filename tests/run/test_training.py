@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import math
+import re
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 import functional_rl as frl
+from functional_rl.run.options import OPTIONS
 from functional_rl.testing import assert_trees_close, assert_trees_equal
 from tests.run.toys import LOOPS, WALK, Walk, at_step, columns, results, rows, toy, train
 
@@ -268,3 +271,8 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, options, messag
     with pytest.raises(frl.InputError, match=message):
         train(tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_manual_lists_every_option():
+    manual = (Path(__file__).parents[2] / "docs" / "runs.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == OPTIONS.keys()

@@ -1,0 +1,59 @@
+"""A run folder of each released format must stay readable.
+
+`format-1` was made by `python -m tests.run.test_formats tests/run/format-1`. Once a format is released,
+never make its folder again: add one for the next format.
+"""
+
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import functional_rl as frl
+from functional_rl.run import options
+from tests.run.toys import Crash, rows, stopped, train
+
+STORED = Path(__file__).with_name("format-1")
+pytestmark = pytest.mark.filterwarnings("ignore:the (versions|threads) were", "error:.*could not be restored")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "run")
+
+
+def test_format_1_loads(out):
+    run = frl.load_run(out)
+    assert run.state.step.tolist() == [4, 4]
+    assert frl.population(run.agent).act(run.state, torch.ones(2, 3, 2)).isfinite().all()
+
+
+def test_format_1_resumes_and_extends(out, capsys):
+    result = frl.resume(out, steps=20)
+    assert "Resuming from step 14." in capsys.readouterr().out
+    assert result.state.step.tolist() == [12, 12] and np.isfinite(result.returns).all()
+    assert (out / "eval.csv").read_bytes().startswith((STORED / "eval.csv").read_bytes())
+    assert [x["step"] for x in rows(out / "eval.csv")] == ["12", "12", "20", "20"]
+
+
+def test_an_option_from_a_later_release_is_no_change_of_settings(out, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Later(options.RunOptions):
+        novelty: bool = False
+
+    monkeypatch.setattr(options, "RunOptions", Later)
+    with stopped(16, Crash):
+        frl.resume(out, quiet=True)
+    assert frl.resume(out, quiet=True).state.step.tolist() == [8, 8]
+
+
+if __name__ == "__main__":
+    replay = {"warmup": 8, "batch_size": 2, "n_step": 2, "prioritized": True, "num_envs": 2}
+    with stopped(14):
+        recipe = frl.Recipe("td3", {"hidden": [2], "exploration": "ou"})
+        train(sys.argv[1], recipe, steps=16, checkpoint_every=10, normalize_observations=True, **replay)
+    Path(sys.argv[1], ".lock").unlink(missing_ok=True)
