@@ -1,8 +1,10 @@
 """Every private or experimental torch API that the library uses. `tests/test_torch.py` covers each."""
 
 import contextlib
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +18,7 @@ FlatFn = Callable[..., Sequence[Tensor]]
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 GENERATOR_ADVICE = (
     "it draws from torch's global generator. Only dropout layers, torch.rand and torch.randn follow the key; "
-    "set the dropout inside attention and recurrent layers to 0"
+    "set the dropout between recurrent layers to 0"
 )
 
 
@@ -67,6 +69,23 @@ def require_cpp_compiler() -> None:
         ) from None
 
 
+def trust_cpu_flags() -> None:
+    """Pick Inductor's vector instructions by asking the compiler whether it knows the CPU's.
+
+    Inductor itself builds a program for each set and loads it in a new Python process, which takes
+    seconds at every start. It keeps the answer for the rest of the process.
+    """
+    # codecache is imported here, so that a thread that builds a kernel does not race the tracer's imports.
+    from torch._inductor import codecache, cpp_builder, cpu_vec_isa  # noqa: F401
+
+    def compiler_knows(isa: Any, code: str) -> bool:
+        command = [cpp_builder.get_cpp_compiler(), *isa.build_arch_flags().split(), "-E", "-x", "c++", "-"]
+        return subprocess.run(command, input=b"", capture_output=True).returncode == 0
+
+    with mock.patch.object(cpu_vec_isa.VecISA, "check_build", compiler_knows):
+        cpu_vec_isa.pick_vec_isa()
+
+
 def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
     """Build C++ that defines `kernel`, and bind it so that tensors arrive as data pointers."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
@@ -75,7 +94,7 @@ def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
     return kernel
 
 
-def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any], *, contiguous: bool) -> None:
+def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any]) -> None:
     """Have Inductor's generated code run `op` as `kernel(*tensors, out=contiguous_buffer)`."""
     from torch._inductor import ir, lowering, select_algorithm, utils
     from torch._inductor.virtualized import V
@@ -84,13 +103,37 @@ def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any], *, contiguou
 
     def lower(*args: Any) -> Any:
         inputs = [select_algorithm.realize_inputs(x) for x in args if isinstance(x, ir.IRNode)]
-        if contiguous:
-            inputs = [ir.ExternKernel.require_contiguous(x) for x in inputs]
         result = V.graph.current_node.meta["val"]
         layout = ir.FixedLayout(result.device, result.dtype, utils.convert_shape_to_inductor(result.shape))
         return choice.bind(inputs, layout).output_node()
 
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def lower_to_stored(op: Any) -> None:
+    """Have Inductor run the identity `op` by writing its argument to a buffer."""
+    from torch._inductor import lowering
+
+    def lower(x: Any) -> Any:
+        x.realize()
+        return lowering.clone(x)  # type: ignore[no-untyped-call, unused-ignore]
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def written_tensors(node: fx.Node) -> list[Tensor]:
+    """The stand-ins for the tensors that a traced operator writes to."""
+    schema = getattr(node.target, "_schema", None)
+    given = (
+        {**dict(zip([a.name for a in schema.arguments], node.args, strict=False)), **node.kwargs}
+        if schema
+        else {}
+    )
+    written: list[Tensor] = []
+    for argument in schema.arguments if schema else ():
+        if argument.alias_info and argument.alias_info.is_write:
+            fx.map_arg(given.get(argument.name), lambda x: written.append(x.meta["val"]))  # type: ignore[func-returns-value, unused-ignore]
+    return written
 
 
 def inside_transform() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from functional_rl import random, schedules
 from functional_rl.errors import InputError, check_count
-from functional_rl.ops.distributions import ActionValues, pick
+from functional_rl.ops.distributions import ActionValues, Deterministic, pick
 from functional_rl.schedules import Schedule
 from functional_rl.settings import Declared, Setting, declare, declared
 from functional_rl.tree import Tree
@@ -58,6 +58,8 @@ def sampled() -> Exploration:
     def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
         if isinstance(distribution, ActionValues):
             raise InputError("action values cannot be sampled; explore with epsilon_greedy")
+        if isinstance(distribution, Deterministic):
+            raise InputError("a deterministic policy has no noise to sample; explore with gaussian or ou")
         return distribution.sample(key).action, (), carry
 
     return Exploration(choose, on_policy=True)
@@ -108,7 +110,8 @@ def gsde(resample_every: int = 4) -> Exploration:
     check_count("resample_every", resample_every)
 
     def init_carry(distribution: Any, key: Tensor) -> Tree:
-        if not present(loadings := getattr(distribution, "loadings", ())):
+        loadings: Any = getattr(distribution, "loadings", ())
+        if not present(loadings):
             raise InputError(
                 "gSDE needs continuous actions and a Gaussian policy, such as SAC's or PPO's, whose actor "
                 "returns (mean, log_std, loadings)"

@@ -66,15 +66,28 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
     transform.update(dummy, transform.init(dummy), params=dummy, inplace=False)
 
     def init(params: Tree) -> Tree:
-        return transform.init(tree.leaves(params))
+        return _with_counts(transform.init(tree.leaves(params)), lambda counts: counts[0])
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
         flat, spec = optree.tree_flatten(params)
+        state = _with_counts(state, lambda count: [count] * len(flat))
         with _Batchable():
             steps, state = transform.update(spec.flatten_up_to(grads), state, params=flat, inplace=False)
-        return spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)]), state
+        moved = spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)])
+        return moved, _with_counts(state, lambda counts: counts[0])
 
     return Optimizer(init, update)
+
+
+def _with_counts(state: Tree, change: Callable[[Any], Any]) -> Tree:
+    """torchopt counts steps once per parameter. Storing one count lets a trace share Adam's corrections."""
+
+    def counted(part: Any) -> bool:
+        return "count" in getattr(part, "_fields", ())
+
+    return optree.tree_map(
+        lambda x: x._replace(count=change(x.count)) if counted(x) else x, state, is_leaf=counted
+    )
 
 
 def adam(

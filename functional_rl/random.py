@@ -31,7 +31,7 @@ def key(seed: int, device: torch.device | str = "cpu") -> Tensor:
 def split(key: Tensor, count: int = 2) -> Tensor:
     """Derive `count` independent keys, [count, 2]. Key i is the same for every `count`."""
     check_count("count", count)
-    return _words(key, _SPLIT, count).mT.contiguous()
+    return _words(key, _SPLIT, count).mT
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:

@@ -17,6 +17,9 @@ from functional_rl.tree import Tree
 
 __all__ = ["BoxActions", "DiscreteActions", "Observations"]
 
+# Some environments write "no bound" as the largest float.
+_NO_BOUND = 1e30
+
 
 def is_bytes(space: Space[Any]) -> bool:
     """Whether a space holds raw bytes such as pixels, which networks see divided by 255."""
@@ -121,12 +124,12 @@ class BoxActions:
             raise InputError(
                 f"this algorithm needs continuous actions, a Box of floats, but the action space is {space}"
             )
-        if not (allow_unbounded or space.is_bounded()):
+        if not (allow_unbounded or (space.high.astype(float) - space.low < _NO_BOUND).all()):
             raise InputError(f"this algorithm needs finite action bounds, but the action space is {space}")
         self.space, self.shape = space, space.shape
         self._low, self._high = torch.tensor(space.low.ravel()), torch.tensor(space.high.ravel())
         low, high = self._low.double(), self._high.double()
-        bounded = (high - low).isfinite()
+        bounded = high - low < _NO_BOUND
         self._centre = torch.where(bounded, (high + low) / 2, 0.0).float()
         self._half_range = torch.where(bounded, (high - low) / 2, 1.0).float()
         free = high > low

@@ -13,3 +13,4 @@ def stop_at_the_traced_graph(request, monkeypatch):
 
     if not any(request.node.get_closest_marker(name) for name in ("inductor", "cuda")):
         monkeypatch.setattr(program, "compile_graph", as_traced)
+        monkeypatch.setattr(program, "get_ready", lambda device: None)

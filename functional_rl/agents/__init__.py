@@ -7,6 +7,7 @@ from functional_rl.agents.deterministic import ddpg, td3
 from functional_rl.agents.normalization import normalize_observations, normalize_rewards
 from functional_rl.agents.offline import cql, edac, iql, sac_n, td3_bc
 from functional_rl.agents.on_policy import a2c, ppo, reinforce
+from functional_rl.agents.precision import with_bfloat16
 from functional_rl.agents.soft import crossq, droq, redq, sac, tqc
 from functional_rl.agents.value_based import bootstrapped_dqn, dqn
 from functional_rl.types import Agent
@@ -37,5 +38,6 @@ __all__ = [
     "td3",
     "td3_bc",
     "tqc",
+    "with_bfloat16",
     "with_defaults",
 ]

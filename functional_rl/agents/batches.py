@@ -28,8 +28,8 @@ def checked(
     check_shape("action", batch.action, leading, actions.shape)
     check_shape("terminated", batch.terminated, leading)
     for name in ("truncated", "weight", "steps", "valid"):
-        if present(value := getattr(batch, name, ())):
-            check_shape(name, value, leading)
+        if present(getattr(batch, name, ())):
+            check_shape(name, getattr(batch, name), leading)
     if isinstance(batch, Transition) and present(batch.later_rewards) != present(batch.steps):
         raise InputError("an n-step batch needs both later_rewards and steps")
     return batch

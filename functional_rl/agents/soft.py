@@ -201,4 +201,4 @@ def crossq(
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, next_action, reduction)),
         value=phases.mean_value(critics),
     )
-    return with_defaults(agent, lr=1e-3)
+    return with_defaults(agent, lr=1e-3, run={"warmup": 5000})

@@ -79,5 +79,6 @@ def bootstrapped_dqn(
         raise InputError("the critic of bootstrapped_dqn is one member, not an ensemble; set num_critics")
     observations, size = Observations(observation_space), DiscreteActions(action_space).size
     member = options["critic"] or default_network(observations, options["hidden"], size)
-    agent = dqn(observation_space, action_space, **options | {"critic": with_prior(member, prior_scale)})
+    options["critic"] = with_prior(member, prior_scale)
+    agent = dqn(observation_space, action_space, **options)
     return with_defaults(agent, lr=1e-3, target_period=4, run={"batch_size": 128, "utd": 1.0, "warmup": 128})

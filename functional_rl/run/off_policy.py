@@ -13,6 +13,7 @@ from functional_rl import random, tree
 from functional_rl.data import PrioritizedReplay, Replay, dataset_from_replay
 from functional_rl.data.replay import NO_ROW
 from functional_rl.envs import Collector, Environments
+from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
 from functional_rl.run.checkpoints import Checkpoints
 from functional_rl.run.journal import Journal
@@ -29,6 +30,8 @@ class OffPolicyLoop:
 
     `first_steps` is the run's length before any extension; importance weights are whole from there on.
     """
+
+    donates = True
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class OffPolicyLoop:
         self._shape = (many.updates_per_call, options.batch_size)
         # Exact, so that the count does not depend on how the steps are grouped.
         self._calls_per_step = Fraction(options.utd).limit_denominator(1_000_000) / many.updates_per_call
-        self._train_step = jit(many.train_step, donate=True)
+        self._train_step = jit(many.train_step, donate=self.donates)
         self._observe = many.observe and jit(many.observe)
         self._td_error = many.td_error and jit(many.td_error)
         self._sample = jit(self._draw)
@@ -56,7 +59,7 @@ class OffPolicyLoop:
         self._journal = Journal(self.replay)
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         self._device = keys.device
-        if self._calls_due(options.steps) == 0:
+        if self.calls_due(options.steps) == 0:
             warnings.warn(
                 f"no update will be made: warmup is {options.warmup} of {options.steps} steps", stacklevel=2
             )
@@ -65,7 +68,7 @@ class OffPolicyLoop:
 
     @property
     def step(self) -> int:
-        return self.collector.steps * self.stride
+        return self.collector.steps * self.collector.envs.shape[1]
 
     @property
     def episodes(self) -> Episodes:
@@ -88,7 +91,7 @@ class OffPolicyLoop:
         batch = tree.map(lambda x: x.to(self._device), scratch.sample(self._keys, self._shape))
         self._train_step(self.state, batch)
 
-    def _calls_due(self, step: int) -> int:
+    def calls_due(self, step: int) -> int:
         return (
             max(0, step - self.options.warmup)
             * self._calls_per_step.numerator
@@ -100,15 +103,23 @@ class OffPolicyLoop:
         return rows, self.replay.gather(rows)
 
     def advance(self) -> None:
-        transitions, valid = self.collector.step(self.state, uniform=self.step < self.options.warmup)
+        self.store(*self.collect(self.state))
+        self.learn_up_to(self.step)
+
+    def collect(self, state: Tree) -> tuple[Transition, Array]:
+        return self.collector.step(state, uniform=self.step < self.options.warmup)
+
+    def store(self, transitions: Transition, valid: Array) -> None:
         self.replay.add(transitions, valid)
         if self._observe:
             counted = torch.from_numpy(valid).to(self._device)
             self.state = self._observe(self.state, transitions._replace(weight=counted.float()))
+
+    def learn_up_to(self, step: int) -> None:
         if isinstance(self.replay, PrioritizedReplay):
             start = self.options.priority_beta
-            self.replay.beta.fill_(start + (1 - start) * min(self.step / self._first_steps, 1.0))
-        while self.calls < self._calls_due(self.step):
+            self.replay.beta.fill_(start + (1 - start) * min(step / self._first_steps, 1.0))
+        while self.calls < self.calls_due(step):
             self._learn()
             self.calls += 1
 
@@ -131,7 +142,7 @@ class OffPolicyLoop:
         self._journal.restore(store, values["replay"])
         lost = self.collector.restore(tensors["carry"], values["collector"])
         self.replay.open_rows[lost] = NO_ROW
-        self.calls = self._calls_due(self.step)
+        self.calls = self.calls_due(self.step)
         return int(lost.sum())
 
     def save_replay(self, out: Path, members: Sequence[Member], say: Callable[[str], None]) -> None:

@@ -33,6 +33,7 @@ class RunOptions:
     device: str = _option("cpu", "cpu, cuda or cuda:N")
     jit: bool = _option(True, "compile the update; turn it off for a debugger")
     sequential: bool = _option(False, "loop over members, for layers that vmap cannot batch")
+    bfloat16: bool = _option(False, "make the wide matrix products of updates in bfloat16")
     eval_every: int = _option(5000, "steps between evaluations")
     eval_episodes: int = _option(10, "episodes in each evaluation")
     log_every: int = _option(1000, "steps between rows of metrics.csv")
@@ -50,6 +51,12 @@ class RunOptions:
         1000, "steps of uniformly random actions before the first update", _REPLAY, minimum=0
     )
     utd: float = _option(1.0, "critic updates per environment step", _REPLAY)
+    overlap: int = _option(
+        0,
+        "steps of each environment to take while the last ones' updates run; 0 takes turns",
+        _REPLAY,
+        minimum=0,
+    )
     replay_size: int = _option(1_000_000, "rows of replay per member", _REPLAY, minimum=2)
     replay_dir: str = _option("", "keep the replay in memory-mapped files in this folder", _REPLAY)
     save_replay: bool = _option(False, "at the end, save each member's replay as a data set", _REPLAY)

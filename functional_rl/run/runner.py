@@ -23,6 +23,7 @@ from functional_rl.run.members import root_keys
 from functional_rl.run.off_policy import OffPolicyLoop
 from functional_rl.run.offline import OfflineLoop
 from functional_rl.run.on_policy import OnPolicyLoop
+from functional_rl.run.overlapped import OverlappedLoop
 from functional_rl.run.plan import Plan
 from functional_rl.run.signals import Interruptions
 from functional_rl.run.tensorboard import Boards
@@ -128,7 +129,9 @@ class _Runner:
             return lambda first_steps: OfflineLoop(*shared, dataset, options)
         envs = opened(seeds, num_envs=options.num_envs, workers=options.env_workers)
         if plan.agent.learns_from == "replay":
-            return functools.partial(OffPolicyLoop, *shared, envs, options)
+            return functools.partial(
+                OverlappedLoop if options.overlap else OffPolicyLoop, *shared, envs, options
+            )
         if options.pbt_every % (span := options.rollout_steps * envs.shape[1]):
             raise InputError(
                 f"pbt_every must be a multiple of a rollout's {span} steps, so that none is shared"

@@ -33,6 +33,10 @@ def disable_jit() -> Iterator[None]:
         _disabled.reset(token)
 
 
+def jit_is_disabled() -> bool:
+    return _disabled.get()
+
+
 def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """Compile a pure function of trees: with Inductor on the CPU, inside a CUDA graph on a GPU.
 
@@ -89,6 +93,7 @@ class _Jitted(Generic[P, R]):
         for listener in compile_listeners:
             listener(self.fn)
         device = program.device_of(tensors)
+        program.get_ready(device)
         args, kwargs = layout.fill(tensors)
         fn: Callable[..., Any] = self.fn
         if self._donate and not args:

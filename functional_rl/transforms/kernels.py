@@ -6,7 +6,9 @@ nearly all of an update, so `matmul.cpp` replaces it where those instructions ex
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,12 @@ torch.library.define(_NAME, "(Tensor a, Tensor b) -> Tensor")
 torch.library.impl(_NAME, "default", torch.bmm)
 torch.library.register_fake(_NAME, lambda a, b: a.new_empty(*a.shape[:2], b.shape[2]))
 matmul = torch.ops.functional_rl.matmul.default
+
+# A copy that Inductor must keep in memory, where it would otherwise recompute it at every use.
+torch.library.define("functional_rl::stored", "(Tensor x) -> Tensor")
+torch.library.impl("functional_rl::stored", "default", torch.clone)
+torch.library.register_fake("functional_rl::stored", torch.empty_like)
+stored = torch.ops.functional_rl.stored.default
 
 
 def can_multiply(a: Tensor, b: Tensor) -> bool:
@@ -42,12 +50,20 @@ def run_matmul(a: Tensor, b: Tensor, *, out: Tensor) -> None:
 
 
 def run_threefry(key: Tensor, start: Tensor, *, out: Tensor) -> None:
-    """Write the encrypted counters into `out`. All three are contiguous."""
-    _load("threefry", "int64_t", 2)(key, start, out, start.numel(), out.shape[-1])
+    """Write the encrypted counters into the contiguous `out`."""
+    _load("threefry", "int64_t", 2)(key.contiguous(), start.contiguous(), out, start.numel(), out.shape[-1])
 
 
 @functools.cache
 def register() -> None:
     """Teach Inductor to call the kernels."""
-    _torch.lower_to_kernel(matmul, "functional_rl_matmul", run_matmul, contiguous=False)
-    _torch.lower_to_kernel(_threefry.threefry, "functional_rl_threefry", run_threefry, contiguous=True)
+    _torch.lower_to_kernel(matmul, "functional_rl_matmul", run_matmul)
+    _torch.lower_to_kernel(_threefry.threefry, "functional_rl_threefry", run_threefry)
+    _torch.lower_to_stored(stored)
+
+
+@functools.cache
+def warm_up() -> Future[Any]:
+    """Start building the kernels, and the header that all generated code shares, while Python traces."""
+    _torch.trust_cpu_flags()
+    return ThreadPoolExecutor(1).submit(_load, "threefry", "int64_t", 2)

@@ -29,6 +29,9 @@ STATIC = (
     types.BuiltinFunctionType,
 )
 _NAMESPACE = "functional_rl"
+# Entered once and for good: the switch is shared between threads, and only this module uses the namespace.
+_IN_INSERTION_ORDER = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
+_IN_INSERTION_ORDER.__enter__()
 
 
 class Layout(NamedTuple):
@@ -50,8 +53,7 @@ class Layout(NamedTuple):
 
 def flatten(tree: Tree) -> tuple[list[Tensor], Layout]:
     """List the tensors of a tree, in the order that a function iterating over it would see."""
-    with optree.dict_insertion_ordered(True, namespace=_NAMESPACE):
-        leaves, spec = optree.tree_flatten(tree, namespace=_NAMESPACE)
+    leaves, spec = optree.tree_flatten(tree, namespace=_NAMESPACE)
     tensors, static = [], []
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):

@@ -43,7 +43,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         agent,
         init=init,
         train_step=(
-            Cycle(*map(each, (step.prepare, step.update, step.finish)), axis=step.axis + 1)
+            Cycle(each(step.prepare), each(step.update), each(step.finish), step.axis + 1)
             if isinstance(step, Cycle)
             else each(step)
         ),

@@ -102,12 +102,14 @@ def _build_function(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: b
 
     module = _torch.trace(flat_fn, tensors)
     device = device_of(tensors)
+    _refuse_outside_writes(module)
     closed_over = rewrites.lift_constants(module)
     # A CUDA graph cannot copy from the host, so those move now and are watched for later writes.
     constants = [x.to(device) for x in closed_over]
     moved = [functools.partial(_torch.write_count, x) for x in closed_over if x.device != device]
     _refuse_generators(module)
     used = rewrites.drop_unused(module)
+    rewrites.merge_repeats(module)
     compiled = None
     if any(node.op == "call_function" for node in module.graph.nodes):
         examples = [*(torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors), *constants]
@@ -127,7 +129,8 @@ def _build_function(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: b
 def _route(inputs: list[Tensor], outputs: list[Tensor], donated: int) -> tuple[list[int], list[Tensor]]:
     """Say where each output is found in `inputs + computed`; unchanged inputs skip the graph."""
     position = {id(x): i for i, x in enumerate(inputs)}
-    routes, computed, overwrites = [], [], []
+    computed: list[Tensor] = []
+    routes, overwrites = [], []
     for slot, output in enumerate(outputs):
         source = position.get(id(output))
         if source is not None and (source == slot if slot < donated else source >= donated):
@@ -143,6 +146,16 @@ def _route(inputs: list[Tensor], outputs: list[Tensor], donated: int) -> tuple[l
     for buffer, value in overwrites:
         buffer.copy_(value)
     return routes, computed
+
+
+def _refuse_outside_writes(module: fx.GraphModule) -> None:
+    written = rewrites.written_storages(module)
+    for node in module.graph.find_nodes(op="get_attr"):
+        if (x := node.meta["val"]).untyped_storage() in written:
+            raise InputError(
+                f"jit needs a pure function, but this one writes to a tensor of shape {list(x.shape)} "
+                "from outside it"
+            )
 
 
 def _refuse_generators(module: fx.GraphModule) -> None:
@@ -161,10 +174,16 @@ def device_of(tensors: Sequence[Tensor]) -> torch.device:
     return devices.pop()
 
 
+def get_ready(device: torch.device) -> None:
+    """Start what compiling needs and tracing does not."""
+    if device.type == "cpu":
+        _torch.require_cpp_compiler()
+        kernels.warm_up()
+
+
 def compile_graph(module: fx.GraphModule, examples: list[Tensor], device: torch.device) -> _torch.FlatFn:
     """Hand one traced graph to Inductor."""
     if device.type == "cpu":
-        _torch.require_cpp_compiler()
         kernels.register()
     rewrites.speed_up(module)
     module.recompile()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _threefry, _torch
+from functional_rl import _threefry, _torch, tree
 from functional_rl.transforms import kernels
 
 aten = torch.ops.aten
@@ -46,6 +46,31 @@ def drop_unused(module: fx.GraphModule) -> list[int]:
     return used
 
 
+def written_storages(module: fx.GraphModule) -> set[torch.UntypedStorage]:
+    """The memory that the graph's in-place operators write to."""
+    return {x.untyped_storage() for node in module.graph.nodes for x in _torch.written_tensors(node)}
+
+
+def merge_repeats(module: fx.GraphModule) -> None:
+    """Compute equal operations once, unless something writes to what they read or return."""
+    # Inputs are written only by donation, after everything has read them.
+    inputs = {node.meta["val"].untyped_storage() for node in module.graph.find_nodes(op="placeholder")}
+    written = written_storages(module) - inputs
+    first: dict[Any, fx.Node] = {}
+    for node in list(module.graph.nodes):
+        values = tree.leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+        if (
+            node.op == "call_function"
+            and node.target is not aten.clone.default  # Each output needs its own memory.
+            and not node.is_impure()
+            and not any(isinstance(x, Tensor) and x.untyped_storage() in written for x in values)
+            and (kept := first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node))
+            is not node
+        ):
+            node.replace_all_uses_with(kept)
+            module.graph.erase_node(node)
+
+
 def speed_up(module: fx.GraphModule) -> None:
     """Swap operators for faster equivalents."""
     graph = module.graph
@@ -54,7 +79,8 @@ def speed_up(module: fx.GraphModule) -> None:
         replacement = _replacement(node)
         if replacement is not None:
             with graph.inserting_before(node):
-                result = replacement(*fx.map_arg(node.args, lambda x: fx.Proxy(x, tracer))).node
+                proxies = [fx.Proxy(x, tracer) if isinstance(x, fx.Node) else x for x in node.args]
+                result = replacement(*proxies).node
             result.meta.update(node.meta)
             node.replace_all_uses_with(result)
             graph.erase_node(node)
@@ -62,8 +88,11 @@ def speed_up(module: fx.GraphModule) -> None:
 
 def _replacement(node: fx.Node) -> Callable[..., Any] | None:
     if node.target is _threefry.threefry and node.meta["val"].device.type != "cpu":
-        operands = [x.meta["val"] if isinstance(x, fx.Node) else x for x in node.args]
+        operands: list[Any] = [x.meta["val"] if isinstance(x, fx.Node) else x for x in node.args]
         return _inlined(_torch.trace(lambda k, s: [_threefry.in_tensor_ops(k, s, operands[2])], operands[:2]))
+    if node.target is aten.pow.Scalar and node.meta["val"].device.type == "cpu":
+        # Otherwise Adam's bias correction is raised to its power again for every weight.
+        return lambda base, exponent: kernels.stored(aten.pow.Scalar(base, exponent))
     if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or node.kwargs:
         return None
     left, right = (x.meta["val"] for x in node.args[-2:])  # type: ignore[union-attr]

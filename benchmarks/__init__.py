@@ -1,0 +1,1 @@
+"""Speed, memory and learning benchmarks. `python -m benchmarks --help` lists them."""

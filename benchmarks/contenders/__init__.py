@@ -1,0 +1,1 @@
+"""Each library under test, as a function from a `Case` to a `Stepper`."""

@@ -1,0 +1,52 @@
+"""Two small tasks: one that needs deep exploration, and one that is seen only in pixels."""
+
+import gymnasium as gym
+import numpy as np
+
+
+class DeepSea(gym.Env):
+    """A dive of `size` steps (after Osband et al., 2020). Moving right costs a little, and only moving
+    right every time earns 1. Which action moves right differs from cell to cell."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, size: int = 14) -> None:
+        self.size, self.observation_space = size, gym.spaces.Discrete(size * size)
+        self._rightward = np.random.default_rng(0).integers(2, size=(size, size))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        super().reset(seed=seed)
+        self._row = self._column = 0
+        return 0, {}
+
+    def step(self, action: int) -> tuple:
+        right = action == self._rightward[self._row, self._column]
+        self._row, self._column = self._row + 1, max(0, self._column + (1 if right else -1))
+        reward, ended = (self._column == self.size) - right * 0.01 / self.size, self._row == self.size
+        return 0 if ended else self._row * self.size + self._column, float(reward), ended, False, {}
+
+
+class Catch(gym.Env):
+    """Move a paddle under a falling ball, in a 16 x 10 image. A catch earns 1 and a miss -1."""
+
+    action_space = gym.spaces.Discrete(3)
+    observation_space = gym.spaces.Box(0, 255, (16, 10, 1), np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        super().reset(seed=seed)
+        self._row, self._ball, self._paddle = 0, int(self.np_random.integers(5)), 2
+        return self._image(), {}
+
+    def step(self, action: int) -> tuple:
+        self._row, self._paddle = self._row + 1, min(max(self._paddle + int(action) - 1, 0), 4)
+        ended = self._row == 7
+        return self._image(), ended * (1.0 if self._ball == self._paddle else -1.0), ended, False, {}
+
+    def _image(self) -> np.ndarray:
+        cells = np.zeros((8, 5, 1), np.uint8)
+        cells[self._row, self._ball] = cells[7, self._paddle] = 255
+        return cells.repeat(2, 0).repeat(2, 1)
+
+
+gym.register("DeepSea-v0", DeepSea)
+gym.register("Catch-v0", Catch)
