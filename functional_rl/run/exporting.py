@@ -1,11 +1,15 @@
 """`export`: one member's greedy policy as a module or a file that needs nothing of this package."""
 
+import contextlib
 import importlib.util
 import io
-import operator
+import logging
 import re
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import optree
 import torch
@@ -14,6 +18,7 @@ from torch import Tensor, fx, nn
 
 from functional_rl import _torch, checkpoint, tree
 from functional_rl.errors import InputError
+from functional_rl.nets import ensembles
 from functional_rl.spaces import Observations, torch_dtype
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
@@ -37,7 +42,8 @@ def export(
         raise InputError(f"this member has diverged: {broken[0]} holds NaN")
     if to is not None:
         encode = _onnx if Path(to).suffix.lower() == ".onnx" else _pt2
-        checkpoint.write_atomically(Path(to), encode(_program(policy, obs), obs))
+        with _without_torch_notices():
+            checkpoint.write_atomically(Path(to), encode(_program(policy, obs), obs))
     return policy
 
 
@@ -60,8 +66,20 @@ def example(space: Space[Any]) -> Tree:
 
 def named_inputs(obs: Tree) -> dict[str, Tensor]:
     """The leaves as ONNX names them: `obs`, or `obs.position` and `obs.0` in a Dict or Tuple."""
-    paths, leaves, _ = optree.tree_flatten_with_path(obs)
-    return {".".join(map(str, ("obs", *path))): leaf for path, leaf in zip(paths, leaves, strict=True)}
+    return {_name(path): leaf for path, leaf in _in_torch_order(obs, ())}
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, ("obs", *path)))
+
+
+def _in_torch_order(obs: Tree, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    """torch numbers a program's inputs in a dict's own order, where optree would sort the keys."""
+    if isinstance(obs, Tensor):
+        yield path, obs
+    else:
+        for step, part in obs.items() if isinstance(obs, dict) else enumerate(obs):
+            yield from _in_torch_order(part, (*path, step))
 
 
 class _Acting(nn.Module):
@@ -91,13 +109,34 @@ def _traced(agent: Agent, state: Tree, obs: Tree) -> torch.export.ExportedProgra
     acting = _Acting(agent, state, obs)
     acting(tree.leaves(obs))
     try:
-        # Decomposing resolves vmap and in-place writes into ordinary operators.
-        return _export(acting, tree.leaves(obs)).run_decompositions({})
+        with _looping_over_members():
+            program = _export(acting, tree.leaves(obs))
     except RuntimeError as error:
         raise InputError(
             "the policy cannot be traced for a free batch size. A network must use x.shape[0], not len(x), "
             f"and must not read a tensor's values in Python. torch says: {str(error).strip()[:400]}"
         ) from error
+    with _without_torch_notices():
+        # This turns in-place writes into values, so that what is unused can be told by the graph alone.
+        program = program.run_decompositions({})
+    return program
+
+
+def _looping_over_members() -> contextlib.AbstractContextManager[Any]:
+    """vmap's rule for a convolution would fix the batch size, so an ensemble is traced member by member."""
+    over_members = ensembles.over_members
+    return mock.patch.object(ensembles, "over_members", lambda fn, sequential: over_members(fn, True))
+
+
+@contextlib.contextmanager
+def _without_torch_notices() -> Iterator[None]:
+    """Hide what torch says about its own internals, which no user can act on."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+        warnings.filterwarnings("ignore", ".*The axis name: .* will not be used")
+        logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+        with mock.patch.object(logger, "disabled", True):  # It lists torchvision's operators.
+            yield
 
 
 def _standalone(program: torch.export.ExportedProgram, obs: Tree) -> fx.GraphModule:
@@ -112,7 +151,7 @@ def _standalone(program: torch.export.ExportedProgram, obs: Tree) -> fx.GraphMod
         if sources[node.name] is None:
             nodes[node] = next(inputs)
         elif node.users:
-            name = node.name.removeprefix("b_state_")
+            name = node.name.removeprefix("b_state_").replace("c_lifted_tensor", "constant")
             name = name if name.isidentifier() and not hasattr(root, name) else node.name
             root.register_buffer(name, tensors[sources[node.name]].detach().clone())
             nodes[node] = graph.get_attr(name)
@@ -129,14 +168,14 @@ def _standalone(program: torch.export.ExportedProgram, obs: Tree) -> fx.GraphMod
 def _inputs(graph: fx.Graph, obs: Tree) -> list[fx.Node]:
     """Nodes that take each leaf out of the argument, check its shape and cast it."""
     whole, nodes = graph.placeholder("obs"), []
-    for path, (name, leaf) in zip(optree.tree_paths(obs), named_inputs(obs).items(), strict=True):
-        x = fx.Proxy(whole)
+    for path, leaf in zip(optree.tree_paths(obs), tree.leaves(obs), strict=True):
+        x: Any = fx.Proxy(whole)
         for step in path:
-            x = operator.getitem(x, step)  # type: ignore[call-overload]
+            x = x[step]
         shape = tuple(leaf.shape[1:])
         wanted = ", ".join(map(str, ("N", *shape)))
         _torch.graph_assert(
-            (x.ndim == leaf.ndim) & (x.shape[1:] == shape), f"{name} must have shape [{wanted}]"
+            (x.ndim == leaf.ndim) & (x.shape[1:] == shape), f"{_name(path)} must have shape [{wanted}]"
         )
         nodes.append(x.to(leaf.dtype).node)
     return nodes

@@ -4,6 +4,7 @@ import collections
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ def _has_switch(name: str) -> bool:
 def _distinct(label: str, samples: Sequence[Sample], notes: list[str]) -> list[Sample]:
     kept: list[Sample] = []
     owners: dict[int, Sample] = {}
-    copies = collections.defaultdict(list)
+    copies: dict[tuple[Path, Path], list[int]] = collections.defaultdict(list)
     for sample in sorted(samples, key=lambda x: (-max(x.steps), -len(x.steps))):
         shared = [seed for seed in sample.seeds if seed in owners]
         if not shared:

@@ -19,6 +19,8 @@ _NEUTRAL = {
     *("eval_every", "eval_episodes", "log_every", "tensorboard", "checkpoint_every"),
     *("replay_dir", "save_replay"),
 }
+# These follow from the task, unless one task was run with several values.
+_PER_TASK = ("steps", "target_entropy")
 _UNNAMED = "unnamed environment"
 
 
@@ -84,7 +86,18 @@ def read_samples(
             samples.append(Sample(run.path, algorithm, configuration, task, group, own))
     if len({sample.path for sample in samples if sample.task == _UNNAMED}) > 1:
         notes.append("Environments that were Python objects are taken to be one task; name them with tasks.")
+    for name in _PER_TASK:
+        _forget_unless_varied(name, samples)
     return [sample for sample in samples if sample.steps]
+
+
+def _forget_unless_varied(name: str, samples: Sequence[Sample]) -> None:
+    values = {(x.algorithm, x.task, x.configuration[name]) for x in samples if name in x.configuration}
+    counts = collections.Counter((algorithm, task) for algorithm, task, _ in values)
+    varied = {algorithm for (algorithm, _), count in counts.items() if count > 1}
+    for sample in samples:
+        if sample.algorithm not in varied:
+            sample.configuration.pop(name, None)
 
 
 def _short_names(paths: Mapping[Any, Path]) -> dict[Any, str]:
