@@ -43,7 +43,7 @@ def run(argv: Sequence[str]) -> int:
                 check_names("key", [name], _ONCE)
         raise InputError('name an algorithm: functional-rl sweep td3 ..., or algorithm = "td3" in the file')
     given = vars(parsed)
-    controls = {name: single[name] for name in ("out", "memory") if name in single}
+    controls: dict[str, Any] = {name: single[name] for name in ("out", "memory") if name in single}
     controls |= {n: given.pop(n) for n in ("out", "memory", "shard", "ray", "dry_run") if n in given}
     return exit_status(sweep(**_arguments(algorithm, path, written, given, rest, controls)))
 

@@ -1,11 +1,15 @@
 import os
+import pickle
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
+import torch
+from gymnasium.spaces import Box
 
 import functional_rl as frl
 from functional_rl.run.sweeps import cluster
@@ -107,10 +111,27 @@ def test_the_local_cluster_uses_no_address_but_loopback(tmp_path):
     assert "htons(53)" not in trace
 
 
+@pytest.mark.parametrize("optimizer", [frl.optim.adam(), frl.optim.sgd(momentum=0.9)], ids=["adam", "sgd"])
+def test_an_agent_learns_the_same_after_it_was_sent(optimizer):
+    box, ones = Box(-1, 1, (1,)), torch.ones(2, 3, 1)
+    agent = frl.agents.td3(box, box, hidden=(4,), optimizer=optimizer)
+    batch = frl.Transition(ones, ones, ones[..., 0], ones[..., 0] < 0, ones)
+    here, there = (
+        frl.tree.leaves(each.train_step(each.init(frl.key(0)), batch))
+        for each in (agent, pickle.loads(cluster._pack(agent)))
+    )
+    torch.testing.assert_close(there, here, rtol=0, atol=0)
+
+
+def test_what_cannot_be_sent_is_named():
+    with pytest.raises(frl.InputError, match=r"cannot send .*lock"):
+        cluster._pack(threading.Lock())
+
+
 def test_a_worker_without_the_shared_folder_says_so(tmp_path):
     job = Job(None, Population("population-0", {}, [], 0), tmp_path, "identity", [8])
     with pytest.raises(frl.InputError, match="shared file system"):
-        cluster._work(job, None, 1, str(tmp_path), [], True)
+        cluster._work(job, b"", 1, str(tmp_path), [], True)
 
 
 @pytest.mark.parametrize(

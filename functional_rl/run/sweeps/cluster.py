@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib.util
+import io
+import logging
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -79,7 +82,7 @@ def local_cluster(workers: int, gpus: int = 0) -> Iterator[None]:
             resources=absent,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
-            logging_level="warning",
+            logging_level=logging.WARNING,
         )
         yield
 
@@ -91,13 +94,14 @@ def _connected(address: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            ray.init(address, logging_level="warning")
+            ray.init(address, logging_level=logging.WARNING)
         yield
 
 
 def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, quiet: bool) -> None:
     """Run each job as one task. If some fail, the others finish before the first error is raised."""
     threads, gpus = torch.get_num_threads(), int(jobs[0].request.device == "cuda")
+    packed = _pack(jobs[0].request)
     if isinstance(where, int):
         workers = min(where, len(jobs))
         cluster, cpus = local_cluster(workers, gpus * workers), 1
@@ -108,12 +112,7 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
 
         # A process for each task, so that a finished population gives all of its memory back.
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=RETRIES, max_calls=1)(_work)
-        try:
-            request = ray.put(jobs[0].request)
-        except TypeError as error:
-            raise InputError(
-                f"Ray cannot send the agent or environment; pass a function that makes it. {error}"
-            ) from error
+        request = ray.put(packed)
         paths = [os.path.abspath(path) for path in sys.path]
         running: dict[Any, Job] = {}
         try:
@@ -129,6 +128,27 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
                 ray.wait(list(running), num_returns=len(running), timeout=_SAVING_SECONDS)
     if errors:
         raise errors[0]
+
+
+def _pack(request: Any) -> bytes:
+    """Pickle here, so that a worker can set its import path before it loads the request."""
+    from ray import cloudpickle
+
+    class Pickler(cloudpickle.CloudPickler):
+        def reducer_override(self, value: Any) -> Any:
+            # torchopt's own __reduce__ passes a chain's parts as one argument, and loads a broken optimizer.
+            if type(value).__name__ == "ChainedGradientTransformation":
+                return type(value), value.transformations
+            return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+    buffer = io.BytesIO()
+    try:
+        Pickler(buffer).dump(request)  # type: ignore[no-untyped-call]
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"Ray cannot send the agent or environment to a worker ({error}); pass a function that makes it"
+        ) from error
+    return buffer.getvalue()
 
 
 def _collect(running: dict[Any, Job], say: Callable[[str], None]) -> list[Exception]:
@@ -152,7 +172,7 @@ def _collect(running: dict[Any, Job], say: Callable[[str], None]) -> list[Except
     return errors
 
 
-def _work(job: Job, request: Any, threads: int, directory: str, paths: list[str], quiet: bool) -> None:
+def _work(job: Job, request: bytes, threads: int, directory: str, paths: list[str], quiet: bool) -> None:
     path = job.out / folder.SWEEP
     if not path.exists() or folder.read_json(path).get("identity") != job.identity:
         raise InputError(f"a Ray worker cannot see {path}; the output folder must be on a shared file system")
@@ -161,4 +181,4 @@ def _work(job: Job, request: Any, threads: int, directory: str, paths: list[str]
         os.chdir(directory)
     sys.path += [path for path in paths if path not in sys.path]
     torch.set_num_threads(threads)
-    job._replace(request=request).run(quiet=quiet)
+    job._replace(request=pickle.loads(request)).run(quiet=quiet)
