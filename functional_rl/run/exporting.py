@@ -118,8 +118,8 @@ def _traced(agent: Agent, state: Tree, obs: Tree) -> torch.export.ExportedProgra
         ) from error
     with _without_torch_notices():
         # This turns in-place writes into values, so that what is unused can be told by the graph alone.
-        program = program.run_decompositions({})
-    return program
+        functional: torch.export.ExportedProgram = program.run_decompositions({})
+    return functional
 
 
 def _looping_over_members() -> contextlib.AbstractContextManager[Any]:
