@@ -30,7 +30,7 @@ class Recorder(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         if len(self._actions) < LONGEST_RECORD:
             self._actions.append(action.tolist())
-        result = self.env.step(action)
+        result: Any = self.env.step(action)
         self._obs, self._dtype, self._rewards = result[0], action.dtype, self._rewards + result[1]
         return result
 
