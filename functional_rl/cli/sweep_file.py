@@ -1,5 +1,6 @@
 """Reads a sweep's TOML file, whose keys are the command's flags."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,7 +32,12 @@ def read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires: {error}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        # Quoted, which shows invisible characters.
+        at = re.search(r"at line (\d+)", str(error))
+        line = content.split(b"\n")[int(at[1]) - 1].decode("utf-8-sig") if at else ""
+        raise InputError(f"{path} is not valid TOML: {error}" + (line and f": {line[:80]!r}")) from None
+    if not table:
+        raise InputError(f"{path} is empty: it sets no key")
     found = {}
     for key, value in table.items():
         if isinstance(value, Mapping):

@@ -78,6 +78,8 @@ def test_flags_win_over_the_file(parsed):
         (BASE + "n_step = 1\nn-step = 2", "", "twice"),
         (BASE + "[grid]\nlr = 1", "", "'grid' is a table"),
         (BASE + "lr = 0,001", "", "line 4"),
+        (BASE + "lr =\xa01", "", r"'lr =\xa01'"),
+        ("# nothing", "", "s.toml is empty"),
         pytest.param(BASE + "#" * 1_000_000, "", "larger than 1 MB", id="large"),
         (BASE + '"\\u001b[2J" = 1', "", r"'\x1b[2J'"),
     ],

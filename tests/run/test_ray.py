@@ -22,9 +22,10 @@ SWEEP = shlex.split(
     "-m functional_rl sweep td3 --env fragile:Fragile-v0 --steps 40 --warmup 10 --batch-size 4 --seeds 2 "
     "--hidden 4 --hidden 6 --eval-every 20 --eval-episodes 1 --checkpoint-every 10 --no-jit"
 )
-# The first process to take a 25th step while the file `fuse` exists is killed.
+# The first process to take a 25th step while the file `fuse` exists is killed. While `driver` exists,
+# it sends SIGTERM to the process named there, and waits until it is told to save.
 FRAGILE = """
-import contextlib, os, signal
+import contextlib, os, signal, time
 import gymnasium as gym
 from gymnasium.envs.classic_control import PendulumEnv
 
@@ -37,6 +38,10 @@ class Fragile(PendulumEnv):
             with contextlib.suppress(FileNotFoundError):
                 os.remove("fuse")
                 os.kill(os.getpid(), signal.SIGKILL)
+            if os.path.exists("driver"):
+                os.kill(int(open("driver").read()), signal.SIGTERM)
+                while not signal.getsignal(signal.SIGINT).__self__.pending:
+                    time.sleep(0.1)
         return super().step(action)
 
 gym.register("Fragile-v0", Fragile, max_episode_steps=7)
@@ -66,11 +71,11 @@ frl.sweep(agent, make_env, out="local", shard="2/2", **tiny)
 """
 
 
-def run(folder, *command):
+def run(folder, *command, status=0):
     # Ray keeps a token in the home folder.
     env = {**os.environ, "HOME": str(folder), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
 
@@ -89,6 +94,15 @@ def test_a_killed_worker_resumes_and_ends_as_a_local_sweep_does(tmp_path):
     assert "Resuming from step 20." in printed
     assert len(results(tmp_path / "ray")) == 8
     assert results(tmp_path / "ray") == results(tmp_path / "local")
+
+
+@pytest.mark.slow
+def test_sigterm_lets_the_worker_save(tmp_path):
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    noting_its_id = ["sh", "-c", 'echo $$ > driver; exec "$@"', "sh"]
+    run(tmp_path, *noting_its_id, sys.executable, *SWEEP, "--out", "ray", "--ray", "1", status=143)
+    (tmp_path / "driver").unlink()
+    assert "Resuming from step 25." in run(tmp_path, sys.executable, "-m", "functional_rl", "resume", "ray")
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import torch
 
 from functional_rl.errors import InputError, check_count
 from functional_rl.run import folder
+from functional_rl.run.signals import Interruptions
 from functional_rl.run.sweeps.jobs import Job
 
 RETRIES = 5
@@ -74,7 +75,7 @@ def local_cluster(workers: int, gpus: int = 0) -> Iterator[None]:
         stack.enter_context(mock.patch.object(node.Node, "start_api_server"))
         # A stated count turns detection off; that of TPUs also queries a metadata server.
         absent = dict.fromkeys(accelerators.get_all_accelerator_resource_names() - {"GPU"}, 0.0)
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down, set(psutil.Process().children(recursive=True)))
         ray.init(
             "local",
             num_cpus=workers,
@@ -85,6 +86,18 @@ def local_cluster(workers: int, gpus: int = 0) -> Iterator[None]:
             logging_level=logging.WARNING,
         )
         yield
+
+
+def _shut_down(earlier: set[psutil.Process]) -> None:
+    import ray
+
+    # A worker that is already leaving when its cluster stops would linger.
+    new = set(psutil.Process().children(recursive=True)) - earlier
+    ray.shutdown()
+    for process in new:
+        with contextlib.suppress(psutil.Error):
+            if process.name().startswith("ray::"):
+                process.kill()
 
 
 @contextlib.contextmanager
@@ -107,7 +120,8 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
         cluster, cpus = local_cluster(workers, gpus * workers), 1
     else:
         cluster, cpus = _connected(where), threads
-    with cluster:
+    # Second, to replace Ray's SIGTERM handler, which aborts the process before the workers have saved.
+    with cluster, Interruptions() as signals:
         import ray
 
         # A process for each task, so that a finished population gives all of its memory back.
@@ -115,11 +129,12 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
         request = ray.put(packed)
         paths = [os.path.abspath(path) for path in sys.path]
         running: dict[Any, Job] = {}
+        signals.holding = True
         try:
             for job in jobs:
                 light = job._replace(request=None, out=job.out.resolve())  # type: ignore[arg-type]
                 running[task.remote(light, request, threads, os.getcwd(), paths, quiet)] = job
-            errors = _collect(running, say)
+            errors = _collect(running, signals, say)
         finally:
             # A cancelled task gets SIGINT, and writes a checkpoint.
             for reference in running:
@@ -151,13 +166,19 @@ def _pack(request: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _collect(running: dict[Any, Job], say: Callable[[str], None]) -> list[Exception]:
+def _collect(running: dict[Any, Job], signals: Interruptions, say: Callable[[str], None]) -> list[Exception]:
     import ray
     from ray.exceptions import RayError, RayTaskError
 
     errors: list[Exception] = []
     while running:
-        (reference,), _ = ray.wait(list(running))
+        ready, _ = ray.wait(list(running), timeout=0.5)
+        # Here, because Ray would turn an exit inside `wait` into status 1.
+        if signals.pending:
+            signals.stop()
+        if not ready:
+            continue
+        (reference,) = ready
         name = running.pop(reference).population.folder
         try:
             ray.get(reference)
