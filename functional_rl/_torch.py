@@ -121,18 +121,14 @@ def lower_to_stored(op: Any) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
 
 
-def written_tensors(node: fx.Node) -> list[Tensor]:
-    """The stand-ins for the tensors that a traced operator writes to."""
-    schema = getattr(node.target, "_schema", None)
-    given = (
-        {**dict(zip([a.name for a in schema.arguments], node.args, strict=False)), **node.kwargs}
-        if schema
-        else {}
+def written_nodes(node: fx.Node) -> list[fx.Node]:
+    """The arguments that a traced operator writes to."""
+    arguments = node.target._schema.arguments if hasattr(node.target, "_schema") else []
+    given = dict(zip([a.name for a in arguments], node.args, strict=False), **node.kwargs)
+    written: list[fx.Node] = []
+    fx.map_arg(
+        [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write], written.append
     )
-    written: list[Tensor] = []
-    for argument in schema.arguments if schema else ():
-        if argument.alias_info and argument.alias_info.is_write:
-            fx.map_arg(given.get(argument.name), lambda x: written.append(x.meta["val"]))  # type: ignore[func-returns-value, unused-ignore]
     return written
 
 

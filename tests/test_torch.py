@@ -32,7 +32,7 @@ def test_inductor_compiles_a_trace_and_lower_to_kernel_puts_our_function_in_it()
 
     negate.register_fake(lambda x: x.new_empty(x.shape))
     op = torch.ops.functional_rl_tests.negate.default
-    _torch.lower_to_kernel(op, "functional_rl_tests_negate", kernel, contiguous=True)
+    _torch.lower_to_kernel(op, "functional_rl_tests_negate", kernel)
     x = torch.arange(6.0).view(2, 3)
     module = _torch.trace(lambda a: [negate(a)], [x])
     module.recompile()
@@ -112,3 +112,28 @@ def test_without_vmap_fallback_raises_inside_the_block_only():
     with pytest.raises(RuntimeError, match="fallback"), _torch.without_vmap_fallback():
         histograms(torch.eye(2))
     assert histograms(torch.eye(2)).tolist() == [[1, 1], [1, 1]]
+
+
+def test_written_nodes_lists_in_place_and_out_arguments():
+    def writes(x):
+        y = x + 1
+        return [y.mul_(2), torch.add(x, x, out=x.new_empty(2))]
+
+    nodes = _torch.trace(writes, [torch.ones(2)]).graph.nodes
+    assert [str(node.target) for node in nodes if _torch.written_nodes(node)] == [
+        "aten.mul_.Tensor",
+        "aten.add.out",
+    ]
+
+
+@pytest.mark.inductor
+def test_trust_cpu_flags_keeps_vector_instructions_and_lower_to_stored_keeps_values():
+    from torch._inductor import cpu_vec_isa
+
+    own_check = cpu_vec_isa.VecISA.check_build
+    _torch.trust_cpu_flags()
+    assert cpu_vec_isa.VecISA.check_build is own_check
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert cpu_vec_isa.pick_vec_isa().bit_width() >= 256
+    scaled = frl.jit(lambda x, count: x / (1 - 0.5**count))
+    assert scaled(torch.ones(3), torch.tensor(2)).tolist() == pytest.approx([4 / 3] * 3)

@@ -1,6 +1,7 @@
 """Builds the flat, compiled form of a function or a `Cycle` for one input signature."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -149,13 +150,13 @@ def _route(inputs: list[Tensor], outputs: list[Tensor], donated: int) -> tuple[l
 
 
 def _refuse_outside_writes(module: fx.GraphModule) -> None:
-    written = rewrites.written_storages(module)
-    for node in module.graph.find_nodes(op="get_attr"):
-        if (x := node.meta["val"]).untyped_storage() in written:
-            raise InputError(
-                f"jit needs a pure function, but this one writes to a tensor of shape {list(x.shape)} "
-                "from outside it"
-            )
+    outside = set(module.graph.find_nodes(op="get_attr"))
+    for node in module.graph.nodes:
+        if outside.intersection(_torch.written_nodes(node)):
+            raise InputError("jit needs a pure function, but this one writes to a tensor from outside it")
+        is_view = getattr(node.target, "is_view", False) or node.target is operator.getitem
+        if is_view and node.args[0] in outside:
+            outside.add(node)
 
 
 def _refuse_generators(module: fx.GraphModule) -> None:

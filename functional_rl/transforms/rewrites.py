@@ -46,16 +46,12 @@ def drop_unused(module: fx.GraphModule) -> list[int]:
     return used
 
 
-def written_storages(module: fx.GraphModule) -> set[torch.UntypedStorage]:
-    """The memory that the graph's in-place operators write to."""
-    return {x.untyped_storage() for node in module.graph.nodes for x in _torch.written_tensors(node)}
-
-
 def merge_repeats(module: fx.GraphModule) -> None:
     """Compute equal operations once, unless something writes to what they read or return."""
     # Inputs are written only by donation, after everything has read them.
     inputs = {node.meta["val"].untyped_storage() for node in module.graph.find_nodes(op="placeholder")}
-    written = written_storages(module) - inputs
+    targets = [x for node in module.graph.nodes for x in _torch.written_nodes(node)]
+    written = {x.meta["val"].untyped_storage() for x in targets} - inputs
     first: dict[Any, fx.Node] = {}
     for node in list(module.graph.nodes):
         values = tree.leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])

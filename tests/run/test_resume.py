@@ -33,6 +33,7 @@ TOYS = {
     "wrapped-ring": ("replay", {"replay_size": 7, "utd": 0.7, "normalize_observations": True}),
     "ring-smaller-than-an-interval": ("replay", {"replay_size": 3, "n_step": 2, "frame_stack": 2}),
     "n-step-prioritized-on-disk": ("replay", {**RICH_REPLAY, "replay_dir": "ring", "save_replay": True}),
+    "overlapped": ("replay", {**RICH_REPLAY, "overlap": 1, "normalize_observations": True}),
     "rollouts": ("rollouts", {"num_envs": 2, "anneal_lr": True, "normalize_rewards": True}),
     "offline": ("dataset", {"dataset": "data.npz", "normalize_observations": True}),
     "pbt": ("replay", {"pbt_every": 6, "settings": {"lr": [0.5, 1000]}}),
@@ -98,6 +99,10 @@ def test_a_built_in_algorithm_resumes_exactly_from_its_folder(tmp_path, algorith
 
 def test_a_traced_run_resumes_exactly(tmp_path):
     check_exact(tmp_path, [(14, signal.SIGTERM)], toy(), jit=True, **RICH_REPLAY)
+
+
+def test_overlapping_in_a_thread_resumes_exactly(tmp_path):
+    check_exact(tmp_path, [(12, signal.SIGTERM), (18, Crash)], toy(), jit=True, overlap=3)
 
 
 def test_workers_resume_exactly(tmp_path):

@@ -40,3 +40,34 @@ def test_off_the_cpu_threefry_becomes_tensor_operators_with_the_same_bits():
             node.update_kwarg("device", torch.device("cpu"))
     module.recompile()
     torch.testing.assert_close(module(keys), draws(keys))
+
+
+def merged(fn, *examples):
+    module = _torch.trace(fn, examples)
+    rewrites.merge_repeats(module)
+    module.recompile()
+    return module
+
+
+def test_equal_operations_are_computed_once():
+    module = merged(lambda x: [x.exp() + x.exp() * 2, x.exp() * 2.5], torch.ones(2))
+    assert len(module.graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default)) == 1
+    torch.testing.assert_close(module(torch.zeros(2)), [torch.full((2,), 3.0), torch.full((2,), 2.5)])
+
+
+def test_operations_are_not_merged_across_a_write():
+    def writes(x):
+        first, second = x + 1, x + 1
+        before = first * 2
+        first[0] += 10
+        return [before, first * 2, second]
+
+    torch.testing.assert_close(merged(writes, torch.ones(2))(torch.zeros(2)), writes(torch.zeros(2)))
+
+
+def test_a_write_to_a_tensor_from_outside_is_refused():
+    total = torch.zeros(2)
+    for fn in (lambda x: total.add_(x) + 1, lambda x: total[:1].add_(x[:1]) + 1):
+        with pytest.raises(frl.InputError, match="from outside"):
+            frl.jit(fn)(torch.ones(2))
+    assert not total.any()

@@ -1,0 +1,54 @@
+"""Writes api.md from the docstrings: `python -m docs.make_api`."""
+
+import inspect
+import re
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import functional_rl as frl
+from functional_rl.testing import strategies
+
+PAGE = Path(__file__).with_name("api.md")
+
+
+def public_names() -> Iterator[tuple[str, Any]]:
+    """Every public object with its dotted name, the top level first."""
+    top = {name: getattr(frl, name) for name in frl.__all__}
+    modules = {f"frl.{name}": x for name, x in top.items() if isinstance(x, types.ModuleType)}
+    yield from ((f"frl.{name}", x) for name, x in top.items() if x not in modules.values())
+    for prefix, module in {**modules, "frl.testing.strategies": strategies}.items():
+        yield from ((f"{prefix}.{name}", getattr(module, name)) for name in module.__all__)
+
+
+def parameters(value: Any) -> str:
+    """The signature without annotations. A default that is no plain value shows as `...`."""
+    if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
+        return ""
+    signature = inspect.signature(value)
+    shown = []
+    for x in signature.parameters.values():
+        plain = x.default is x.empty or re.fullmatch(r"None|True|False|'\w*'|[-\d.,e ()]+", repr(x.default))
+        shown.append(x.replace(annotation=x.empty, default=x.default if plain else ...))
+    return str(inspect.Signature(shown)).replace("Ellipsis", "...")
+
+
+def page() -> str:
+    lines, section = ["# API reference", "", "Made from the docstrings by `python -m docs.make_api`."], ""
+    lines.append("These names are the public surface; `help()` gives each one's full text.")
+    for name, value in public_names():
+        module, _, short = name.rpartition(".")
+        if module != section:
+            lines += ["", f"## {(section := module)}", ""]
+        summary = (
+            " ".join(inspect.getdoc(value).split("\n\n")[0].split()) if callable(value) else "A constant."
+        )
+        lines.append(
+            f"- **`{short}`**" + (f"`{parameters(value)}`" if parameters(value) else "") + f"<br>{summary}"
+        )
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

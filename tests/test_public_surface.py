@@ -1,0 +1,77 @@
+"""Programs written against a release must keep working, so every name, parameter and flag is pinned."""
+
+import contextlib
+import inspect
+import io
+import re
+from pathlib import Path
+
+import pytest
+
+from docs import make_api
+from functional_rl import agents, cli
+from functional_rl.cli import flags
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+
+
+def parameters(value):
+    """Each as `place:name=default`, where a keyword's place is `*`."""
+    text = make_api.parameters(value)
+    for place, x in enumerate(inspect.signature(value).parameters.values() if text else ()):
+        default = re.search(rf"\b{x.name}(=(\(.*?\)|[^,)]*))", text)
+        yield f"{'*' if x.kind >= x.KEYWORD_ONLY else place}:{x.name}{default[1] if default else ''}"
+
+
+def flags_of(*words):
+    with contextlib.redirect_stdout(shown := io.StringIO()), pytest.raises(SystemExit):
+        cli.main([*words, "--help"])
+    return sorted(set(re.findall(r"(?<![\w-])--[a-z][\w-]*", shown.getvalue())))
+
+
+def surface():
+    """One line per function, method or command, with all that it promises."""
+    found = {}
+    for name, value in make_api.public_names():
+        members = vars(value).items() if inspect.isclass(value) else ()
+        methods = {f"{name}.{n}": x for n, x in members if inspect.isfunction(x) and not n.startswith("_")}
+        for own, x in {name: value, **methods}.items():
+            found[own] = [item.replace(" ", "") for item in parameters(x)]
+    for command in ("resume", "sweep", "report", "export"):
+        found[f"command:{command}"] = flags_of(command)
+    for algorithm in agents.RECIPES:
+        found[f"command:train:{algorithm}"] = flags_of("train", algorithm)
+        agent = flags.sample_agent(algorithm)
+        defaults = {**{name: x.default for name, x in agent.settings.items()}, **agent.run_defaults}
+        found[f"defaults:{algorithm}"] = [f"{name}={value:g}" for name, value in sorted(defaults.items())]
+    return found
+
+
+def differences(found):
+    pinned = {name: set(items) for name, *items in map(str.split, PINNED.read_text().splitlines())}
+    return [
+        f"{name}: {sorted(pinned.get(name, {'a new name'}) ^ set(found.get(name, ['a lost name'])))}"
+        for name in {**pinned, **found}
+        if name not in found or pinned.get(name) != set(found[name])
+    ]
+
+
+def test_the_surface_is_the_pinned_one():
+    """Pin an addition with `python -m tests.test_public_surface`. Never unpin anything."""
+    found = surface()
+    assert differences(found) == []
+    assert len(differences({**found, "frl.jit": ["0:function", "*:donate=False"]})) == 1
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    for name, value in make_api.public_names():
+        if callable(value):
+            assert value.__doc__ and not value.__doc__.startswith(f"{value.__name__}("), name
+
+
+def test_the_api_page_is_current():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "run python -m docs.make_api"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(" ".join([name, *items]) + "\n" for name, items in surface().items()))
