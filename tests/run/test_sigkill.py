@@ -33,6 +33,8 @@ RUNS = {
     "pbt": f"td3 --env Pendulum-v1 --warmup {WARMUP} --pbt-every 40 --lr 1e-4 1e-2",
 }
 FILE_CALLS = {"open", "BufferedWriter.write", "BufferedWriter.flush", "fsync", "replace", "unlink"}
+# Which calls count, and the most that pass: inside a checkpoint's file, anywhere, or around its files.
+MOMENTS = [({"BufferedWriter.flush"}, 3), (None, 5000), (FILE_CALLS, 30), (None, 5000)]
 
 
 def attempt(argv, moment, reached):
@@ -40,13 +42,13 @@ def attempt(argv, moment, reached):
 
     Counting calls, where a clock would not, gives the same moments on any machine.
     """
-    step, calls, in_checkpoint = moment
+    step, calls, names = moment
     writing = False
 
     def count(frame, event, function):
         nonlocal calls, writing
         writing |= frame.f_code is Checkpoints.write.__code__
-        calls -= not in_checkpoint or (writing and event == "c_call" and function.__qualname__ in FILE_CALLS)
+        calls -= names is None or (writing and event == "c_call" and function.__qualname__ in names)
         if calls == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -59,7 +61,7 @@ def attempt(argv, moment, reached):
         sys.exit(cli.main(argv))
 
 
-def launch(argv, moment=(STEPS + 1, 0, False)):
+def launch(argv, moment=(STEPS + 1, 0, None)):
     """Return the exit status and the last step. Each process is forked from one that has only imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["functional_rl.cli.train", "torch._inductor.compile_fx", "pytest"])
@@ -84,14 +86,14 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bytes(tmp_path, name)
 
     draw, argv, torn = random.Random(name), [*words, "--out", str(killed)], 0
     for index, step in enumerate(sorted(draw.sample(range(WARMUP + 4, STEPS - 4 * PERIOD), KILLS))):
-        in_checkpoint = index % 2 == 0
-        status, reached = launch(argv, (step, draw.randint(1, 30 if in_checkpoint else 5000), in_checkpoint))
+        names, most = MOMENTS[index % len(MOMENTS)]
+        status, reached = launch(argv, (step, draw.randint(1, most), names))
         assert status == -signal.SIGKILL and step <= reached < STEPS
         torn += any(killed.glob("checkpoint/*.partial"))
         argv = ["resume", str(killed)]
     assert launch(argv) == (0, STEPS)
 
     print(f"{name}: {KILLS} kills, of which {torn} left a checkpoint's file unfinished")
-    assert torn >= KILLS // 10
+    assert torn >= KILLS / len(MOMENTS)
     assert results(killed) == results(whole)
     assert b"nan" not in results(whole)["eval.csv"]
