@@ -20,7 +20,7 @@ RUNS = {
     "td3-replay": (f"td3 {_PENDULUM} --steps 20000 --prioritized --n-step 3 --replay-dir FOLDER", -250, 0),
     "td3-bfloat16": (f"td3 {_PENDULUM} --steps 20000 --bfloat16", -250, 0),
     "dqn": (
-        "dqn --env CartPole-v1 --steps 100000 --num-envs 4 --batch-size 128 --lr 1e-3 --warmup 1000 --utd 0.25 "
+        "dqn --env CartPole-v1 --steps 100000 --num-envs 4 --batch-size 128 --lr 1e-3 --warmup 1000 "
         "--target-period 100 --epsilon-updates 4000 --n-step 3 --next-action double",
         400,
         500,

@@ -1,4 +1,4 @@
-"""Property tests of a swapped critic loss. Run with `pytest`; needs `functional-rl[testing]`."""
+"""Property tests of a swapped critic loss. Run with `pytest`; needs the `testing` extra."""
 
 import math
 

@@ -1,5 +1,6 @@
 """Pure optimizers over torchopt, safe under vmap and jit, with the rate as a tensor."""
 
+import copyreg
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,11 @@ __all__ = [
 ]
 
 Rate = float | Tensor
+
+# torchopt pickles a chain's parts as one argument, so an agent sent to a worker would arrive broken.
+copyreg.pickle(
+    torchopt.base.ChainedGradientTransformation, lambda chain: (type(chain), chain.transformations)
+)
 
 
 class Optimizer(NamedTuple):

@@ -31,7 +31,7 @@ def offline_package(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"this needs {name}: pip install 'functional-rl[offline]'") from error
+        raise InputError(f"this needs {name}: pip install '.[offline]'") from error
 
 
 def check_room(size: int) -> None:

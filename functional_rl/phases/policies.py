@@ -52,7 +52,7 @@ def tanh_head(output: Tree) -> Deterministic:
 
 
 def _warn_if_squashed(output: Tensor) -> None:
-    """Actors written for other libraries end in a tanh, perhaps scaled, and would lose their outer actions."""
+    """Other libraries' actors end in a tanh, perhaps scaled, and would lose their outer actions."""
     last = output.grad_fn
     if last is not None and last.name().startswith("MulBackward"):
         last = next(fn for fn, _ in last.next_functions if fn is not None)

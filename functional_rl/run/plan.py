@@ -125,7 +125,7 @@ def make_plan(
     members = grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds))
     plan = Plan(built, env, dataset, spaces, run, members, {"recipe": recipe, **sources})
     if not isinstance(options, StoredOptions):  # A stored run's members are yet to be filled in.
-        check_names("setting", plan.evolved, built.settings)
+        check_names("setting", [*plan.evolved, *["lr"] * run.anneal_lr], built.settings)
     return plan
 
 

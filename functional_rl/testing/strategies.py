@@ -19,7 +19,7 @@ try:
     from hypothesis import strategies as st
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "functional_rl.testing.strategies needs Hypothesis: pip install 'functional-rl[testing]'",
+        "functional_rl.testing.strategies needs Hypothesis: pip install '.[testing]'",
         name=error.name,
     ) from error
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import io
 import logging
 import os
 import pickle
@@ -33,7 +32,7 @@ _PRIVATE = {
 def resolve(wanted: bool | int | str, device: str) -> int | str:
     """Check the `ray` argument. Return a cluster's address, or the number of workers to start here."""
     if importlib.util.find_spec("ray") is None:
-        raise InputError("running on Ray needs the extra: pip install 'functional-rl[ray]'")
+        raise InputError("running on Ray needs the extra: pip install '.[ray]'")
     if device not in ("cpu", "cuda"):
         raise InputError(f"Ray gives each worker its GPU, so device must be cpu or cuda, got {device!r}")
     if isinstance(wanted, str):
@@ -149,21 +148,13 @@ def _pack(request: Any) -> bytes:
     """Pickle here, so that a worker can set its import path before it loads the request."""
     from ray import cloudpickle
 
-    class Pickler(cloudpickle.CloudPickler):
-        def reducer_override(self, value: Any) -> Any:
-            # torchopt's own __reduce__ passes a chain's parts as one argument, and loads a broken optimizer.
-            if type(value).__name__ == "ChainedGradientTransformation":
-                return type(value), value.transformations
-            return super().reducer_override(value)  # type: ignore[no-untyped-call]
-
-    buffer = io.BytesIO()
     try:
-        Pickler(buffer).dump(request)  # type: ignore[no-untyped-call]
+        packed: bytes = cloudpickle.dumps(request)  # type: ignore[no-untyped-call]
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise InputError(
             f"Ray cannot send the agent or environment to a worker ({error}); pass a function that makes it"
         ) from error
-    return buffer.getvalue()
+    return packed
 
 
 def _collect(running: dict[Any, Job], signals: Interruptions, say: Callable[[str], None]) -> list[Exception]:
