@@ -1,7 +1,7 @@
 """The two C++ kernels that compiled CPU graphs call, each built on first use.
 
-The BLAS inside torch leaves AVX-512 unused on AMD processors, and small batched products are
-nearly all of an update, so `matmul.cpp` replaces it where those instructions exist.
+Small batched products are most of an update. The BLAS inside torch is slow at narrow ones, and leaves
+AVX-512 unused on AMD processors, so `matmul.cpp` replaces it in those cases.
 """
 
 import functools
@@ -30,12 +30,10 @@ stored = torch.ops.functional_rl.stored.default
 
 def can_multiply(a: Tensor, b: Tensor) -> bool:
     """Whether `matmul` should stand in for `torch.bmm(a, b)`."""
-    return (
-        a.device.type == "cpu"
-        and a.dtype == b.dtype == torch.float32
-        and a.numel() > 0
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    )
+    if a.device.type != "cpu" or not a.dtype == b.dtype == torch.float32 or a.numel() == 0:
+        return False
+    instructions, is_narrow = torch.backends.cpu.get_cpu_capability(), min(a.shape[-2], *b.shape[-2:]) <= 64
+    return instructions == "AVX512" or (instructions == "AVX2" and is_narrow)
 
 
 @functools.cache
@@ -66,4 +64,6 @@ def register() -> None:
 def warm_up() -> Future[Any]:
     """Start building the kernels, and the header that all generated code shares, while Python traces."""
     _torch.trust_cpu_flags()
+    # Once it has freed a large block, glibc keeps twice as much for reuse, and steps stop faulting pages in.
+    torch.empty(31 << 20, dtype=torch.uint8)
     return ThreadPoolExecutor(1).submit(_load, "threefry", "int64_t", 2)

@@ -1,4 +1,4 @@
-// Batched float32 matrix product for AVX-512: c[g] = a[g] b[g], with any strides for a and b.
+// Batched float32 matrix product for AVX2 and AVX-512: c[g] = a[g] b[g], with any strides for a and b.
 // Every element of c sums over k in order, so results depend on neither g nor the thread count.
 #include <immintrin.h>
 
@@ -7,13 +7,48 @@
 
 namespace {
 
-constexpr int64_t LANES = 16;
-constexpr int64_t PANEL = 4 * LANES;  // columns of b that one task covers
-constexpr int64_t DEPTH = 256;        // rows of b packed at a time
-constexpr int64_t HEIGHT = 516;       // rows of c that one task covers; a multiple of every ROWS
-constexpr int64_t PARALLEL_FROM = 1 << 17;  // multiply-adds below which a second thread costs time
+// `load` and `store` touch only the first `count` floats. WIDEST vectors by 6 rows fill the registers.
+#ifdef __AVX512F__
+using Vector = __m512;
+constexpr int64_t LANES = 16, WIDEST = 4;
 
 inline __mmask16 first_lanes(int64_t count) { return count >= LANES ? 0xFFFF : (1u << count) - 1; }
+inline Vector load(const float* x, int64_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), x); }
+inline void store(float* x, int64_t count, Vector v) { _mm512_mask_storeu_ps(x, first_lanes(count), v); }
+inline Vector multiply_add(float a, Vector b, Vector c) { return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c); }
+
+inline void interleave(Vector a, Vector b, Vector* pair) {
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    pair[0] = _mm512_permutex2var_ps(a, low, b);
+    pair[1] = _mm512_permutex2var_ps(a, _mm512_add_epi32(low, _mm512_set1_epi32(8)), b);
+}
+#else
+using Vector = __m256;
+constexpr int64_t LANES = 8, WIDEST = 2;
+
+inline __m256i first_lanes(int64_t count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+inline Vector load(const float* x, int64_t count) {
+    return count >= LANES ? _mm256_loadu_ps(x) : _mm256_maskload_ps(x, first_lanes(count));
+}
+inline void store(float* x, int64_t count, Vector v) {
+    count >= LANES ? _mm256_storeu_ps(x, v) : _mm256_maskstore_ps(x, first_lanes(count), v);
+}
+inline Vector multiply_add(float a, Vector b, Vector c) { return _mm256_fmadd_ps(_mm256_set1_ps(a), b, c); }
+
+inline void interleave(Vector a, Vector b, Vector* pair) {
+    const Vector low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    pair[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    pair[1] = _mm256_permute2f128_ps(low, high, 0x31);
+}
+#endif
+
+constexpr int64_t PANEL = WIDEST * LANES;   // columns of b that one task covers
+constexpr int64_t DEPTH = 256;              // rows of b packed at a time
+constexpr int64_t HEIGHT = 516;             // rows of c that one task covers
+constexpr int64_t CLOSE_ROWS = 64;          // rows of b this near each other stay cached without packing
+constexpr int64_t PARALLEL_FROM = 1 << 17;  // multiply-adds below which a second thread costs time
 
 struct Block {
     const float* a;
@@ -25,63 +60,51 @@ struct Block {
     bool accumulate;
 };
 
-// Keeps a ROWS x VECTORS tile of c in registers while it walks k.
+// Keeps the ROWS x VECTORS tile of c that starts at row `top` in registers while it walks k.
 template <int ROWS, int VECTORS>
-void multiply(const Block& p) {
-    __mmask16 mask[VECTORS];
-    for (int v = 0; v < VECTORS; v++) mask[v] = v < VECTORS - 1 ? 0xFFFF : first_lanes(p.columns - v * LANES);
-    for (int64_t top = 0; top < p.rows; top += ROWS) {
-        __m512 sum[ROWS][VECTORS];
-        int64_t row[ROWS];
-#pragma GCC unroll 12
-        for (int r = 0; r < ROWS; r++) {
-            // Past the edge the last row is computed again, which stores the same numbers twice.
-            row[r] = std::min<int64_t>(top + r, p.rows - 1);
+inline void multiply_tile(const Block& p, int64_t top) {
+    const auto count = [&](int v) { return v < VECTORS - 1 ? LANES : p.columns - v * LANES; };
+    const float *a = p.a + top * p.a_row, *b = p.b;
+    float* c = p.c + top * p.c_row;
+    Vector sum[ROWS][VECTORS];
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; v++)
-                sum[r][v] = _mm512_maskz_loadu_ps(p.accumulate ? mask[v] : 0, p.c + row[r] * p.c_row + v * LANES);
-        }
-        const float *a = p.a, *b = p.b;
-        for (int64_t k = 0; k < p.depth; k++, a += p.a_col, b += p.b_row) {
-            __m512 right[VECTORS];
+        for (int v = 0; v < VECTORS; v++)
+            sum[r][v] = p.accumulate ? load(c + r * p.c_row + v * LANES, count(v)) : Vector{};
+    for (int64_t k = 0; k < p.depth; k++, a += p.a_col, b += p.b_row) {
+        Vector right[VECTORS];
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; v++) right[v] = _mm512_loadu_ps(b + v * LANES);
-#pragma GCC unroll 12
-            for (int r = 0; r < ROWS; r++) {
-                __m512 left = _mm512_set1_ps(a[row[r] * p.a_row]);
-#pragma GCC unroll 4
-                for (int v = 0; v < VECTORS; v++) sum[r][v] = _mm512_fmadd_ps(left, right[v], sum[r][v]);
-            }
-        }
-#pragma GCC unroll 12
+        for (int v = 0; v < VECTORS; v++) right[v] = load(b + v * LANES, LANES);
+#pragma GCC unroll 8
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; v++)
-                _mm512_mask_storeu_ps(p.c + row[r] * p.c_row + v * LANES, mask[v], sum[r][v]);
+            for (int v = 0; v < VECTORS; v++) sum[r][v] = multiply_add(a[r * p.a_row], right[v], sum[r][v]);
     }
-}
-
-void multiply_any(const Block& p) {
-    switch ((p.columns + LANES - 1) / LANES) {
-        case 1: return multiply<8, 1>(p);
-        case 2: return multiply<6, 2>(p);
-        case 3: return multiply<6, 3>(p);
-        default: return p.rows <= 2 ? multiply<1, 4>(p) : multiply<6, 4>(p);
-    }
-}
-
-// Four perfect shuffles transpose 16 x 16.
-inline void transpose(__m512 (&x)[LANES]) {
-    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-#pragma GCC unroll 4
-    for (int pass = 0; pass < 4; pass++) {
-        __m512 y[LANES];
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) {
-            y[2 * i] = _mm512_permutex2var_ps(x[i], low, x[i + 8]);
-            y[2 * i + 1] = _mm512_permutex2var_ps(x[i], high, x[i + 8]);
-        }
+    for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; v++) store(c + r * p.c_row + v * LANES, count(v), sum[r][v]);
+}
+
+template <int VECTORS = WIDEST>
+void multiply(const Block p) {
+    if constexpr (VECTORS > 1)
+        if (p.columns <= (VECTORS - 1) * LANES) return multiply<VECTORS - 1>(p);
+    constexpr int ROWS = VECTORS == 1 ? 8 : 6;
+    int64_t top = 0;
+    for (; top + ROWS <= p.rows; top += ROWS) multiply_tile<ROWS, VECTORS>(p, top);
+    for (; top + 4 <= p.rows; top += 4) multiply_tile<4, VECTORS>(p, top);
+    for (; top < p.rows; top++) multiply_tile<1, VECTORS>(p, top);
+}
+
+// log2(LANES) perfect shuffles transpose a square.
+inline void transpose(Vector (&x)[LANES]) {
+#pragma GCC unroll 4
+    for (int pass = 1; pass < LANES; pass *= 2) {
+        Vector y[LANES];
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES / 2; i++) interleave(x[i], x[i + LANES / 2], y + 2 * i);
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) x[i] = y[i];
     }
@@ -92,18 +115,17 @@ void pack(const float* b, int64_t b_row, int64_t b_col, int64_t depth, int64_t c
     if (b_col == 1) {
         for (int64_t k = 0; k < depth; k++)
             for (int64_t n = 0; n < columns; n += LANES)
-                _mm512_store_ps(packed + k * PANEL + n,
-                                _mm512_maskz_loadu_ps(first_lanes(columns - n), b + k * b_row + n));
+                store(packed + k * PANEL + n, LANES, load(b + k * b_row + n, columns - n));
     } else if (b_row == 1) {
         for (int64_t n = 0; n < columns; n += LANES)
             for (int64_t k = 0; k < depth; k += LANES) {
-                __m512 x[LANES];
+                Vector x[LANES];
 #pragma GCC unroll 16
                 for (int i = 0; i < LANES; i++)
-                    x[i] = _mm512_maskz_loadu_ps(n + i < columns ? first_lanes(depth - k) : 0, b + (n + i) * b_col + k);
+                    x[i] = n + i < columns ? load(b + (n + i) * b_col + k, depth - k) : Vector{};
                 transpose(x);
 #pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++) _mm512_store_ps(packed + (k + i) * PANEL + n, x[i]);
+                for (int i = 0; i < LANES; i++) store(packed + (k + i) * PANEL + n, LANES, x[i]);
             }
     } else {
         for (int64_t k = 0; k < depth; k++)
@@ -123,13 +145,13 @@ extern "C" void kernel(const float* a, const float* b, float* c, int64_t groups,
         alignas(64) float packed[DEPTH * PANEL];
         const int64_t g = task / (bands * panels), top = task / panels % bands * HEIGHT, left = task % panels * PANEL;
         const int64_t rows = std::min(HEIGHT, m - top), columns = std::min(PANEL, n - left);
-        const bool in_place = b_col == 1 && columns % LANES == 0 && (b_row <= PANEL || rows <= 6);
+        const bool in_place = b_col == 1 && columns % LANES == 0 && (b_row <= CLOSE_ROWS || rows <= 6);
         for (int64_t front = 0; front < k; front += DEPTH) {
             const int64_t depth = std::min(DEPTH, k - front);
             const float* source = b + g * b_group + front * b_row + left * b_col;
             if (!in_place) pack(source, b_row, b_col, depth, columns, packed);
-            multiply_any({a + g * a_group + top * a_row + front * a_col, a_row, a_col, in_place ? source : packed,
-                          in_place ? b_row : PANEL, c + (g * m + top) * n + left, n, rows, depth, columns, front > 0});
+            multiply({a + g * a_group + top * a_row + front * a_col, a_row, a_col, in_place ? source : packed,
+                      in_place ? b_row : PANEL, c + (g * m + top) * n + left, n, rows, depth, columns, front > 0});
         }
     }
 }

@@ -89,6 +89,9 @@ def _replacement(node: fx.Node) -> Callable[..., Any] | None:
     if node.target is aten.pow.Scalar and node.meta["val"].device.type == "cpu":
         # Otherwise Adam's bias correction is raised to its power again for every weight.
         return lambda base, exponent: kernels.stored(aten.pow.Scalar(base, exponent))
+    if node.target is aten.index_select.default and node.meta["val"].device.type == "cpu":
+        # Otherwise a sampled row's number is worked out again for each of its columns.
+        return lambda x, axis, rows: aten.index_select.default(x, axis, kernels.stored(rows))
     if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or node.kwargs:
         return None
     left, right = (x.meta["val"] for x in node.args[-2:])  # type: ignore[union-attr]

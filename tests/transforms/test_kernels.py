@@ -7,12 +7,12 @@ import torch
 from functional_rl.transforms import kernels
 
 pytestmark = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the kernel needs AVX-512"
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="the kernel needs AVX2"
 )
 # Each side of the kernel's tile, vector, panel, depth and band sizes.
-ROWS = (1, 2, 3, 6, 7, 9, 517)
-DEPTHS = (1, 15, 16, 17, 256, 257, 530)
-COLUMNS = (1, 15, 16, 17, 32, 33, 48, 63, 64, 65, 128, 130)
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 517)
+DEPTHS = (1, 7, 8, 15, 16, 17, 256, 257, 530)
+COLUMNS = (1, 7, 8, 9, 15, 16, 17, 32, 33, 48, 63, 64, 65, 128, 130)
 
 
 def padded(x):
