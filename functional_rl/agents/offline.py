@@ -33,11 +33,14 @@ def _offline(agent: Agent) -> Agent:
     return dataclasses.replace(agent, learns_from="dataset", run_defaults={})
 
 
+def _standardized(agent: Agent, observation_space: Space[Any]) -> Agent:
+    return normalize_observations(_offline(agent), observation_space, epsilon=1e-3, clip=None)
+
+
 @variant(td3, actor_objective=phases.cloning_objective)
 def td3_bc(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
-    agent = _offline(td3(observation_space, action_space, **options))
-    return normalize_observations(agent, observation_space, epsilon=1e-3, clip=None)
+    return _standardized(td3(observation_space, action_space, **options), observation_space)
 
 
 def iql(
@@ -55,7 +58,7 @@ def iql(
     reduction: Reduction = ops.minimum,
     target_rule: TargetRule = phases.soft_update,
 ) -> Agent:
-    """Implicit Q-learning (Kostrikov et al., 2022).
+    """Implicit Q-learning (Kostrikov et al., 2022), on observations standardised by the data's.
 
     `actor` and `critic` are as in `td3`, and `value` maps observations to [B] or [B, 1]. The actor's
     rate falls to 0 along a cosine over `decay_updates`.
@@ -81,7 +84,7 @@ def iql(
         ],
         value=phases.mean_value(critics),
     )
-    return _offline(agent)
+    return _standardized(agent, observation_space)
 
 
 @variant(sac, hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse)
