@@ -82,6 +82,7 @@ def interleave(contenders: Mapping[str, Callable[[], Stepper]]) -> dict[str, Tim
             process.start()
             theirs.close()
             stack.callback(process.kill)
+            stack.callback(process.join, 5)
             firsts[name] = pipes[name].recv()
         rounds = [{name: _ask(pipe, True) for name, pipe in pipes.items()} for _ in range(ROUNDS)]
         timings = {

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.contenders import ours
 from benchmarks.harness import Case, Figure, Stepper, Timing, best, interleave
+from functional_rl.agents.precision import cpu_has_bfloat16
 
 
 def _peer(module: str, function: str, *args: Any, **kwargs: Any) -> Stepper:
@@ -65,12 +66,13 @@ def small() -> Iterator[Figure]:
 def paper() -> Iterator[Figure]:
     """TD3 at 256x256, batch 256."""
     case = Case(width=256, batch=256, members=8)
-    lowered = {"bfloat16": partial(ours.stepper, case, bfloat16=True)}
+    lowered = {"bfloat16": partial(ours.stepper, case, bfloat16=True)} if cpu_has_bfloat16() else {}
     timings = interleave(_ours(case) | lowered | _sbx(case) | _sb3(case) | _torchrl(case) | _PRODUCTS)
     limit = _limit(timings, case)
     yield from _against(timings, "paper TD3", case, {"SBX": 1.2, "SB3": None, "TorchRL": None})
     yield Figure("paper TD3, P=8: share of the best product rate", limit / timings["P=8"].micros, 0.85)
-    yield Figure("paper TD3, P=8, bfloat16: x SBX", best(timings, "SBX") / timings["bfloat16"].micros, 2)
+    if lowered:
+        yield Figure("paper TD3, P=8, bfloat16: x SBX", best(timings, "SBX") / timings["bfloat16"].micros, 2)
 
 
 def family() -> Iterator[Figure]:

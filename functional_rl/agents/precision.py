@@ -1,6 +1,7 @@
 """`with_bfloat16`: wide matrix products in bfloat16, and everything else in float32."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,18 @@ from functional_rl.types import Agent, Cycle
 _NARROWEST = 64
 
 
+def cpu_has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
 class _Products(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_product = func in (Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.nn.functional.linear)
         if not is_product or kwargs or args[1].dtype != torch.float32 or min(args[1].shape[-2:]) < _NARROWEST:
             return func(*args, **kwargs or {})
         x, weight, *bias = args
+        if x.device.type == "cpu" and not cpu_has_bfloat16():
+            warnings.warn("this processor has no bfloat16 products, so they will be far slower", stacklevel=1)
         product = func(x.bfloat16(), weight.bfloat16()).float()
         return product + bias[0] if bias and bias[0] is not None else product
 

@@ -5,6 +5,7 @@ from torch import nn
 
 import functional_rl as frl
 
+pytestmark = pytest.mark.filterwarnings("ignore:this processor has no bfloat16")
 SPACES = Box(-1, 1, (3,)), Box(-1, 1, (2,))
 
 
@@ -26,6 +27,12 @@ def test_wide_products_round_to_bfloat16_and_the_state_stays_float32(arguments):
     frl.testing.assert_same_structure(exact, rounded)
     gaps = frl.tree.leaves(frl.tree.map(lambda a, b: (a - b).abs().max(), exact.variables, rounded.variables))
     assert 1e-6 < torch.stack(gaps).max() < 0.05
+
+
+def test_a_processor_without_bfloat16_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
+    with pytest.warns(UserWarning, match="no bfloat16 products"):
+        steps(hidden=(64, 64))
 
 
 def test_narrow_products_are_left_exact():
