@@ -37,10 +37,11 @@ def _standardized(agent: Agent, observation_space: Space[Any]) -> Agent:
     return normalize_observations(_offline(agent), observation_space, epsilon=1e-3, clip=None)
 
 
-@variant(td3, actor_objective=phases.cloning_objective)
+@variant(td3, without=["exploration"], actor_objective=phases.cloning_objective)
 def td3_bc(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
-    return _standardized(td3(observation_space, action_space, **options), observation_space)
+    agent = td3(observation_space, action_space, exploration=sampled(), **options)
+    return _standardized(agent, observation_space)
 
 
 def iql(

@@ -49,14 +49,14 @@ def _run_with(top: Path, member: int) -> Path:
     if not (top / folder.SWEEP).exists():
         return top
     found = populations(top)
-    for name, numbers in found.items():
+    for name, (numbers, _) in found.items():
         if member in numbers:
             if not (top / name / folder.DESCRIPTION).exists():
                 raise InputError(
                     f"member {member} is in {name}, which has not run in {top}; try another shard"
                 )
             return top / name
-    known = counted("member", (number for numbers in found.values() for number in numbers))
+    known = counted("member", (number for numbers, _ in found.values() for number in numbers))
     raise InputError(f"{top} has no member {member}, only {known}")
 
 

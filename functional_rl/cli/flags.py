@@ -1,6 +1,7 @@
 """The flags that commands share: a run's options, a recipe's arguments and the numeric settings."""
 
 import argparse
+import collections
 import contextlib
 from collections.abc import Sequence
 from typing import Any
@@ -97,17 +98,24 @@ def sample_agent(algorithm: str) -> Agent:
     return recipe.build(box, Discrete(2))
 
 
-def remaining_flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Group what the parser left into names and values. Which names exist depends on the agent."""
-    groups: list[tuple[str, list[str]]] = []
-    for word in words:
+def remaining_flags(argv: Sequence[str], rest: Sequence[str]) -> dict[str, list[str]]:
+    """Group what the parser left of `argv` into names and values. Which names exist depends on the agent."""
+    groups: dict[str, list[str]] = {}
+    unclaimed, values = collections.Counter(rest), None
+    # By their place in `argv`: in `rest`, a known flag's surplus value would seem to follow an unknown flag.
+    for word in argv:
         if word.startswith("--"):
-            name, *values = word[2:].split("=", 1)
-            groups.append((name.replace("-", "_"), values))
-        elif groups:
-            groups[-1][1].append(word)
+            name, *attached = word[2:].split("=", 1)
+            values = groups.setdefault(name.replace("-", "_"), []) if word in rest else None
         else:
-            raise InputError(f"unexpected argument {word!r}")
+            attached = [word]
+        if values is not None:
+            values += attached
+            unclaimed[word] -= 1
+    for word in +unclaimed:
+        raise InputError(
+            f"unexpected argument {word!r}; only numeric settings take several values, or any flag in a sweep"
+        )
     return groups
 
 

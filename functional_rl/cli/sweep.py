@@ -45,7 +45,8 @@ def run(argv: Sequence[str]) -> int:
     given = vars(parsed)
     controls: dict[str, Any] = {name: single[name] for name in ("out", "memory") if name in single}
     controls |= {n: given.pop(n) for n in ("out", "memory", "shard", "ray", "dry_run") if n in given}
-    return exit_status(sweep(**_arguments(algorithm, path, written, given, rest, controls)))
+    remaining = flags.remaining_flags(words, rest)
+    return exit_status(sweep(**_arguments(algorithm, path, written, given, remaining, controls)))
 
 
 def exit_status(result: SweepResult) -> int:
@@ -89,14 +90,13 @@ def _arguments(
     path: Path | None,
     written: dict[str, Any],
     given: dict[str, list[Any]],
-    rest: Sequence[str],
+    remaining: dict[str, list[str]],
     controls: dict[str, Any],
 ) -> dict[str, Any]:
     """The arguments of `sweep`, from the file's keys, the parsed flags and the words that are left."""
     of_recipe = recipes.arguments(algorithm)
     kinds: dict[str, Any] = {"env": str, "dataset": str, **{name: x.type for name, x in OPTIONS.items()}}
     kinds |= {name: argument.kind for name, argument in of_recipe.items()}
-    remaining = flags.remaining_flags(rest)
     named = {*written, *given, *controls}
     missing = [name for name in ("steps", "out") if name not in named]
     missing += [] if named & {"env", "dataset"} else ["env"]
@@ -104,10 +104,10 @@ def _arguments(
     settings: dict[str, list[float]] = {}
     # A part may bring settings of its own, so an unknown name with numbers is left for `sweep` to judge.
     try:
-        for name, words in remaining:
+        for name, words in remaining.items():
             if not words:
                 raise InputError(f"{flags.flag(name)} needs one or more numbers")
-            settings.setdefault(name, []).extend(flags.numbers(name, words))
+            settings[name] = flags.numbers(name, words)
         for name in [name for name in written if name not in (*given, *settings)]:
             assert path
             values = sweep_file.values(path, name, written[name], kinds.get(name, float))
@@ -116,7 +116,7 @@ def _arguments(
             raise InputError(f"the sweep needs {flags.flag(missing[0])}, or the key {missing[0]} in its file")
     except InputError:
         check_names("key", written, known)
-        check_names("flag", dict(remaining), {*known, "shard", "ray", "dry_run"} - {"algorithm"})
+        check_names("flag", remaining, {*known, "shard", "ray", "dry_run"} - {"algorithm"})
         raise
     for name in SHARED_OPTIONS:
         if len(given.get(name, [0])) != 1:

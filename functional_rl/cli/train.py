@@ -21,7 +21,7 @@ def run(argv: Sequence[str]) -> int:
     given = vars(parsed)
     recipe = recipes.Recipe(given["algorithm"], _pick(given, recipes.arguments(given["algorithm"])))
     options = _pick(given, ["env", "dataset", "out", *(OPTIONS.keys() - recipe.arguments.keys())])
-    settings = {name: flags.numbers(name, words) for name, words in flags.remaining_flags(rest)}
+    settings = {name: flags.numbers(name, words) for name, words in flags.remaining_flags(argv, rest).items()}
     return exit_status(train(recipe, settings=settings, **options))
 
 

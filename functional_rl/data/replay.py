@@ -44,7 +44,7 @@ class Replay:
         check_count("the replay's capacity", capacity, 2 * self.num_envs)
         self.capacity, self.n_step = capacity, n_step
         self.device = example.reward.device if directory is None else torch.device("cpu")
-        self._directory = None if directory is None else Path(directory)
+        self._directory = None if directory is None else Path(directory).expanduser()
         if self._directory is not None:
             try:
                 self._directory.mkdir(parents=True, exist_ok=True)

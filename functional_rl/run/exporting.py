@@ -33,7 +33,7 @@ def export(
     that acting reads, and no others. `to` also writes it to a new `.pt2` or `.onnx` file.
     """
     if to is not None:
-        check_destination(Path(to))
+        check_destination(to := Path(to).expanduser())
     if isinstance(state, TrainState) and state.key.ndim > 1:
         raise InputError("this is a population's state; export one member, as in frl.tree.take(state, 0)")
     obs = example(observation_space)
@@ -41,9 +41,9 @@ def export(
     if broken := [name for name, x in policy.named_buffers() if x.isnan().any()]:
         raise InputError(f"this member has diverged: {broken[0]} holds NaN")
     if to is not None:
-        encode = _onnx if Path(to).suffix.lower() == ".onnx" else _pt2
+        encode = _onnx if to.suffix.lower() == ".onnx" else _pt2
         with _without_torch_notices():
-            checkpoint.write_atomically(Path(to), encode(_program(policy, obs), obs))
+            checkpoint.write_atomically(to, encode(_program(policy, obs), obs))
     return policy
 
 

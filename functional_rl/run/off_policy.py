@@ -59,9 +59,13 @@ class OffPolicyLoop:
         self._journal = Journal(self.replay)
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         self._device = keys.device
-        if self.calls_due(options.steps) == 0:
+        # An overlapped run learns from whole blocks, and not from its last.
+        block = self.stride * options.overlap
+        learned = max(options.steps // block - 1, 0) * block if block else options.steps
+        if self.calls_due(learned) == 0:
             warnings.warn(
-                f"no update will be made: warmup is {options.warmup} of {options.steps} steps", stacklevel=2
+                f"no update will be made: warmup is {options.warmup} of the {learned} steps to learn from",
+                stacklevel=2,
             )
         else:
             self._rehearse(example)

@@ -23,11 +23,12 @@ from functional_rl.data import Dataset, load_dataset
 from functional_rl.envs.environments import EnvSource, make, spaces_of
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError, check_count
-from functional_rl.run import folder
+from functional_rl.run import folder, tensorboard
 from functional_rl.run.members import Member, grid, varied
 from functional_rl.run.options import RunOptions, StoredOptions, resolve_options
 from functional_rl.run.recipes import Recipe
 from functional_rl.settings import check_names
+from functional_rl.transforms.evolution import check_round
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
@@ -125,7 +126,7 @@ def make_plan(
     members = grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds))
     plan = Plan(built, env, dataset, spaces, run, members, {"recipe": recipe, **sources})
     if not isinstance(options, StoredOptions):  # A stored run's members are yet to be filled in.
-        check_names("setting", [*plan.evolved, *["lr"] * run.anneal_lr], built.settings)
+        _check_can_start(plan, num_envs or run.num_envs)
     return plan
 
 
@@ -156,6 +157,8 @@ def stored_plan(
                 f"{out} was trained with a Python object as its {name}; pass it again, as {name}="
             )
     plan = make_plan(parts["agent"][0], parts["env"][0], parts["dataset"][0], {}, StoredOptions(options))
+    if recipe and isinstance(agent, Recipe) and _as_stored(agent) != _as_stored(Recipe(**recipe)):
+        raise InputError(f"{out} was trained with another recipe: {recipe}")
     if plan.sources.get("dataset_checksum") != described.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
     if trained != plan.agent.settings.keys():
@@ -164,6 +167,25 @@ def stored_plan(
             f"but this agent has {sorted(plan.agent.settings)}"
         )
     return dataclasses.replace(plan, members=members), described
+
+
+def _as_stored(recipe: Recipe) -> str:
+    return folder.to_json(recipe.resolved(), sort_keys=True)
+
+
+def _check_can_start(plan: Plan, num_envs: int) -> None:
+    run, agent = plan.options, plan.agent
+    check_names("setting", [*plan.evolved, *["lr"] * run.anneal_lr], agent.settings)
+    if run.tensorboard:
+        tensorboard.check_installed()
+    if run.pbt_every:
+        check_round(len(plan.members), run.pbt_fraction, run.pbt_factor)
+        if plan.env is None:
+            raise InputError("population-based training needs an environment to rank the members in")
+        if agent.learns_from == "rollouts" and run.pbt_every % (span := run.rollout_steps * num_envs):
+            raise InputError(
+                f"pbt_every must be a multiple of a rollout's {span} steps, so that none is shared"
+            )
 
 
 def _stacking_frames(source: EnvSource, frames: int) -> gym.Env[Any, Any]:

@@ -119,9 +119,7 @@ class _Runner:
         slots = min(options.eval_episodes, _EVALUATION_SLOTS)
         self.test_envs = opened(seeds, num_envs=slots, evaluation=True)
         if options.pbt_every:
-            if plan.env is None:
-                raise InputError("population-based training needs an environment to rank the members in")
-            self._evolved(state, np.zeros(len(seeds)))  # Refuses bad options now.
+            self._evolved(state, np.zeros(len(seeds)))  # Refuses a state that it cannot copy, now.
             # The same episodes for all, and none that eval.csv reports: selection would flatter those.
             self.ranking_envs = opened([max(seeds) + 1] * len(seeds), num_envs=slots, evaluation=True)
         shared = self.many, state, self.keys
@@ -131,10 +129,6 @@ class _Runner:
         if plan.agent.learns_from == "replay":
             return functools.partial(
                 OverlappedLoop if options.overlap else OffPolicyLoop, *shared, envs, options
-            )
-        if options.pbt_every % (span := options.rollout_steps * envs.shape[1]):
-            raise InputError(
-                f"pbt_every must be a multiple of a rollout's {span} steps, so that none is shared"
             )
         return lambda first_steps: OnPolicyLoop(*shared, envs, options)
 

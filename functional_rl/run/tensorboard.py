@@ -9,14 +9,16 @@ from functional_rl.errors import InputError
 from functional_rl.run.members import Member
 
 
+def check_installed() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise InputError("logging to TensorBoard needs the tensorboard extra: pip install '.[tensorboard]'")
+
+
 class Boards:
     """The first `add` opens the files, and hides what an interrupted run logged from that step on."""
 
     def __init__(self, out: Path, members: Sequence[Member]) -> None:
-        if importlib.util.find_spec("tensorboard") is None:
-            raise InputError(
-                "logging to TensorBoard needs the tensorboard extra: pip install '.[tensorboard]'"
-            )
+        check_installed()
         self._folders = [out / "tensorboard" / f"member-{member.number}" for member in members]
         self._writers: list[Any] = []
 

@@ -37,9 +37,9 @@ def train(
     `settings` maps a numeric setting to one value or several. `options` are the flags of
     `functional-rl train`, such as `seeds`, `batch_size` and `device`.
     """
-    folder.check_unused(Path(out))
+    folder.check_unused(out := Path(out).expanduser())
     plan = make_plan(agent, env, dataset, settings or {}, {"steps": steps, **options})
-    return execute(plan, Path(out), quiet=quiet)
+    return execute(plan, out, quiet=quiet)
 
 
 def resume(
@@ -55,7 +55,7 @@ def resume(
 
     Pass `agent`, `env` or `dataset` only if `train` was given a Python object for it, or it has moved.
     """
-    out = Path(out)
+    out = Path(out).expanduser()
     plan, described = stored_plan(out, agent, env, dataset, **({} if steps is None else {"steps": steps}))
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
@@ -90,6 +90,6 @@ def load_run(
     out: str | Path, agent: Agent | None = None, env: EnvSource | None = None, *, dataset: Any = None
 ) -> TrainedRun:
     """Read a run as of its latest evaluation, onto the CPU. The other arguments are as in `resume`."""
-    plan, _ = stored_plan(Path(out), agent, env, dataset, device="cpu")
-    state = checkpoint.load(Path(out) / folder.STATE, plan.initial_state(root_keys(plan.members, "cpu")))
+    plan, _ = stored_plan(out := Path(out).expanduser(), agent, env, dataset, device="cpu")
+    state = checkpoint.load(out / folder.STATE, plan.initial_state(root_keys(plan.members, "cpu")))
     return TrainedRun(plan.agent, state, plan.members, *plan.spaces)

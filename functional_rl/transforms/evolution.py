@@ -31,11 +31,7 @@ def exploit_and_explore(
     size = tree.leading_size(states, "the leaves of a population's state")
     check_shape("scores", scores, (size,))
     check_names("setting", settings, states.settings)
-    if size < 2 or not 0 < fraction <= 0.5 or not 1 <= factor < math.inf:
-        raise InputError(
-            "population-based training needs 2 or more members, a fraction in (0, 0.5] and a factor of "
-            f"at least 1, got {size}, {fraction} and {factor}"
-        )
+    check_round(size, fraction, factor)
     count = max(1, int(fraction * size + 1e-9))  # 0.29 * 100 is just below 29.
     ranking = scores.nan_to_num(-math.inf).argsort(descending=True, stable=True)
     parent_key, *setting_keys = random.split(key, len(settings) + 1)
@@ -52,6 +48,14 @@ def exploit_and_explore(
             parents == everyone, values[name], _scaled(values[name], scale, settings[name])
         )
     return copies._replace(settings=values, key=states.key), parents
+
+
+def check_round(size: int, fraction: float, factor: float) -> None:
+    if size < 2 or not 0 < fraction <= 0.5 or not 1 <= factor < math.inf:
+        raise InputError(
+            "population-based training needs 2 or more members, a fraction in (0, 0.5] and a factor of "
+            f"at least 1, got {size}, {fraction} and {factor}"
+        )
 
 
 def _scaled(value: Tensor, scale: Tensor, setting: Setting) -> Tensor:

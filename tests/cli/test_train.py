@@ -36,6 +36,12 @@ def command(tmp_path, monkeypatch, capsys):
     return command
 
 
+def test_a_repeated_setting_adds_its_values_and_a_tilde_is_the_home_folder(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert command(f"{TD3} --lr 1e-3 --seeds 1 --lr=1e-2 --out ~/run")[0] == 0
+    assert [x["lr"] for x in rows(tmp_path / "home/run/eval.csv")] == ["0.001", "0.01"]
+
+
 def test_every_flag_of_the_contract_takes_effect(command):
     status, shown, errors = command(
         f"{TD3} --seeds 2 --first-seed 3 --hidden 4 3 --utd 2 --lr 1e-3 1e-4 --gamma=0.9 "
@@ -102,6 +108,8 @@ def test_a_diverged_member_is_reported_and_fails_the_command_only_if_all_did(com
         (f"{TD3} --lr nan", "lr must be finite"),
         (f"{TD3} --lr fast", "--lr .*'fast'"),
         (f"{TD3} --lr 0.1 0.1", "distinct"),
+        (f"{TD3} --lr 0.1 --batch-size 4 8", "unexpected argument '8'"),
+        (f"{TD3} --gamma 0.9 --seeds 1 1", "unexpected argument '1'"),
         (f"{TD3} --gama 0.9", "Did you mean '(--)?gamma'"),
         (f"{TD3} --steps 0", "steps must be"),
         (f"{TD3} --seeds 0", "seeds must be"),

@@ -1,6 +1,7 @@
 import dataclasses
 import threading
 
+import pytest
 import torch
 
 from functional_rl.testing import assert_trees_close
@@ -38,3 +39,9 @@ def test_the_thread_changes_no_number(tmp_path):
     assert len(threads) > 1
     assert_trees_close(together.state, in_turns.state)
     assert not torch.equal(in_turns.state.step, train(tmp_path / "plain").state.step)
+
+
+def test_a_run_too_short_to_learn_from_a_block_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="no update will be made"):
+        result = train(tmp_path, toy(), steps=30, seeds=1, warmup=4, overlap=16)
+    assert result.state.step.tolist() == [0]

@@ -36,6 +36,7 @@ def write(path, returns, *, steps=(10, 20), seeds=None, lrs=None, env="A", recip
         "options": {"steps": options.pop("planned", steps[-1]), **options},
         "members": members,
     }
+    described["first_steps"] = described["options"]["steps"]
     path.mkdir(parents=True)
     (path / "run.json").write_text(json.dumps(described))
     rows = [
@@ -171,7 +172,7 @@ def test_gaps_between_tasks_are_named(tmp_path):
 
 
 def test_shards_merge_and_absent_populations_are_named(tmp_path):
-    populations = [{"folder": f"population-{i}", "members": [{"number": i}]} for i in range(4)]
+    populations = [{"folder": f"population-{i}", "static": {}, "members": [{"number": i}]} for i in range(4)]
     for i, top in enumerate("aba"):
         write(tmp_path / top / f"population-{i}", [i], seeds=[i], recipe=None)
         (tmp_path / top / "sweep.json").write_text(json.dumps({"format": 1, "populations": populations}))

@@ -258,3 +258,10 @@ def test_tensorboard_shows_each_step_once_after_a_crash(tmp_path):
     assert [x.step for x in scalars("metrics/signal")] == [6, 12, 18, 24]
     logged = [float(x["return"]) for x in rows(tmp_path / "eval.csv")[1::2]]
     assert [x.value for x in scalars("eval/return")] == pytest.approx(logged)
+
+
+def test_another_recipe_is_refused(tmp_path):
+    train(tmp_path, frl.Recipe("td3", {"hidden": [4], "critic_loss": "huber"}), steps=6)
+    frl.resume(tmp_path, frl.Recipe("td3", {"critic_loss": "huber", "hidden": (4,)}), quiet=True)
+    with pytest.raises(frl.InputError, match="another recipe"):
+        frl.resume(tmp_path, frl.Recipe("td3", {"hidden": [4]}), steps=8, quiet=True)

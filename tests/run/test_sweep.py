@@ -208,3 +208,34 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, change, messa
     with pytest.raises(frl.InputError, match=message):
         sweep(tmp_path / "out", **change)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_report_tells_apart_the_agents_that_a_function_made(tmp_path):
+    def make(width):
+        return frl.agents.td3(short_env().observation_space, short_env().action_space, hidden=(width,))
+
+    sweep(tmp_path, make, static={"width": [4, 6]})
+    labels = sorted(frl.report(tmp_path, quiet=True).scores)
+    assert [label.split()[-1] for label in labels] == ["width=4", "width=6"]
+
+
+def test_an_extension_without_checkpoints_is_refused_and_changes_nothing(tmp_path):
+    sweep(tmp_path)
+    shutil.rmtree(tmp_path / "population-0" / "checkpoint")
+    before = results(tmp_path)
+    with pytest.raises(frl.InputError, match="has no checkpoint"):
+        sweep(tmp_path, steps=10)
+    assert results(tmp_path) == before
+
+
+def test_bad_pbt_options_are_refused_before_the_folder_is_claimed(tmp_path):
+    with pytest.raises(frl.InputError, match="a fraction in"):
+        sweep(tmp_path / "out", seeds=2, pbt_every=2, pbt_fraction=0.9)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_report_tells_an_extended_prioritized_run_from_a_straight_one(tmp_path):
+    sweep(tmp_path / "extended", prioritized=True)
+    for name, seed in {"extended": 0, "straight": 1}.items():
+        sweep(tmp_path / name, prioritized=True, steps=10, first_seed=seed)
+    assert len(frl.report(tmp_path / "extended", tmp_path / "straight", quiet=True).scores) == 2

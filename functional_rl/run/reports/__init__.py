@@ -50,20 +50,20 @@ def report(
     if step is not None:
         check_count("step", step)
     notes: list[str] = []
-    runs = find_runs([Path(each) for each in folders], notes)
+    runs = find_runs([Path(each).expanduser() for each in folders], notes)
     if plot is not None:
-        _check_file(Path(plot), (".png", ".svg"))
+        _check_file(plot := Path(plot).expanduser(), (".png", ".svg"))
     if scores is not None:
-        _check_file(Path(scores), (".npz",))
-        if Path(scores).exists() and not _holds_scores(Path(scores)):
+        _check_file(scores := Path(scores).expanduser(), (".npz",))
+        if scores.exists() and not _holds_scores(scores):
             raise InputError(f"{scores} exists and is not a report's scores; choose another name")
     result = compare(read_samples(runs, names, tasks, notes), ranges or {}, step or math.inf, notes)
     if not quiet:
         print_table(result)
     if plot is not None:
-        checkpoint.write_atomically(Path(plot), draw_curves(result, Path(plot).suffix[1:].lower()))
+        checkpoint.write_atomically(plot, draw_curves(result, plot.suffix[1:].lower()))
     if scores is not None:
-        checkpoint.write_atomically(Path(scores), _archive(result))
+        checkpoint.write_atomically(scores, _archive(result))
     return result
 
 

@@ -3,26 +3,37 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
 from functional_rl.run import folder
 
 
 class Found(NamedTuple):
-    """A run's folder, the position of the argument that led to it, and the folder that may lend it a name."""
+    """A run's folder, the position of the argument that led to it, and the folder that may lend it a name.
+
+    `static` is its place in a sweep's grid, which is all that tells apart agents made by a function.
+    """
 
     path: Path
     argument: int
     family: Path
+    static: dict[str, Any]
 
 
-def populations(top: Path) -> dict[str, list[int]]:
-    """The sub-folder of each population of a sweep, present or not, and the numbers of its members."""
+class Listed(NamedTuple):
+    members: list[int]
+    static: dict[str, Any]
+
+
+def populations(top: Path) -> dict[str, Listed]:
+    """Each population of a sweep, present or not, by its sub-folder."""
     content = folder.read_json(top / folder.SWEEP)
     try:
         return {
-            Path(each["folder"]).name: [int(member["number"]) for member in each["members"]]
+            Path(each["folder"]).name: Listed(
+                [int(member["number"]) for member in each["members"]], dict(each["static"])
+            )
             for each in content["populations"]
         }
     except (KeyError, TypeError, ValueError) as error:
@@ -36,15 +47,17 @@ def find_runs(tops: Sequence[Path], notes: list[str]) -> list[Found]:
     for argument, top in enumerate(tops):
         if not top.is_dir():
             raise InputError(f"{top} is not a folder")
-        paths, family = [top], top
+        paths: dict[Path, dict[str, Any]] = {top: {}}
+        family = top
         if (top / folder.SWEEP).exists():
             shards = sweeps.setdefault(json.dumps(folder.read_json(top / folder.SWEEP), sort_keys=True), [])
             shards.append(top)
-            paths, family = [top / name for name in populations(top) if _started(top / name)], shards[0]
-        for path in paths:
-            found.setdefault(path.resolve(), Found(path, argument, family))
+            paths = {top / name: x.static for name, x in populations(top).items() if _started(top / name)}
+            family = shards[0]
+        for path, static in paths.items():
+            found.setdefault(path.resolve(), Found(path, argument, family, static))
     for shards in sweeps.values():
-        for name, members in populations(shards[0]).items():
+        for name, (members, _) in populations(shards[0]).items():
             if not any(_started(top / name) for top in shards):
                 notes.append(f"{shards[0] / name} is missing, with {counted('member', members)}.")
     return list(found.values())

@@ -66,7 +66,9 @@ def read_samples(
             task = described["env"] or _UNNAMED
             if "dataset_checksum" in described:
                 task = f"{task} ({datasets[described['dataset_checksum']]})"
-            static = _learning_options(options) | dict(recipe["arguments"] if recipe else {})
+            swept = {name: x for name, x in run.static.items() if name not in {*_NEUTRAL, "env", "dataset"}}
+            static = _learning_options(options, described["first_steps"])
+            static |= dict(recipe["arguments"] if recipe else swept)
             groups = [members] if options.get("pbt_every") else [[member] for member in members]
             configurations = [_configuration(static, group) for group in groups]
             seeds, planned = {m.number: m.seed for m in members}, int(options["steps"])
@@ -113,12 +115,12 @@ def _printable(name: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
 
 
-def _learning_options(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _learning_options(stored: Mapping[str, Any], first_steps: int) -> dict[str, Any]:
     options = {name: field.default for name, field in OPTIONS.items()} | dict(stored)
     idle = {name for name, x in OPTIONS.items() if x.metadata["needs"] and not options[x.metadata["needs"]]}
     kept = {name: value for name, value in options.items() if name not in _NEUTRAL | idle}
-    if options["anneal_lr"] or options["prioritized"]:  # Their schedules span the run.
-        kept["steps"] = options["steps"]
+    if options["anneal_lr"] or options["prioritized"]:  # Their schedules span the run before any extension.
+        kept["steps"] = first_steps
     return kept
 
 

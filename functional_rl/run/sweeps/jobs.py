@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
 from functional_rl.run import folder
+from functional_rl.run.checkpoints import Checkpoints
 from functional_rl.run.runner import Result, execute
 from functional_rl.run.sweeps.layout import Population
 from functional_rl.run.sweeps.request import Request
@@ -44,6 +45,10 @@ class Job(NamedTuple):
 
     def finished(self) -> bool:
         return bool(self.outcome()["steps"] >= self.lengths[-1])
+
+    def check_resumable(self) -> None:
+        if self.outcome()["steps"] and Checkpoints(self.path).values is None:
+            raise InputError(f"{self.path} has no checkpoint, so the sweep cannot be extended")
 
     def run(self, *, quiet: bool) -> None:
         # Through every length in turn, so that results do not depend on when a population started.

@@ -61,8 +61,6 @@ def make_groups(request: Request) -> list[Group]:
             plan = request.plan(chosen, device="cpu")
             if (count := len(plan.members) * len(combinations)) > LARGEST_POPULATION:
                 raise InputError(f"the sweep has {count:,} members; the limit is {LARGEST_POPULATION:,}")
-            if plan.options.pbt_every and len(plan.members) < 2:
-                raise InputError("population-based training needs at least 2 members")
             memory = estimate(plan)
         except InputError as error:
             raise InputError(f"{error}{_where(chosen)}") from error

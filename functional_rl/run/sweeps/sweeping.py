@@ -65,7 +65,7 @@ def sweep(
     """
     request = Request(agent, env, dataset, settings or {}, static or {}, {"steps": steps, **options})
     shards = [_WHOLE if shard is None else Shard.parse(shard)]
-    return _carry_out(request, Path(out), memory, shards, ray, dry_run, quiet)
+    return _carry_out(request, Path(out).expanduser(), memory, shards, ray, dry_run, quiet)
 
 
 def resume_sweep(
@@ -77,7 +77,7 @@ def resume_sweep(
     ray: bool | int | str = False,
 ) -> SweepResult:
     """Go on with the sweep in a folder: with `shard`, or else with the shards that were started there."""
-    out = Path(out)
+    out = Path(out).expanduser()
     if (stored := record.read(out)) is None:
         raise InputError(f"{out} holds no sweep: {folder.SWEEP} is missing")
     if (parts := stored["request"]) is None:
@@ -128,7 +128,8 @@ def _carry_out(
         if dry_run:
             return _result(jobs)
         if described != stored:
-            (out / folder.EVALUATIONS).unlink(missing_ok=True)
+            for job in jobs:
+                job.check_resumable()
             record.write(out, described)
         for shard in shards:
             record.note_shard(out, shard)
