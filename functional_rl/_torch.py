@@ -1,4 +1,4 @@
-"""Every private or experimental torch API that the library uses. `tests/test_torch.py` covers each."""
+"""Every private or experimental torch API that the library uses. Each has a test."""
 
 import contextlib
 import subprocess
@@ -20,6 +20,11 @@ GENERATOR_ADVICE = (
     "it draws from torch's global generator. Only dropout layers, torch.rand and torch.randn follow the key; "
     "set the dropout between recurrent layers to 0"
 )
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """The functions that run before and after the module's own `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:

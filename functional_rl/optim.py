@@ -75,6 +75,8 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
         return _with_counts(transform.init(tree.leaves(params)), lambda counts: counts[0])
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
+        if getattr(lr, "ndim", 0):
+            raise InputError("an optimizer takes one rate; for one per member, wrap it in optim.per_member")
         flat, spec = optree.tree_flatten(params)
         state = _with_counts(state, lambda count: [count] * len(flat))
         with _Batchable():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import tree
@@ -116,7 +117,8 @@ class Agent:
     - `value(state, obs, action) -> [N]`, if set, is the critics' mean estimate; a state value
       ignores the action
 
-    `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults.
+    `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults. With an
+    `action_space`, training refuses an environment that has another.
     """
 
     init: Callable[..., Any]
@@ -131,6 +133,7 @@ class Agent:
     value: Callable[[Any, Tree, Tensor], Tensor] | None = None
     learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
     run_defaults: Mapping[str, Any] = field(default_factory=dict)
+    action_space: Space[Any] | None = None
 
 
 def present(value: object) -> bool:

@@ -132,3 +132,9 @@ def test_a_schedule_starts_at_zero_and_scales_the_rate():
 def test_bad_options_are_named(call, message):
     with pytest.raises(frl.InputError, match=message):
         call()
+
+
+def test_rates_per_member_are_not_spread_over_columns():
+    params, sgd = torch.ones(2, 2), optim.sgd()
+    with pytest.raises(frl.InputError, match="per_member"):
+        sgd.update(params, sgd.init(params), params, torch.tensor([1.0, 100.0]))

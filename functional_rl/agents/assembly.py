@@ -159,4 +159,5 @@ def from_cycle(
         declared.settings,
         init_carry,
         value=estimate if value else None,
+        action_space=actions.space,
     )

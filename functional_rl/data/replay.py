@@ -110,6 +110,11 @@ class Replay:
             if values.shape != (wanted := (self.members, self.num_envs, *store.shape[1:])):
                 name = list(tree.named_leaves(self.storage))[index]
                 raise InputError(f"{name} must have shape {list(wanted)}, got {list(values.shape)}")
+            if values.is_floating_point() and store.dtype not in (torch.float32, torch.bool):
+                name = list(tree.named_leaves(self.storage))[index]
+                raise InputError(
+                    f"{name} is stored as {store.dtype}, like the example, but is {values.dtype}"
+                )
         return columns
 
     def _link(self, transitions: Transition, places: NDArray[Any], mask: NDArray[Any], rows: Tensor) -> None:

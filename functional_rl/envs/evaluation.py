@@ -11,6 +11,7 @@ from functional_rl.envs.environments import Environments
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError, check_count
 from functional_rl.tree import Tree
+from functional_rl.types import TrainState
 
 LONGEST_EPISODE = 200_000
 
@@ -18,7 +19,7 @@ LONGEST_EPISODE = 200_000
 def evaluate(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environments, episodes: int) -> Array:
     """Return [P, episodes] undiscounted returns of a population's `act`, which may be jitted.
 
-    The environments are seeded afresh. A member that gives a NaN action gets NaN returns.
+    The environments are seeded afresh. A member with a NaN action or weight gets NaN returns.
     """
     check_count("episodes", episodes)
     members, slots = envs.shape
@@ -42,4 +43,8 @@ def evaluate(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environment
                 f"an evaluation episode passed {LONGEST_EPISODE} steps; "
                 "wrap the environment in gymnasium.wrappers.TimeLimit"
             )
+    if isinstance(state, TrainState):
+        # The argmax of NaN is a valid action.
+        for weights in tree.leaves([x.params for x in state.variables.values()]):
+            returns[weights.reshape(members, -1).isnan().any(1).cpu().numpy()] = np.nan
     return returns

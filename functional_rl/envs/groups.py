@@ -48,6 +48,12 @@ class _Group:
                     f"but its space says {leaf[self.member, where].shape}"
                 )
             leaf[self.member, where] = value
+            is_cast = leaf.dtype.kind != "f" and getattr(value, "dtype", None) != leaf.dtype
+            if is_cast and not np.array_equal(leaf[self.member, where], value):
+                raise InputError(
+                    f"the environment returned an observation that its space's {leaf.dtype} cannot hold; "
+                    "a wrapper that rescales observations must change the space too"
+                )
 
 
 class PlainGroup(_Group):

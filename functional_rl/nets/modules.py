@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from functional_rl import _torch, random, tree
 from functional_rl.errors import InputError
+from functional_rl.nets.descriptions import description
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.pure_layers import PureLayers
 from functional_rl.tree import Tree
@@ -100,7 +101,7 @@ def variables_of(modules: Sequence[nn.Module], device: torch.device) -> list[Var
         trained = {name for name, x in module.named_parameters() if x.requires_grad}
         copies = {name: x.detach().to(device, copy=True).contiguous() for name, x in named.items()}
         found.append(Variables({n: copies.pop(n) for n in named if n in trained}, copies))
-    first, *others = (_description(*pair) for pair in zip(modules, found, strict=True))
+    first, *others = (description(*pair) for pair in zip(modules, found, strict=True))
     for other in others:
         for name in {**first, **other}:
             if first.get(name) != other.get(name):
@@ -109,34 +110,6 @@ def variables_of(modules: Sequence[nn.Module], device: torch.device) -> list[Var
                     f"{other.get(name)!s:.80}. Members may differ only in the values of registered "
                     "parameters and buffers"
                 )
-    return found
-
-
-def _description(module: nn.Module, variables: Variables) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        name: (x.dtype, list(x.shape)) for name, x in tree.named_leaves(variables).items()
-    }
-    registered = {id(x) for x in (*module.modules(), *module.parameters(), *module.buffers())}
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, int | float | str):
-            return value
-        if id(value) in registered or getattr(value, "grad_fn", None) is not None:
-            return None
-        if isinstance(value, nn.Module):
-            return [x.tolist() for x in value.parameters()]
-        if isinstance(value, Tensor | np.ndarray | np.generic):
-            return value.tolist()
-        return getattr(value, "__qualname__", None)
-
-    for path, part in module.named_modules():
-        found[f"the type of {path or 'the module'}"] = type(part).__name__
-        for name, value in vars(part).items():
-            # Hooks recompute `weight` from `weight_orig` or `weight_v` before every pass.
-            derived = hasattr(part, f"{name}_orig") or hasattr(part, f"{name}_v")
-            if not (derived or name == "training" or name in _torch.MODULE_INTERNALS):
-                leaves = [x for x in map(describe, tree.leaves(value)) if x is not None]
-                found[f"{path}.{name}".lstrip(".")] = ", ".join(map(repr, leaves)) or None
     return found
 
 

@@ -34,7 +34,10 @@ def soft_update(target: Variables, online: Variables, state: TrainState) -> Vari
 
 @declare(target_period=Setting(2500, low=1.0, help="the updates between copies to the target network"))
 def periodic_copy(target: Variables, online: Variables, state: TrainState) -> Variables:
-    """A target rule: copy everything whenever `target_period` divides the number of updates."""
+    """A target rule: copy everything whenever `target_period` divides the number of updates.
+
+    TD3 asks its rule once in `policy_delay` updates, so there the period must be a multiple of that.
+    """
     due = state.step % state.settings["target_period"].round().long() == 0
     return tree.map(lambda old, new: torch.where(due, new, old), target, online)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,7 @@ import functional_rl
 from functional_rl import tree
 from functional_rl.agents import normalize_observations, normalize_rewards, with_bfloat16
 from functional_rl.data import Dataset, load_dataset
+from functional_rl.data.columns import fitted, fitted_actions
 from functional_rl.envs.environments import EnvSource, make, spaces_of
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError, check_count
@@ -108,7 +110,10 @@ def make_plan(
     if isinstance(dataset, str | Path):
         sources["dataset"] = str(Path(dataset).resolve() if Path(dataset).exists() else dataset)
     if dataset is not None:
-        dataset = dataset if isinstance(dataset, Dataset) else load_dataset(dataset, *spaces)
+        if not isinstance(dataset, Dataset):
+            dataset = load_dataset(dataset, *spaces)
+        elif env is not None:
+            _check_fits(dataset, *spaces)
         spaces = (dataset.observation_space, dataset.action_space) if env is None else spaces
         sources["dataset_checksum"] = _checksum(dataset)  # type: ignore[assignment]
     recipe = agent.resolved()._asdict() if isinstance(agent, Recipe) else None
@@ -116,6 +121,8 @@ def make_plan(
     if (built.learns_from == "dataset") != (dataset is not None):
         need = "needs a data set (--dataset)" if dataset is None else "takes no data set"
         raise InputError(f"an agent that learns from {built.learns_from} {need}")
+    if env is not None and not _same_actions(built.action_space, spaces[1]):
+        raise InputError(f"the agent acts in {built.action_space}, but the environment in {spaces[1]}")
     run = resolve_options(built, options)
     if run.bfloat16:
         built = with_bfloat16(built)
@@ -167,6 +174,19 @@ def stored_plan(
             f"but this agent has {sorted(plan.agent.settings)}"
         )
     return dataclasses.replace(plan, members=members), described
+
+
+def _check_fits(dataset: Dataset, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), dataset.transitions)
+    fitted("observations", tree.take(rows.obs, slice(1)), observation_space)
+    fitted_actions(rows.action, action_space)
+
+
+def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
+    if isinstance(own, gym.spaces.Box) and isinstance(other, gym.spaces.Box):
+        # Unlike ==, this lets their dtypes differ.
+        return own.shape == other.shape and np.allclose([own.low, own.high], [other.low, other.high])
+    return own is None or own == other
 
 
 def _as_stored(recipe: Recipe) -> str:

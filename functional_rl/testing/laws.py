@@ -9,7 +9,7 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.testing.leaves import copied, differences, fail_if, name_of, structure_differences
-from functional_rl.transforms.jit import disable_jit, jit
+from functional_rl.transforms.jit import disable_jit, jit, switch_jit
 from functional_rl.tree import Tree
 
 __tracebackhide__ = True
@@ -103,7 +103,8 @@ def assert_compiled_equals_eager(
         with disable_jit():
             eager = fn(*copied(given))
         try:
-            result = compiled(*copied(given))
+            with switch_jit(on=True):
+                result = compiled(*copied(given))
         except InputError as error:
             raise AssertionError(f"{name_of(fn)} runs eagerly but does not compile: {error}") from error
         fail_if(

@@ -23,10 +23,14 @@ _disabled = contextvars.ContextVar("jit_disabled", default=False)
 compile_listeners: list[Callable[[Callable[..., Any]], None]] = []
 
 
-@contextlib.contextmanager
-def disable_jit() -> Iterator[None]:
+def disable_jit() -> contextlib.AbstractContextManager[None]:
     """Run every jitted function eagerly inside the block, for a debugger or `print`."""
-    token = _disabled.set(True)
+    return switch_jit(on=False)
+
+
+@contextlib.contextmanager
+def switch_jit(*, on: bool) -> Iterator[None]:
+    token = _disabled.set(not on)
     try:
         yield
     finally:

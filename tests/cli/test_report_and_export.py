@@ -35,7 +35,8 @@ def sweep(run):
     later = [member | {"number": member["number"] + 4} for member in described["members"]]
     (out / "run.json").write_text(json.dumps(described | {"members": later}))
     populations = [
-        {"folder": f"population-{i}", "static": {}, "members": x} for i, x in enumerate([described["members"], later])
+        {"folder": f"population-{i}", "static": {}, "members": x}
+        for i, x in enumerate([described["members"], later])
     ]
     (out.parent / "sweep.json").write_text(json.dumps({"format": 1, "populations": populations}))
 

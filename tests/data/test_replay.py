@@ -142,3 +142,9 @@ def test_misuse_is_named_and_stores_nothing(misuse, message):
     with pytest.raises(frl.InputError, match=message):
         misuse(replay)
     assert replay.sizes.tolist() == [0, 0]
+
+
+def test_floats_are_not_truncated_to_an_examples_integers():
+    replay = Replay(step(0)._replace(reward=torch.zeros(2, 1, dtype=torch.int64)), 4)
+    with pytest.raises(frl.InputError, match=r"reward is stored as torch\.int64"):
+        replay.add(step(0.9))

@@ -87,3 +87,12 @@ def test_actions_of_the_wrong_shape_are_refused(counter):
     with Environments(counter, [0, 1]) as envs, pytest.raises(frl.InputError, match=r"\[2, 1, 1\]"):
         envs.reset()
         envs.step(np.zeros((2, 1, 3), np.float32))
+
+
+def test_fractions_are_not_truncated_into_a_space_of_bytes():
+    def rescaled():
+        space = Box(0, 255, (3,), np.uint8)
+        return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), abs, space)
+
+    with Environments(rescaled, [0]) as envs, pytest.raises(frl.InputError, match="uint8 cannot hold"):
+        envs.reset()

@@ -51,3 +51,11 @@ def test_an_endless_episode_is_reported(counter, monkeypatch):
     monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 20)
     with Environments(lambda: counter(np.inf), [0]) as envs, pytest.raises(frl.InputError, match="TimeLimit"):
         evaluate(act, torch.zeros(1), envs, 1)
+
+
+def test_a_diverged_member_with_discrete_actions_gets_nan():
+    with Environments("CartPole-v1", [0, 1], evaluation=True) as envs:
+        many = frl.population(frl.agents.dqn(envs.observation_space, envs.action_space, hidden=(4,)))
+        state = many.init(frl.split(frl.key(0), 2))
+        frl.tree.leaves(state.variables)[0][1] = torch.nan
+        assert np.isnan(evaluate(many.act, state, envs, 1)).tolist() == [[False], [True]]

@@ -1,7 +1,9 @@
 """The rules of `from_module`: initialisation, variables, randomness, purity and refusals."""
 
 import copy
+import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -270,6 +272,26 @@ def with_attribute(value):
     return module
 
 
+def with_hook(hook):
+    module = nn.Linear(2, 2)
+    module.register_forward_hook(hook)
+    return module
+
+
+def scaling(factor):
+    return lambda *arguments: factor * arguments[-1]
+
+
+def test_equal_settings_objects_closures_and_hooks_are_accepted():
+    def factory():
+        module = with_hook(scaling(2.0))
+        module.extra = SimpleNamespace(scale=scaling(torch.ones(1)), owner=module, again=lambda: module.bias)
+        return module
+
+    network = frl.ensemble(factory, 2)
+    assert network.apply(network.init(KEY), torch.ones(1, 2)).shape == (2, 1, 2)
+
+
 @pytest.mark.parametrize(
     ("factory", "message"),
     [
@@ -278,6 +300,10 @@ def with_attribute(value):
         (lambda module=nn.Identity(): module, "same module twice"),  # noqa: B008
         (lambda: nn.LazyLinear(2), "weight has no shape"),
         (lambda: with_attribute(torch.randn(2)), "differ in extra"),
+        (lambda: with_attribute(SimpleNamespace(scale=np.random.rand())), "differ in extra"),
+        (lambda: with_attribute(functools.partial(torch.mul, other=np.random.rand())), "differ in extra"),
+        (lambda: with_attribute(scaling(torch.randn(1))), "differ in extra"),
+        (lambda: with_hook(scaling(np.random.rand())), "differ in forward hooks"),
         (lambda: with_attribute([torch.randn(2)]), "differ in extra"),
         (lambda: with_attribute([nn.Linear(2, 2)]), "differ in extra"),
         (lambda: with_attribute(np.float32(np.random.rand())), "differ in extra"),

@@ -276,3 +276,17 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, options, messag
 def test_the_manual_lists_every_option():
     manual = (Path(__file__).parents[2] / "docs" / "runs.md").read_text()
     assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == OPTIONS.keys()
+
+
+def test_an_agent_for_other_actions_is_refused(tmp_path):
+    agent = frl.agents.td3(gym.spaces.Box(-8, 8, (3,)), gym.spaces.Box(-0.1, 0.1, (1,)), hidden=(4,))
+    with pytest.raises(frl.InputError, match=r"acts in Box\(-0.1, .* the environment in Box\(-2"):
+        frl.train(agent, "Pendulum-v1", steps=4, out=tmp_path)
+
+
+def test_a_loaded_data_set_must_fit_the_environment(tmp_path):
+    flags, actions = np.array([False, True]), np.array([[1.0], [20.0]])
+    columns = {"observations": np.zeros((2, 3)), "actions": actions, "rewards": np.zeros(2)}
+    dataset = frl.data.load_dataset(columns | {"terminals": flags, "timeouts": flags & False})
+    with pytest.raises(frl.InputError, match=r"actions.*outside"):
+        frl.train(frl.Recipe("iql"), "Pendulum-v1", dataset=dataset, steps=2, out=tmp_path)

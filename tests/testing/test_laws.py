@@ -191,3 +191,8 @@ def test_noise_is_not_taken_for_the_effect_of_a_setting():
 def test_functions_that_disagree_are_caught():
     with fails("huber (got) does not agree with its reference"):
         testing.assert_functions_agree(frl.ops.huber, frl.ops.half_mse, W, W + 2)
+
+
+def test_the_compiled_law_compiles_where_jit_is_off():
+    with frl.disable_jit(), pytest.raises(AssertionError, match="does not compile"):
+        frl.testing.assert_compiled_equals_eager(lambda x: x * x.sum().item(), torch.ones(2))

@@ -130,6 +130,7 @@ def _carry_out(
         if described != stored:
             for job in jobs:
                 job.check_resumable()
+            (out / folder.EVALUATIONS).unlink(missing_ok=True)
             record.write(out, described)
         for shard in shards:
             record.note_shard(out, shard)
