@@ -13,7 +13,7 @@ from torch import Tensor
 from functional_rl._threefry import WORD, threefry
 from functional_rl.errors import InputError, check_count
 
-__all__ = ["fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
+__all__ = ["bits", "fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
 
 # Each use of a key has its own range of counters, so a draw never reveals a child key.
 _DRAW, _SPLIT, _FOLD = 0, 1 << 61, 1 << 62
@@ -77,6 +77,12 @@ def integers(key: Tensor, shape: Sequence[int], low: int | Tensor, high: int | T
 def permutation(key: Tensor, size: int) -> Tensor:
     """Draw an ordering of 0 to `size - 1`."""
     return _wide_integers(key, (size,)).argsort(-1)
+
+
+def bits(key: Tensor, shape: Sequence[int]) -> Tensor:
+    """Draw 32 random bits for each int64 entry, at half the cost of `uniform`. Dropout masks use it."""
+    count = math.prod(shape)
+    return _words(key, _DRAW, -(-count // 2)).flatten(-2)[..., :count].reshape((*key.shape[:-1], *shape))
 
 
 def _wide_integers(key: Tensor, shape: Sequence[int]) -> Tensor:

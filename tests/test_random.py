@@ -180,3 +180,12 @@ def test_a_draw_is_pure_and_stays_on_the_keys_device(draw):
 def test_bad_input_is_named(call, message):
     with pytest.raises(frl.InputError, match=message):
         call()
+
+
+def test_bits_are_uniform_and_their_halves_are_unrelated():
+    keys = random.split(random.key(0), 2)
+    words = random.bits(keys, (3, 3333))
+    assert torch.equal(words[1], random.bits(keys[1], (3, 3333)))
+    unit = words[0].flatten().double() / 2**32
+    assert stats.kstest(unit, "uniform").pvalue > 1e-3
+    assert stats.pearsonr(unit[:4999], unit[5000:]).pvalue > 1e-3

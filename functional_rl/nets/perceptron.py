@@ -38,7 +38,7 @@ def orthogonal_init(gain: float = 1.0) -> LayerInit:
 
 def drop(x: Tensor, key: Tensor, rate: float, shape: Sequence[int] | None = None) -> Tensor:
     """Zero each element with probability `rate` and scale up the rest. `shape` is the mask's."""
-    kept = random.uniform(key, x.shape if shape is None else shape) >= rate
+    kept = random.bits(key, x.shape if shape is None else shape) >= round(rate * 2**32)
     return x * kept * (1 / (1 - rate) if rate < 1 else 0.0)
 
 

@@ -64,6 +64,4 @@ def register() -> None:
 def warm_up() -> Future[Any]:
     """Start building the kernels, and the header that all generated code shares, while Python traces."""
     _torch.trust_cpu_flags()
-    # Once it has freed a large block, glibc keeps twice as much for reuse, and steps stop faulting pages in.
-    torch.empty(31 << 20, dtype=torch.uint8)
     return ThreadPoolExecutor(1).submit(_load, "threefry", "int64_t", 2)

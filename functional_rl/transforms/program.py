@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from functional_rl import _torch, tree
 from functional_rl.errors import InputError
-from functional_rl.transforms import kernels, rewrites
+from functional_rl.transforms import heap, kernels, rewrites
 from functional_rl.transforms.layout import Layout, flatten
 from functional_rl.tree import Tree
 from functional_rl.types import Cycle
@@ -186,6 +186,7 @@ def compile_graph(module: fx.GraphModule, examples: list[Tensor], device: torch.
     """Hand one traced graph to Inductor."""
     if device.type == "cpu":
         kernels.register()
+        heap.keep_for(module)
     rewrites.speed_up(module)
     module.recompile()
     return _torch.inductor(module, examples, _INDUCTOR_OPTIONS)

@@ -176,7 +176,7 @@ def with_masks_of(key):
     def dropout(x, p=0.5, training=True, inplace=False, shape=None):
         if not training or p == 0:
             return x
-        return x * (frl.random.uniform(frl.fold_in(key, next(draws)), shape or x.shape) >= p) / (1 - p)
+        return x * (frl.random.bits(frl.fold_in(key, next(draws)), shape or x.shape) >= p * 2**32) / (1 - p)
 
     def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False):
         scores = q @ k.mT / q.shape[-1] ** 0.5

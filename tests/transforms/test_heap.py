@@ -1,0 +1,31 @@
+import platform
+import subprocess
+import sys
+
+import pytest
+
+# In a process of its own, because the thresholds last.
+FAULTS = """
+import resource, torch
+from functional_rl import _torch
+from functional_rl.transforms import heap
+
+def faults():
+    counts = []
+    for _ in range(12):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(10 << 20)
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return min(counts)
+
+default = faults()
+heap.keep_for(_torch.trace(lambda x: [x + 1], [torch.empty(10 << 20)]))
+print(default, faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.35"), reason="needs a glibc that keeps large blocks")
+def test_a_large_buffer_is_not_faulted_in_at_every_step():
+    output = subprocess.run([sys.executable, "-c", FAULTS], capture_output=True, text=True, check=True).stdout
+    default, kept = map(int, output.split())
+    assert kept < default / 4
