@@ -64,7 +64,7 @@ def optimizer_steps(state):
         (redq, 10, [256, 256, 1], 20, 3e-4, {"utd": 20, "warmup": 5000}),
         (droq, 2, [256, 256, 1], 20, 3e-4, {"utd": 20, "warmup": 5000}),
         (tqc, 5, [512, 512, 512, 25], 1, 3e-4, {}),
-        (crossq, 2, [2048, 2048, 1], 3, 1e-3, {}),
+        (crossq, 2, [2048, 2048, 1], 3, 1e-3, {"warmup": 5000}),
     ],
 )
 def test_the_defaults_are_the_papers(monkeypatch, recipe, critics, widths, delay, lr, run):
