@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import Space
+from torch import Tensor
 
-from functional_rl import ops, optim, phases, schedules
+from functional_rl import ops, optim, phases, random, schedules
 from functional_rl.agents.assembly import assemble, with_defaults
 from functional_rl.agents.deterministic import td3
 from functional_rl.agents.normalization import normalize_observations
 from functional_rl.agents.soft import sac
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
-from functional_rl.exploration import sampled
+from functional_rl.exploration import Choice, Exploration, sampled
 from functional_rl.nets import Network, default_network
 from functional_rl.nets.defaults import with_log_std
 from functional_rl.nets.ensembles import as_ensemble
@@ -26,7 +27,8 @@ from functional_rl.phases.implicit import value_and_actor_update, value_backup
 from functional_rl.phases.policies import bounded_mean_head
 from functional_rl.phases.targets import TargetRule
 from functional_rl.spaces import BoxActions, Observations
-from functional_rl.types import Agent
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, TrainState
 
 
 def _offline(agent: Agent) -> Agent:
@@ -37,10 +39,16 @@ def _standardized(agent: Agent, observation_space: Space[Any]) -> Agent:
     return normalize_observations(_offline(agent), observation_space, epsilon=1e-3, clip=None)
 
 
+def _with_fixed_noise(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    # An offline run never explores, so a setting for this noise would be a flag without effect.
+    action = distribution.mode()
+    return action + 0.1 * random.normal(key, action.shape), (), carry
+
+
 @variant(td3, without=["exploration"], actor_objective=phases.cloning_objective)
 def td3_bc(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
-    agent = td3(observation_space, action_space, exploration=sampled(), **options)
+    agent = td3(observation_space, action_space, exploration=Exploration(_with_fixed_noise), **options)
     return _standardized(agent, observation_space)
 
 

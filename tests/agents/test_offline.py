@@ -61,12 +61,7 @@ def test_actions_must_be_continuous_and_bounded(recipe, actions):
 @pytest.mark.parametrize(
     ("recipe", "critics", "layers", "own"),
     [
-        (
-            td3_bc,
-            2,
-            3,
-            {"q_weight": 2.5, "exploration_noise": 0.1, "target_noise": 0.2, "target_noise_clip": 0.5},
-        ),
+        (td3_bc, 2, 3, {"q_weight": 2.5, "target_noise": 0.2, "target_noise_clip": 0.5}),
         (iql, 2, 3, {"expectile": 0.7, "advantage_scale": 3.0}),
         (cql, 2, 4, {"conservative_weight": 5.0, "actor_lr": 1e-4, "alpha": 1.0, "target_entropy": -2}),
         (sac_n, 10, 4, {"alpha": 1.0, "target_entropy": -2}),
