@@ -1,6 +1,7 @@
 """Every private or experimental torch API that the library uses. Each has a test."""
 
 import contextlib
+import functools
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -54,10 +55,31 @@ def inductor(module: fx.GraphModule, examples: Sequence[Tensor], options: dict[s
     """Compile a traced graph, through Inductor's disk cache, which is keyed on the graph itself."""
     from torch._inductor import standalone_compile
 
+    _keep_row_buffers_out_of_tiled_loops()
     with torch.no_grad():
         return standalone_compile(  # type: ignore[no-any-return, unused-ignore]
             module, list(examples), dynamic_shapes="from_example_inputs", options={"config_patches": options}
         )
+
+
+@functools.cache
+def _keep_row_buffers_out_of_tiled_loops() -> None:
+    """Stop a fusion of CPU loops that silently gives wrong numbers, in torch 2.13 at least.
+
+    Inductor shrinks an intermediate to one row even where it then takes a vector of rows at a time, so
+    all of them read the last (github.com/pytorch/pytorch/pull/185855). Such loops now stay apart.
+    """
+    from torch._inductor.codegen.cpp import OuterLoopFusedSchedulerNode as Fused
+    from torch._inductor.virtualized import V
+
+    can_merge: Any = Fused.check_outer_fusion_loop_level_attr
+
+    def can_merge_safely(node: Any, kernels: list[Any], depth: int, *args: Any, **kwargs: Any) -> bool:
+        is_tiled = any(loop.steps != 1 for kernel in kernels for loop in kernel.loop_nest.loops[:depth])
+        is_unsafe = is_tiled and V.local_buffer_context.local_buffers
+        return not is_unsafe and can_merge(node, kernels, depth, *args, **kwargs)
+
+    Fused.check_outer_fusion_loop_level_attr = can_merge_safely  # type: ignore[method-assign, assignment, unused-ignore]
 
 
 def require_cpp_compiler() -> None:

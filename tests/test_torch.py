@@ -19,6 +19,18 @@ def test_trace_records_operators_and_keeps_equal_examples_apart():
 
 
 @pytest.mark.inductor
+def test_inductor_keeps_rows_apart_where_it_takes_a_vector_of_them():
+    def normalised(x, scale):
+        y = (scale * x.mT).exp()
+        return [y / y.sum(-1, keepdim=True) * x.mT]
+
+    inputs = [frl.random.uniform(frl.key(0), (8, 32)), frl.random.normal(frl.key(1), (32, 8))]
+    with config.patch(force_disable_caches=True):
+        compiled = _torch.inductor(_torch.trace(normalised, inputs), inputs, {})
+    torch.testing.assert_close(list(compiled(*inputs)), normalised(*inputs))
+
+
+@pytest.mark.inductor
 def test_inductor_compiles_a_trace_and_lower_to_kernel_puts_our_function_in_it():
     seen = []
 
