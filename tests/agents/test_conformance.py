@@ -5,6 +5,7 @@ from gymnasium.spaces import Box, Discrete
 
 import functional_rl as frl
 from functional_rl import testing
+from functional_rl.testing.batches import observed
 
 OBSERVATIONS = Box(-2, 2, (5,))
 ACTIONS = {"box": Box(0, 3, (2,)), "discrete": Discrete(4, start=1)}
@@ -64,6 +65,22 @@ def test_the_traced_step_equals_eager(name, kind):
 @pytest.mark.parametrize(("name", "kind"), [*dict(CASES).items(), ("ppo", "box")])
 def test_the_inductor_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
+
+
+@pytest.mark.slow
+@pytest.mark.inductor
+@pytest.mark.parametrize(("name", "kind"), dict(CASES).items())
+def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(name, kind):
+    # Inductor picks its fusions by shape. SGD, because Adam would blow rounding up to a whole step.
+    options = {"hidden": (64, 64), "optimizer": frl.optim.sgd(), **LAW_OPTIONS.get(name, {})}
+    agent = frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], **options)
+    keys, states, batches = frl.split(frl.key(0), 4), [], []
+    for key in keys:
+        state = agent.init(key, lr=0.01)
+        batches.append(testing.sample_batch(agent, state, OBSERVATIONS, frl.fold_in(key, 1), size=64))
+        states.append(observed(agent, state, batches[-1]))
+    step = frl.population(agent).train_step
+    testing.assert_compiled_equals_eager(step, frl.tree.stack(states), frl.tree.stack(batches))
 
 
 @pytest.mark.parametrize("probe", testing.PROBES)
