@@ -30,11 +30,11 @@ def check_unused(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Make the folder, and keep other processes out of it. The lock ends with its process."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=wait_seconds)
     except filelock.Timeout:
         raise InputError(f"another process is running in {folder}") from None
     with held:

@@ -3,11 +3,9 @@
 import contextlib
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
@@ -20,16 +18,9 @@ _SHARDS = "shards"
 _LOCK_SECONDS = 120
 
 
-@contextlib.contextmanager
-def turn(out: Path) -> Iterator[None]:
+def turn(out: Path) -> contextlib.AbstractContextManager[None]:
     """Make the folder, and wait until no other shard is writing its shared files."""
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(out / ".lock").acquire(timeout=_LOCK_SECONDS)
-    except filelock.Timeout:
-        raise InputError(f"another process is running in {out}") from None
-    with held:
-        yield
+    return folder.locked(out, wait_seconds=_LOCK_SECONDS)
 
 
 def read(out: Path) -> dict[str, Any] | None:
