@@ -67,7 +67,7 @@ def _keep_row_buffers_out_of_tiled_loops() -> None:
     """Stop a fusion of CPU loops that silently gives wrong numbers, in torch 2.13 at least.
 
     Inductor shrinks an intermediate to one row even where it then takes a vector of rows at a time, so
-    all of them read the last (github.com/pytorch/pytorch/pull/185855). Such loops now stay apart.
+    all of them read the last (github.com/pytorch/pytorch/pull/185855). This keeps such loops apart.
     """
     from torch._inductor.codegen.cpp import OuterLoopFusedSchedulerNode as Fused
     from torch._inductor.virtualized import V
