@@ -1,6 +1,7 @@
 """Every private or experimental torch API that the library uses. Each has a test."""
 
 import contextlib
+import contextvars
 import functools
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from functional_rl.errors import InputError
 
 FlatFn = Callable[..., Sequence[Tensor]]
+# Takes the argument types and the source of a C++ kernel, and returns what calls it.
+Bind = Callable[[Sequence[str], str], Callable[..., None]]
 
 # The attributes that torch itself puts on every module.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -51,15 +54,42 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
     return module
 
 
-def inductor(module: fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any]) -> FlatFn:
-    """Compile a traced graph, through Inductor's disk cache, which is keyed on the graph itself."""
+def inductor(
+    module: fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any], bind: Bind | None = None
+) -> FlatFn:
+    """Compile a traced graph, through Inductor's disk cache, which is keyed on the graph itself.
+
+    With `bind`, Inductor hands its C++ kernels over instead of building them.
+    """
     from torch._inductor import standalone_compile
 
     _keep_row_buffers_out_of_tiled_loops()
-    with torch.no_grad():
-        return standalone_compile(  # type: ignore[no-any-return, unused-ignore]
-            module, list(examples), dynamic_shapes="from_example_inputs", options={"config_patches": options}
-        )
+    token = _kernel_binder().set(bind)
+    try:
+        with torch.no_grad():
+            return standalone_compile(  # type: ignore[no-any-return, unused-ignore]
+                module,
+                list(examples),
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": options},
+            )
+    finally:
+        _kernel_binder().reset(token)
+
+
+@functools.cache
+def _kernel_binder() -> contextvars.ContextVar[Bind | None]:
+    """Who builds Inductor's C++ kernels in this thread. Unless set, Inductor does, as for `torch.compile`."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    binder: contextvars.ContextVar[Bind | None] = contextvars.ContextVar("kernel_binder", default=None)
+    usual: Any = AsyncCompile.cpp_pybinding
+
+    def cpp_pybinding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (binder.get() or functools.partial(usual, self))(*args, **kwargs)
+
+    AsyncCompile.cpp_pybinding = cpp_pybinding  # type: ignore[method-assign, unused-ignore]
+    return binder
 
 
 @functools.cache
@@ -121,8 +151,11 @@ def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
     return kernel
 
 
-def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any]) -> None:
-    """Have Inductor's generated code run `op` as `kernel(*tensors, out=contiguous_buffer)`."""
+def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any], *, contiguous: bool = False) -> None:
+    """Have Inductor's generated code run `op` as `kernel(*tensors, out=contiguous_buffer)`.
+
+    With `contiguous`, so are the tensors.
+    """
     from torch._inductor import ir, lowering, select_algorithm, utils
     from torch._inductor.virtualized import V
 
@@ -130,6 +163,8 @@ def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any]) -> None:
 
     def lower(*args: Any) -> Any:
         inputs = [select_algorithm.realize_inputs(x) for x in args if isinstance(x, ir.IRNode)]
+        if contiguous:
+            inputs = [ir.ExternKernel.require_contiguous(x) for x in inputs]
         result = V.graph.current_node.meta["val"]
         layout = ir.FixedLayout(result.device, result.dtype, utils.convert_shape_to_inductor(result.shape))
         return choice.bind(inputs, layout).output_node()
@@ -191,6 +226,25 @@ class _RefusingGenerators(TorchDispatchMode):
 def refusing_generators() -> contextlib.AbstractContextManager[Any]:
     """Raise, inside the block, at any operator that would draw from a generator."""
     return _RefusingGenerators()  # type: ignore[no-untyped-call, unused-ignore]
+
+
+class _AllowingOnlyViews(TorchDispatchMode):
+    def __init__(self, error: type[Exception]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self.error = error
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not getattr(func, "is_view", False):
+            raise self.error(f"it calls {func}")
+        with self:
+            # `contiguous` and `reshape` count as views, but may copy.
+            parts = func.decompose(*args, **kwargs or {})
+        return func(*args, **kwargs or {}) if parts is NotImplemented else parts
+
+
+def allowing_only_views(error: type[Exception]) -> contextlib.AbstractContextManager[Any]:
+    """Raise `error`, inside the block, at any operator that would read or write a tensor's values."""
+    return _AllowingOnlyViews(error)
 
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:

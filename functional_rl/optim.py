@@ -82,9 +82,16 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
         with _Batchable():
             steps, state = transform.update(spec.flatten_up_to(grads), state, params=flat, inplace=False)
         moved = spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)])
-        return moved, _with_counts(state, lambda counts: counts[0])
+        return moved, tree.map(_without_subnormals, _with_counts(state, lambda counts: counts[0]))
 
     return Optimizer(init, update)
+
+
+def _without_subnormals(moment: Tensor) -> Tensor:
+    """A dead unit's moments decay to subnormal numbers and stay there, and processors are slow on those."""
+    if moment.dtype != torch.float32:
+        return moment
+    return torch.nn.functional.hardshrink(moment, torch.finfo(torch.float32).tiny)
 
 
 def _with_counts(state: Tree, change: Callable[[Any], Any]) -> Tree:

@@ -18,7 +18,7 @@ RUN_PYTEST = """
 import sys, pytest
 from functional_rl.transforms import program
 
-def as_traced(module, examples, device):
+def as_traced(module, examples, device, alone):
     module.recompile()
     return module.forward
 

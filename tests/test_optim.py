@@ -138,3 +138,13 @@ def test_rates_per_member_are_not_spread_over_columns():
     params, sgd = torch.ones(2, 2), optim.sgd()
     with pytest.raises(frl.InputError, match="per_member"):
         sgd.update(params, sgd.init(params), params, torch.tensor([1.0, 100.0]))
+
+
+def test_a_dead_units_moments_reach_zero_and_a_nan_stays():
+    optimizer, params = optim.adam(betas=(0.6, 0.6)), torch.ones(32)
+    grads = torch.tensor([1e-17, torch.nan]).repeat(16)
+    state = optimizer.init(params)
+    for step in range(150):
+        params, state = optimizer.update(grads * (step == 0), state, params, 0.1)
+    for moment in (x for x in tree.leaves(state) if x.is_floating_point()):
+        assert not moment[::2].any() and moment[1::2].isnan().all()

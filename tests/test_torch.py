@@ -8,6 +8,7 @@ import functional_rl as frl
 from functional_rl import _torch
 
 aten = torch.ops.aten
+SET_SECOND = '#include <cstdint>\nextern "C" void kernel(float* out, int64_t n) { out[1] = n; }'
 
 
 def test_trace_records_operators_and_keeps_equal_examples_apart():
@@ -52,6 +53,30 @@ def test_inductor_compiles_a_trace_and_lower_to_kernel_puts_our_function_in_it()
     assert seen == [True]
 
 
+@pytest.mark.inductor
+def test_inductor_hands_its_kernels_to_bind_and_only_during_that_call():
+    from torch._inductor.async_compile import AsyncCompile
+
+    seen, x = [], torch.ones(7)
+
+    def bind(types, source):
+        return lambda *args: seen.append((types, "kernel(" in source, args[0] is x))
+
+    _torch.inductor(_torch.trace(lambda a: [a.sin() * 7], [x]), [x], {}, bind)(x)
+    assert seen == [(["const float*", "float*"], True, True)]
+    with config.patch(compile_threads=1):
+        AsyncCompile().cpp_pybinding(["float*", "int64_t"], SET_SECOND)(x, 7)
+    assert x[1] == 7 and len(seen) == 1
+
+
+def test_allowing_only_views_stops_at_a_copy():
+    x = torch.ones(2, 3)
+    with _torch.allowing_only_views(KeyError):
+        assert x.unbind()[1].contiguous().reshape(3, 1).storage_offset() == 3
+        with pytest.raises(KeyError, match="clone"):
+            x.T.reshape(6)
+
+
 def test_require_cpp_compiler_names_the_one_that_it_tried():
     _torch.require_cpp_compiler()
     with config.patch({"cpp.cxx": ("absent-c++",)}), pytest.raises(frl.InputError, match=r"absent-c\+\+"):
@@ -60,9 +85,8 @@ def test_require_cpp_compiler_names_the_one_that_it_tried():
 
 @pytest.mark.inductor
 def test_load_cpp_passes_tensors_as_pointers():
-    source = '#include <cstdint>\nextern "C" void kernel(float* out, int64_t n) { out[1] = n; }'
     out = torch.zeros(2)
-    _torch.load_cpp(source, ["float*", "int64_t"])(out, 7)
+    _torch.load_cpp(SET_SECOND, ["float*", "int64_t"])(out, 7)
     assert out.tolist() == [0, 7]
 
 

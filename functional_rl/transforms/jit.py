@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functional_rl import _torch
 from functional_rl.errors import InputError
-from functional_rl.transforms import buffers, guards, program
+from functional_rl.transforms import buffers, building, guards, program
 from functional_rl.transforms.layout import Layout, flatten
 
 P = ParamSpec("P")
@@ -105,7 +105,7 @@ class _Jitted(Generic[P, R]):
         if kwargs:
             fn, args = (lambda *a: self.fn(*a[:-1], **a[-1])), (*args, kwargs)
         before = guards.snapshot(self.fn, layout.static)
-        built = program.build(fn, args, donate=self._donate)
+        built = building.build(fn, args, donate=self._donate)
         watched = guards.settled(before, guards.snapshot(self.fn, layout.static))
         run: buffers.Run
         if device.type == "cuda":

@@ -5,15 +5,17 @@ AVX-512 unused on AMD processors, so `matmul.cpp` replaces it in those cases.
 """
 
 import functools
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from importlib import resources
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl import _threefry, _torch
+from functional_rl.transforms import native, tape
+
+_MATMUL = native.packaged("matmul", ["const float*", "const float*", "float*", *["int64_t"] * 10])
+_THREEFRY = native.packaged(
+    "threefry", ["const int64_t*", "const int64_t*", "int64_t*", "int64_t", "int64_t"]
+)
 
 _NAME = "functional_rl::matmul"
 torch.library.define(_NAME, "(Tensor a, Tensor b) -> Tensor")
@@ -36,32 +38,29 @@ def can_multiply(a: Tensor, b: Tensor) -> bool:
     return instructions == "AVX512" or (instructions == "AVX2" and is_narrow)
 
 
-@functools.cache
-def _load(name: str, element: str, sizes: int) -> Callable[..., None]:
-    source = resources.files(__package__).joinpath(f"{name}.cpp").read_text(encoding="utf-8")
-    return _torch.load_cpp(source, [f"const {element}*"] * 2 + [f"{element}*"] + ["int64_t"] * sizes)
-
-
 def run_matmul(a: Tensor, b: Tensor, *, out: Tensor) -> None:
     """Write `a @ b` into the contiguous `out`."""
-    _load("matmul", "float", 10)(a, b, out, *out.shape, a.shape[2], *a.stride(), *b.stride())
+    _MATMUL(a, b, out, *out.shape, a.shape[2], *a.stride(), *b.stride())
 
 
 def run_threefry(key: Tensor, start: Tensor, *, out: Tensor) -> None:
     """Write the encrypted counters into the contiguous `out`."""
-    _load("threefry", "int64_t", 2)(key.contiguous(), start.contiguous(), out, start.numel(), out.shape[-1])
+    _THREEFRY(key.contiguous(), start.contiguous(), out, start.numel(), out.shape[-1])
 
 
 @functools.cache
 def register() -> None:
     """Teach Inductor to call the kernels."""
     _torch.lower_to_kernel(matmul, "functional_rl_matmul", run_matmul)
-    _torch.lower_to_kernel(_threefry.threefry, "functional_rl_threefry", run_threefry)
+    _torch.lower_to_kernel(_threefry.threefry, "functional_rl_threefry", run_threefry, contiguous=True)
     _torch.lower_to_stored(stored)
 
 
 @functools.cache
-def warm_up() -> Future[Any]:
+def warm_up() -> None:
     """Start building the kernels, and the header that all generated code shares, while Python traces."""
     _torch.trust_cpu_flags()
-    return ThreadPoolExecutor(1).submit(_load, "threefry", "int64_t", 2)
+    tape.player.library.start()
+    _THREEFRY.library.start()
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        _MATMUL.library.start()

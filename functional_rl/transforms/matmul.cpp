@@ -1,6 +1,7 @@
 // Batched float32 matrix product for AVX2 and AVX-512: c[g] = a[g] b[g], with any strides for a and b.
 // Every element of c sums over k in order, so results depend on neither g nor the thread count.
 #include <immintrin.h>
+#include <omp.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -72,6 +73,7 @@ inline void multiply_tile(const Block& p, int64_t top) {
 #pragma GCC unroll 4
         for (int v = 0; v < VECTORS; v++)
             sum[r][v] = p.accumulate ? load(c + r * p.c_row + v * LANES, count(v)) : Vector{};
+#pragma GCC unroll 4
     for (int64_t k = 0; k < p.depth; k++, a += p.a_col, b += p.b_row) {
         Vector right[VECTORS];
 #pragma GCC unroll 4
@@ -139,9 +141,7 @@ extern "C" void kernel(const float* a, const float* b, float* c, int64_t groups,
                        int64_t a_group, int64_t a_row, int64_t a_col, int64_t b_group, int64_t b_row, int64_t b_col) {
     const int64_t panels = (n + PANEL - 1) / PANEL, bands = (m + HEIGHT - 1) / HEIGHT;
     const int64_t tasks = groups * bands * panels;
-    // A static schedule gives a thread the same members as Inductor's loops, so they stay in its cache.
-#pragma omp parallel for schedule(static) if (tasks > 1 && groups * m * n * k >= PARALLEL_FROM)
-    for (int64_t task = 0; task < tasks; task++) {
+    const auto run = [&](int64_t task) {
         alignas(64) float packed[DEPTH * PANEL];
         const int64_t g = task / (bands * panels), top = task / panels % bands * HEIGHT, left = task % panels * PANEL;
         const int64_t rows = std::min(HEIGHT, m - top), columns = std::min(PANEL, n - left);
@@ -153,5 +153,12 @@ extern "C" void kernel(const float* a, const float* b, float* c, int64_t groups,
             multiply({a + g * a_group + top * a_row + front * a_col, a_row, a_col, in_place ? source : packed,
                       in_place ? b_row : PANEL, c + (g * m + top) * n + left, n, rows, depth, columns, front > 0});
         }
+    };
+    if (tasks == 1 || groups * m * n * k < PARALLEL_FROM || omp_in_parallel()) {
+        for (int64_t task = 0; task < tasks; task++) run(task);
+        return;
     }
+    // A static schedule gives a thread the same members as Inductor's loops, so they stay in its cache.
+#pragma omp parallel for schedule(static)
+    for (int64_t task = 0; task < tasks; task++) run(task);
 }

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,9 @@ from functional_rl.errors import InputError
 from functional_rl.nets.ensembles import over_members
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle
+
+# Not an attribute of the function, which `functools.wraps` would copy to a wrapper that mixes members.
+_separable: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def population(agent: Agent, *, sequential: bool = False) -> Agent:
@@ -79,4 +84,10 @@ def _checked_over_members(sequential: bool, fn: Callable[..., Any]) -> Callable[
                 )
         return mapped(state, *rest)
 
+    _separable.add(call)
     return call
+
+
+def keeps_members_apart(fn: Callable[..., Any]) -> bool:
+    """Whether `population` made `fn`, which can then be called on any slice of the members."""
+    return inspect.isfunction(fn) and fn in _separable

@@ -1,4 +1,4 @@
-"""Builds the flat, compiled form of a function or a `Cycle` for one input signature."""
+"""Builds the flat, compiled form of a function for one input signature."""
 
 import functools
 import operator
@@ -8,83 +8,44 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch, tree
+from functional_rl import _torch
 from functional_rl.errors import InputError
-from functional_rl.transforms import heap, kernels, rewrites
+from functional_rl.transforms import heap, kernels, native, rewrites, tape
 from functional_rl.transforms.layout import Layout, flatten
 from functional_rl.tree import Tree
-from functional_rl.types import Cycle
 
-_INDUCTOR_OPTIONS = {
+_INDUCTOR_OPTIONS: dict[str, Any] = {
     # jit checks shapes and makes inputs contiguous before every call.
     "size_asserts": False,
     # Padding is chosen by timing, so it would make results differ between processes.
     "shape_padding": False,
+    # A tape records the calls of the Python wrapper.
+    "cpp_wrapper": False,
 }
+# Inductor leaves these to torch, so there is no need to compile a graph to learn that it is no tape.
+_LEFT_TO_TORCH = {getattr(torch.ops.aten, x) for x in ("mm", "bmm", "addmm", "convolution", "sort")}
 
 
 class Program(NamedTuple):
-    """`run` maps contiguous tensors to the result's tensors, and looks only at those in `reads`."""
+    """`run` maps contiguous tensors like `inputs` to tensors like `examples`, which fill `layout`.
+
+    It looks only at the inputs in `reads`, and at `constants`.
+    """
 
     run: Callable[[list[Tensor]], list[Tensor]]
+    inputs: list[Tensor]
     reads: Sequence[int]
+    constants: list[Tensor]
     layout: Layout
     examples: list[Tensor]
     guards: list[tuple[Callable[[], Any], Any]]
 
 
-def build(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: bool) -> Program:
-    """Compile `fn(*args)`. With `donate`, the program writes the result into `args[0]`."""
-    if isinstance(fn, Cycle):
-        return _build_cycle(fn, *args, donate=donate)
-    return _build_function((lambda *a: _like(a[0], fn(*a))) if donate else fn, args, donate=donate)
+def build(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: bool, alone: bool = False) -> Program:
+    """Compile `fn(*args)`. With `donate`, the first results overwrite the tensors of `args[0]`.
 
-
-def _build_cycle(cycle: Cycle, state: Tree, batch: Tree, *, donate: bool) -> Program:
-    def prepare_stacked(state: Tree, batch: Tree) -> Tree:
-        new, minibatches = cycle.prepare(state, batch)
-        return _like(state, new), minibatches
-
-    prepare = _build_function(prepare_stacked, (state, batch), donate=donate)
-    stacked = tree.map(lambda x: x.movedim(cycle.axis, 0), prepare.layout.fill(prepare.examples)[1])
-    count = tree.leading_size(stacked, "the minibatches")
-    args = (state, tree.take(stacked, 0))
-    update = _build_function(lambda s, b: _like(s, cycle.update(s, b)), args, donate=donate)
-    finish = _build_function(lambda s, b: _like(s, cycle.finish(s, b)), args, donate=donate)
-    size = len(update.examples)
-
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        prepared = prepare.run(tensors)
-        current, columns = prepared[:size], [x.unbind(cycle.axis) for x in prepared[size:]]
-        for index in range(count):
-            minibatch = [column[index].contiguous() for column in columns]
-            current = update.run(current + minibatch)
-        return finish.run(current + minibatch)
-
-    reads = range(len(flatten((state, batch))[0]))
-    return Program(run, reads, finish.layout, finish.examples, prepare.guards + update.guards + finish.guards)
-
-
-def _like(state: Tree, result: Tree) -> Tree:
-    """Return `result` in the dict order of `state`, whose structure, shapes and dtypes it must have."""
-
-    def describe(value: Tree) -> dict[str, Any]:
-        return {
-            name: (x.dtype, list(x.shape)) if isinstance(x, Tensor) else x
-            for name, x in tree.named_leaves(value).items()
-        }
-
-    before, after = describe(state), describe(result)
-    for name in {**before, **after}:
-        if before.get(name) != after.get(name):
-            raise InputError(
-                "a donating function or a Cycle must return a state like the one it was given, "
-                f"but {name!r} went from {before.get(name, 'absent')} to {after.get(name, 'absent')}"
-            )
-    return tree.map(lambda _, new: new, state, result)
-
-
-def _build_function(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: bool) -> Program:
+    `alone` is for a tape that runs on each thread: the kernels start no threads, and are not yet built.
+    """
     tensors, layout = flatten(args)
     donated = len(flatten(args[0])[0]) if donate else 0
     found: dict[str, Any] = {}
@@ -114,7 +75,7 @@ def _build_function(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: b
     compiled = None
     if any(node.op == "call_function" for node in module.graph.nodes):
         examples = [*(torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors), *constants]
-        compiled = compile_graph(module, [examples[i] for i in used], device)
+        compiled = compile_graph(module, [examples[i] for i in used], device, alone=alone)
     reads = [i for i in used if i < len(tensors)]
     constants = [constants[i - len(tensors)] for i in used[len(reads) :]]
     routes = found["routes"]
@@ -123,8 +84,11 @@ def _build_function(fn: Callable[..., Any], args: tuple[Tree, ...], *, donate: b
         pool = inputs if compiled is None else [*inputs, *compiled(*[inputs[i] for i in reads], *constants)]
         return [pool[i] for i in routes]
 
-    blanks = [torch.empty((), dtype=dtype, device=device).expand(shape) for shape, dtype in found["examples"]]
-    return Program(run, reads, found["layout"], blanks, [(read, read()) for read in moved])
+    given, results = (
+        [torch.empty((), dtype=dtype, device=device).expand(shape) for shape, dtype in described]
+        for described in ([(x.shape, x.dtype) for x in tensors], found["examples"])
+    )
+    return Program(run, given, reads, constants, found["layout"], results, [(x, x()) for x in moved])
 
 
 def _route(inputs: list[Tensor], outputs: list[Tensor], donated: int) -> tuple[list[int], list[Tensor]]:
@@ -182,11 +146,22 @@ def get_ready(device: torch.device) -> None:
         kernels.warm_up()
 
 
-def compile_graph(module: fx.GraphModule, examples: list[Tensor], device: torch.device) -> _torch.FlatFn:
+def compile_graph(
+    module: fx.GraphModule, examples: list[Tensor], device: torch.device, *, alone: bool
+) -> _torch.FlatFn:
     """Hand one traced graph to Inductor."""
     if device.type == "cpu":
         kernels.register()
         heap.keep_for(module)
     rewrites.speed_up(module)
     module.recompile()
-    return _torch.inductor(module, examples, _INDUCTOR_OPTIONS)
+    if device.type != "cpu":
+        return _torch.inductor(module, examples, _INDUCTOR_OPTIONS)
+    library = native.Library()
+    if not alone:
+        compiled = _torch.inductor(module, examples, _INDUCTOR_OPTIONS, library.add)
+        library.start()
+        return compiled
+    if any(getattr(node.target, "overloadpacket", None) in _LEFT_TO_TORCH for node in module.graph.nodes):
+        raise tape.UnrecordableError("it has operators that are left to torch")
+    return _torch.inductor(module, examples, _INDUCTOR_OPTIONS | {"cpp.threads": 1}, library.add)

@@ -8,7 +8,7 @@ import functional_rl as frl
 from functional_rl import optim, random, tree
 from functional_rl.agents import a2c, ppo, reinforce
 from functional_rl.testing.batches import sample_batch
-from functional_rl.transforms import program
+from functional_rl.transforms import building, program
 
 KEY = frl.key(0)
 OBSERVATIONS = Box(-np.inf, np.inf, (3,))
@@ -140,7 +140,7 @@ def test_only_the_member_without_rows_stands_still_in_a_donating_jit():
 def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
     sizes = []
 
-    def count(module, examples, device):
+    def count(module, examples, device, alone):
         sizes.append(len(module.graph.nodes))
         return module.forward
 
@@ -148,7 +148,7 @@ def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
     for steps in (8, 2048):
         agent, _, rollout = started(ppo, shape=(steps, 1), batch_size=4, epochs=2)
         agent = frl.agents.normalize_rewards(agent, 1)
-        program.build(agent.train_step, (agent.init(KEY), rollout), donate=False)
+        building.build(agent.train_step, (agent.init(KEY), rollout), donate=False)
     assert len(sizes) == 4 and sizes[:2] == sizes[2:]
 
 

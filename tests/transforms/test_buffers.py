@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import tree
-from functional_rl.transforms import buffers, program
+from functional_rl.transforms import buffers, building
 from functional_rl.transforms.layout import flatten
 
 
@@ -30,7 +30,7 @@ def replayed(fn, *, donate):
     def call(*args):
         tensors = flatten(args)[0]
         if not made:
-            built = program.build(fn, args, donate=donate)
+            built = building.build(fn, args, donate=donate)
             made.extend([built.layout, buffers.Replayed(built, tensors, record, donate=donate)])
         return made[0].fill(made[1](tensors))
 
@@ -134,7 +134,7 @@ def test_a_replay_draws_new_noise_for_each_key():
 
 
 def test_a_recording_keeps_its_program_alive():
-    built = program.build(lambda x: x + X, (X,), donate=False)
+    built = building.build(lambda x: x + X, (X,), donate=False)
     alive = weakref.ref(built.run)
     # A CUDA graph, unlike `record`, holds no reference to what it recorded.
     recording = buffers.Replayed(built, [X], lambda call: (lambda: None, call()), donate=False)

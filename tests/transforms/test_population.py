@@ -92,9 +92,9 @@ def test_new_settings_do_not_recompile(compiles):
 def test_the_graph_does_not_grow_with_the_population(monkeypatch):
     nodes, as_traced = [], program.compile_graph
 
-    def count(module, examples, device):
+    def count(module, examples, device, alone):
         nodes.append(len(module.graph.nodes))
-        return as_traced(module, examples, device)
+        return as_traced(module, examples, device, alone)
 
     monkeypatch.setattr(program, "compile_graph", count)
     totals = []

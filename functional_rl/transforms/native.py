@@ -1,0 +1,111 @@
+"""C++ kernels as functions that Python or a tape can call. All those of one graph are built together."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import re
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import resources
+from typing import Any
+
+from torch import Tensor
+
+from functional_rl import _torch
+
+Listener = Callable[["Kernel", Sequence[Any]], None]
+
+_listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("kernel_listener", default=None)
+_INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+# Inductor reports a division by zero through one global pointer, which threads that each run a kernel
+# would overwrite. Without it the kernel throws, as it safely can where it starts no threads itself.
+_SHARED_FLAG = re.compile(r"^ *inductor_cpu_integer_div_error_flag = .*$", re.MULTILINE)
+_ENTRY = """
+extern "C" void kernel(int64_t index, int64_t words) {{
+    static void (*const table[])(const int64_t*) = {{{names}}};
+    int64_t* arguments = reinterpret_cast<int64_t*>(words);
+    if (index >= 0) table[index](arguments);
+    else arguments[0] = reinterpret_cast<int64_t>(table[~index]);
+}}
+"""
+
+
+class Kernel:
+    """One C++ function of pointers and integers. Tensors are passed as pointers."""
+
+    def __init__(self, library: "Library", index: int, types: Sequence[str]) -> None:
+        self.library, self.types, self._index = library, types, index
+
+    def __call__(self, *args: Any) -> None:
+        if (listener := _listener.get()) is not None:
+            return listener(self, args)
+        words = array("q", [x.data_ptr() if isinstance(x, Tensor) else x for x in args])
+        return self.library.entry(self._index, words.buffer_info()[0])
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Where its `void(const int64_t* arguments)` form is in memory."""
+        word = array("q", [0])
+        self.library.entry(~self._index, word.buffer_info()[0])
+        return word[0]
+
+
+class Library:
+    """Kernels in one shared object. The compiler takes longer to start than to build most kernels."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, Kernel] = {}
+        self._build: Future[Callable[..., None]] | None = None
+
+    def add(self, types: Sequence[str], source: str) -> Kernel:
+        """Take in C++ that defines `kernel`, with arguments of these types."""
+        return self._kernels.setdefault(source, Kernel(self, len(self._kernels), types))
+
+    def start(self) -> None:
+        """Begin to build in the background."""
+        if self._build is None and self._kernels:
+            self._build = _builders().submit(_torch.load_cpp, self._source(), ["int64_t"] * 2)
+
+    @functools.cached_property
+    def entry(self) -> Callable[..., None]:
+        self.start()
+        assert self._build is not None
+        return self._build.result()
+
+    def _source(self) -> str:
+        lines = list(dict.fromkeys(_INCLUDE.findall("\n".join(self._kernels))))
+        for number, (source, kernel) in enumerate(self._kernels.items()):
+            body = _INCLUDE.sub("", source).replace('extern "C"', "static")
+            if "#pragma omp parallel" not in body:
+                body = _SHARED_FLAG.sub("", body)
+            casts = ", ".join(f"({kind})a[{i}]" for i, kind in enumerate(kernel.types))
+            caller = f"static void call(const int64_t* a) {{ kernel({casts}); }}"
+            lines += [f"namespace k{number} {{", body, caller, "}"]
+        names = ", ".join(f"k{number}::call" for number in range(len(self._kernels)))
+        return "\n".join([*lines, _ENTRY.format(names=names)])
+
+
+@functools.cache
+def _builders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(4)
+
+
+# A forked process has none of its parent's threads.
+os.register_at_fork(after_in_child=_builders.cache_clear)
+
+
+def packaged(name: str, types: Sequence[str]) -> Kernel:
+    """The kernel in this package's `name.cpp`, which is built on first use."""
+    return Library().add(types, resources.files(__package__).joinpath(f"{name}.cpp").read_text("utf-8"))
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Inside the block, each kernel tells `listener` of its call and does not run."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
