@@ -83,12 +83,13 @@ def ppo_command() -> Iterator[Figure]:
 
 
 def _first_update(case: Case, label: str, cache: str) -> float:
-    code = f"from benchmarks.contenders.ours import *; stepper({case._replace(rows=2000)}).step()"
+    code = f"from benchmarks.contenders.ours import *; s = stepper({case._replace(rows=2000)})"
+    code += "; s.step(); s.step()"
     return _seconds(label, ["-c", code], cache)
 
 
 def startup() -> Iterator[Figure]:
-    """From starting Python to the end of the first update."""
+    """From starting Python to the end of the first update on a sampled batch."""
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (_first_update(Case(members=32), f"TD3, {x} cache", cache) for x in ("empty", "filled"))
     yield Figure("seconds to the first update", cold, 20, at_most=True)

@@ -18,6 +18,7 @@ FlatFn = Callable[..., Sequence[Tensor]]
 # Takes the argument types and the source of a C++ kernel, and returns what calls it.
 Bind = Callable[[Sequence[str], str], Callable[..., None]]
 
+INDUCTOR_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
 # The attributes that torch itself puts on every module.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 GENERATOR_ADVICE = (
@@ -147,7 +148,14 @@ def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
     """Build C++ that defines `kernel`, and bind it so that tensors arrive as data pointers."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(list(argument_types), source)
+    class WithoutHeader(CppPythonBindingsCodeCache):
+        @classmethod
+        def _get_uncompiled_header(cls, device: str) -> None:
+            return None
+
+    # Inductor's header takes seconds to precompile, which other code need not wait for.
+    cache = CppPythonBindingsCodeCache if INDUCTOR_HEADER in source else WithoutHeader
+    kernel: Callable[..., None] = cache.load_pybinding(list(argument_types), source)
     return kernel
 
 

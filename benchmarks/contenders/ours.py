@@ -46,7 +46,9 @@ def stepper(case: Case, *, plain: bool = False, bfloat16: bool = False, device: 
     else:
         replay = filled(frl.data.Replay, case.members, case.rows, device)
         sample = frl.jit(lambda keys, call: replay.sample(frl.fold_in(keys, call), shape))
-        batches = (sample(keys, torch.tensor(call, device=device)) for call in itertools.count())
+        sampled = (sample(keys, torch.tensor(call, device=device)) for call in itertools.count())
+        # `frl.train` too rehearses on a ready batch before it compiles its sampling.
+        batches = itertools.chain([replay.sample(keys, shape)], sampled)
 
     def step() -> None:
         nonlocal state

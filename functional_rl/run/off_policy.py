@@ -20,7 +20,7 @@ from functional_rl.run.journal import Journal
 from functional_rl.run.loop import ACTING_STREAM, SAMPLING_STREAM, Episodes
 from functional_rl.run.members import Member
 from functional_rl.run.options import RunOptions
-from functional_rl.transforms.jit import jit
+from functional_rl.transforms.jit import disable_jit, jit
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
 
@@ -54,7 +54,8 @@ class OffPolicyLoop:
         self._observe = many.observe and jit(many.observe)
         self._td_error = many.td_error and jit(many.td_error)
         self._sample = jit(self._draw)
-        example = self.collector.example(state)
+        with disable_jit():
+            example = self.collector.example(state)
         self.replay = self._make_replay(example)
         self._journal = Journal(self.replay)
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
@@ -69,6 +70,8 @@ class OffPolicyLoop:
             )
         else:
             self._rehearse(example)
+        # Acting compiles second, because tracing the update hides the C++ compiler's slow first build.
+        self.collector.example(state)
 
     @property
     def step(self) -> int:

@@ -60,6 +60,7 @@ def register() -> None:
 def warm_up() -> None:
     """Start building the kernels, and the header that all generated code shares, while Python traces."""
     _torch.trust_cpu_flags()
+    native.precompile_header()
     tape.player.library.start()
     _THREEFRY.library.start()
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):

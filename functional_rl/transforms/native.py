@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from functional_rl import _torch
@@ -89,11 +90,16 @@ class Library:
 
 @functools.cache
 def _builders() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(4)
+    return ThreadPoolExecutor(max(2, torch.get_num_threads()))
 
 
 # A forked process has none of its parent's threads.
 os.register_at_fork(after_in_child=_builders.cache_clear)
+
+
+def precompile_header() -> None:
+    """Begin the slowest part of building Inductor's kernels, before there are any."""
+    _builders().submit(_torch.load_cpp, _torch.INDUCTOR_HEADER + '\nextern "C" void kernel() {}', [])
 
 
 def packaged(name: str, types: Sequence[str]) -> Kernel:
