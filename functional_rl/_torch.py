@@ -144,6 +144,13 @@ def trust_cpu_flags() -> None:
         cpu_vec_isa.pick_vec_isa()
 
 
+def vector_bits() -> int:
+    """The width of the vectors that Inductor writes CPU code for."""
+    from torch._inductor import cpu_vec_isa
+
+    return int(cpu_vec_isa.pick_vec_isa().bit_width())
+
+
 def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
     """Build C++ that defines `kernel`, and bind it so that tensors arrive as data pointers."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache

@@ -17,6 +17,7 @@ __all__ = ["bits", "fold_in", "integers", "key", "normal", "permutation", "split
 
 # Each use of a key has its own range of counters, so a draw never reveals a child key.
 _DRAW, _SPLIT, _FOLD = 0, 1 << 61, 1 << 62
+_SORTED_FROM = 33
 _FLOAT_BITS = 24
 
 
@@ -76,7 +77,13 @@ def integers(key: Tensor, shape: Sequence[int], low: int | Tensor, high: int | T
 
 def permutation(key: Tensor, size: int) -> Tensor:
     """Draw an ordering of 0 to `size - 1`."""
-    return _wide_integers(key, (size,)).argsort(-1)
+    draws = _wide_integers(key, (size,))
+    if size >= _SORTED_FROM:
+        return draws.argsort(-1)
+    # The same ordering by comparisons, which unlike a sort compile into the code around them.
+    places, own, other = torch.arange(size, device=key.device), draws.unsqueeze(-1), draws.unsqueeze(-2)
+    ranks = ((other < own) | ((other == own) & (places < places.unsqueeze(-1)))).sum(-1)
+    return torch.where(ranks.unsqueeze(-2) == places.unsqueeze(-1), places, 0).sum(-1)
 
 
 def bits(key: Tensor, shape: Sequence[int]) -> Tensor:

@@ -100,6 +100,7 @@ class Cycle:
 
 
 def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:
+    """For an exploration that remembers nothing."""
     return ()
 
 

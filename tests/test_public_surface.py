@@ -11,8 +11,17 @@ import pytest
 from docs import make_api
 from functional_rl import agents, cli
 from functional_rl.cli import flags
+from functional_rl.envs.groups import Outcome
+from functional_rl.run.members import Member
+from functional_rl.run.reports.comparison import Report
+from functional_rl.run.runner import Result
+from functional_rl.run.sweeps.layout import Population
+from functional_rl.run.sweeps.sweeping import SweepResult
+from functional_rl.run.training import TrainedRun
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+# Users never name these classes, but read their fields.
+RESULTS = (Member, Outcome, Population, Report, Result, SweepResult, TrainedRun)
 
 
 def parameters(value):
@@ -29,14 +38,16 @@ def flags_of(*words):
     return sorted(set(re.findall(r"(?<![\w-])--[a-z][\w-]*", shown.getvalue())))
 
 
+def names_and_methods():
+    for name, value in [*make_api.public_names(), *((f"result:{x.__name__}", x) for x in RESULTS)]:
+        members = vars(value).items() if inspect.isclass(value) else ()
+        yield name, value
+        yield from ((f"{name}.{n}", x) for n, x in members if inspect.isfunction(x) and not n.startswith("_"))
+
+
 def surface():
     """One line per function, method or command, with all that it promises."""
-    found = {}
-    for name, value in make_api.public_names():
-        members = vars(value).items() if inspect.isclass(value) else ()
-        methods = {f"{name}.{n}": x for n, x in members if inspect.isfunction(x) and not n.startswith("_")}
-        for own, x in {name: value, **methods}.items():
-            found[own] = [item.replace(" ", "") for item in parameters(x)]
+    found = {name: [item.replace(" ", "") for item in parameters(x)] for name, x in names_and_methods()}
     for command in ("resume", "sweep", "report", "export"):
         found[f"command:{command}"] = flags_of(command)
     for algorithm in agents.RECIPES:
@@ -64,7 +75,7 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_every_public_name_has_a_docstring_of_its_own():
-    for name, value in make_api.public_names():
+    for name, value in names_and_methods():
         if callable(value):
             assert value.__doc__ and not value.__doc__.startswith(f"{value.__name__}("), name
 

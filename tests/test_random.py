@@ -189,3 +189,10 @@ def test_bits_are_uniform_and_their_halves_are_unrelated():
     unit = words[0].flatten().double() / 2**32
     assert stats.kstest(unit, "uniform").pvalue > 1e-3
     assert stats.pearsonr(unit[:4999], unit[5000:]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("size", [0, 1, 10, 32, 33])
+def test_a_permutation_orders_its_draws_even_where_they_tie(monkeypatch, size):
+    draws = torch.randint(5 if size < 33 else 2**62, (3, size), generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(frl.random, "_wide_integers", lambda key, shape: draws)
+    assert torch.equal(frl.random.permutation(frl.split(frl.key(0), 3), size), draws.argsort(stable=True))

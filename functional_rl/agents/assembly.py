@@ -58,7 +58,13 @@ def assemble(
 
 
 def with_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
-    """Change the defaults of those numeric settings that the agent has, and with `run`, of `frl.train`."""
+    """Change the defaults of numeric settings, and with `run`, of the options of `frl.train`."""
+    settings.check_names("setting", values, agent.settings)
+    return with_known_defaults(agent, run=run, **values)
+
+
+def with_known_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
+    """For recipes, where a swapped part may have taken its setting with it."""
     changed = {name: value for name, value in values.items() if name in agent.settings}
     return dataclasses.replace(
         agent,

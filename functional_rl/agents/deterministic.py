@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, gaussian
@@ -67,7 +67,7 @@ def td3(
         td_error=phases.td_error(critics, target),
         value=phases.mean_value(critics),
     )
-    return with_defaults(agent, run={"warmup": 25_000})
+    return with_known_defaults(agent, run={"warmup": 25_000})
 
 
 @variant(td3, num_critics=1, policy_delay=1, next_action=phases.target_action)

@@ -21,9 +21,9 @@ _OBSERVATIONS, _RETURNS = "observation_moments", "return_moments"
 
 
 def normalize_observations(
-    agent: Agent, observation_space: Space[Any], *, epsilon: float = 1e-4, clip: float | None = 10.0
+    agent: Agent, observation_space: Space[Any], *, eps: float = 1e-4, clip: float | None = 10.0
 ) -> Agent:
-    """Show the agent `(obs - mean) / (std + epsilon)`, within `clip`, for each Box that is not bytes.
+    """Show the agent `(obs - mean) / (std + eps)`, within `clip`, for each Box that is not bytes.
 
     Only `observe` moves the statistics, so acting, evaluating and `train_step` never do.
     """
@@ -41,7 +41,7 @@ def normalize_observations(
     def standardize(space: Box, leaf: Any, moments: Moments) -> Tensor:
         x = torch.as_tensor(leaf, device=moments.mean.device)
         check_shape("obs", x, x.shape[: max(x.ndim - len(space.shape), 0)], space.shape)
-        scaled = (x.float() - moments.mean.float()) / (moments.variance.float().sqrt() + epsilon)
+        scaled = (x.float() - moments.mean.float()) / (moments.variance.float().sqrt() + eps)
         return scaled if clip is None else scaled.clamp(-clip, clip)
 
     def seen(state: TrainState, obs: Tree) -> Tree:

@@ -9,7 +9,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases, random, schedules
-from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.deterministic import td3
 from functional_rl.agents.normalization import normalize_observations
 from functional_rl.agents.soft import sac
@@ -36,7 +36,7 @@ def _offline(agent: Agent) -> Agent:
 
 
 def _standardized(agent: Agent, observation_space: Space[Any]) -> Agent:
-    return normalize_observations(_offline(agent), observation_space, epsilon=1e-3, clip=None)
+    return normalize_observations(_offline(agent), observation_space, eps=1e-3, clip=None)
 
 
 def _with_fixed_noise(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
@@ -96,7 +96,7 @@ def iql(
     return _standardized(agent, observation_space)
 
 
-@variant(sac, hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse)
+@variant(sac, without=["exploration"], hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse)
 def sac_n(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """SAC-N (An et al., 2021): SAC whose target and actor both take the minimum of many critics."""
     return _offline(sac(observation_space, action_space, **options))
@@ -116,7 +116,7 @@ def cql(
 ) -> Agent:
     """Conservative Q-learning (Kumar et al., 2020): SAC whose critics push down actions outside the data."""
     check_count("num_samples", num_samples)
-    penalty = functools.partial(phases.conservative_penalty, samples=num_samples)
-    return with_defaults(
+    penalty = functools.partial(phases.conservative_penalty, num_samples=num_samples)
+    return with_known_defaults(
         sac_n(observation_space, action_space, critic_penalty=penalty, **options), actor_lr=1e-4
     )

@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import with_defaults
+from functional_rl.agents.assembly import with_known_defaults
 from functional_rl.agents.rollouts import assemble_on_policy
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
@@ -90,7 +90,7 @@ def ppo(
         batch_size=batch_size,
         updates_per_call=epochs * math.ceil(_ROLLOUT_STEPS / (batch_size or _ROLLOUT_STEPS)),
     )
-    return with_defaults(agent, run={"rollout_steps": _ROLLOUT_STEPS})
+    return with_known_defaults(agent, run={"rollout_steps": _ROLLOUT_STEPS})
 
 
 @variant(
@@ -103,7 +103,7 @@ def ppo(
 def a2c(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """Advantage actor-critic (Mnih et al., 2016), as in Stable-Baselines3: one step per short rollout."""
     agent = ppo(observation_space, action_space, epochs=1, batch_size=None, **options)
-    return with_defaults(agent, lr=7e-4, gae_lambda=1.0, run={"rollout_steps": 5})
+    return with_known_defaults(agent, lr=7e-4, gae_lambda=1.0, run={"rollout_steps": 5})
 
 
 @variant(a2c, normalize_advantages=True, optimizer=optim.adam(), advantage=phases.return_advantage)
@@ -112,6 +112,6 @@ def reinforce(observation_space: Space[Any], action_space: Space[Any], **options
 
     The baseline stands in for the rest of an episode that a time limit or the rollout's end cuts.
     """
-    return with_defaults(
+    return with_known_defaults(
         a2c(observation_space, action_space, **options), lr=3e-3, run={"rollout_steps": 1000}
     )

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, sampled
@@ -108,7 +108,9 @@ def redq(
     options["reduction"] = ops.random_subset(subset_size, options["reduction"])
     if not isinstance(options["critic"], Ensemble):
         check_count("num_critics, which subset_size is drawn from,", options["num_critics"], subset_size)
-    return with_defaults(sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000})
+    return with_known_defaults(
+        sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000}
+    )
 
 
 @variant(sac, **_MANY_UPDATES)
@@ -120,7 +122,7 @@ def droq(
     options["critic"] = options["critic"] or _critic(
         spaces, options["hidden"], 1, dropout=dropout, layer_norm=True
     )
-    return with_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
+    return with_known_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
 
 
 @variant(
@@ -201,4 +203,4 @@ def crossq(
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, next_action, reduction)),
         value=phases.mean_value(critics),
     )
-    return with_defaults(agent, lr=1e-3, run={"warmup": 5000})
+    return with_known_defaults(agent, lr=1e-3, run={"warmup": 5000})

@@ -7,7 +7,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import assemble, with_defaults
+from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import InputError
 from functional_rl.exploration import Exploration, epsilon_greedy, member_per_episode
@@ -64,7 +64,7 @@ def dqn(
         td_error=td_error,
         value=value,
     )
-    return with_defaults(agent, lr=1e-4, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
+    return with_known_defaults(agent, lr=1e-4, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
 
 
 @variant(dqn, hidden=(50, 50), num_critics=20, critic_loss=ops.mse, exploration=member_per_episode())
@@ -81,4 +81,6 @@ def bootstrapped_dqn(
     member = options["critic"] or default_network(observations, options["hidden"], size)
     options["critic"] = with_prior(member, prior_scale)
     agent = dqn(observation_space, action_space, **options)
-    return with_defaults(agent, lr=1e-3, target_period=4, run={"batch_size": 128, "utd": 1.0, "warmup": 128})
+    return with_known_defaults(
+        agent, lr=1e-3, target_period=4, run={"batch_size": 128, "utd": 1.0, "warmup": 128}
+    )

@@ -43,9 +43,14 @@ def add_run_flags(parser: argparse.ArgumentParser, algorithm: str | None, *, sev
         group.add_argument(flag(name), help=help, **more)
 
     add(parser, "env", str, "what gymnasium.make takes, module:Id included", metavar="ID")
-    add(parser, "dataset", str, "what an offline agent learns from", metavar="PATH_OR_MINARI_ID")
     known = recipes.arguments(algorithm) if algorithm else {}
     sample = sample_agent(algorithm) if algorithm else None
+    about = (
+        argparse.SUPPRESS
+        if sample and sample.learns_from != "dataset"
+        else "what an offline agent learns from"
+    )
+    add(parser, "dataset", str, about, metavar="PATH_OR_MINARI_ID")
     for name, field in OPTIONS.items():
         if name in known:
             continue

@@ -1,6 +1,7 @@
 """Reads a Minari data set that is already on this machine."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ def read_minari(source: str) -> tuple[Columns, Notes]:
     minari = offline_package("minari")
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        folder = minari.storage.get_dataset_path(source)
+        # Minari's own lookup would create this folder.
+        folder = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets")) / source
     if not folder.is_dir():
         raise InputError(
             f"there is no such file or folder, and no Minari data set at {folder}. If it is a Minari id, "

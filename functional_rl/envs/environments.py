@@ -77,10 +77,9 @@ class Environments:
             elif workers:
                 # Resetting apart from the step keeps the last observation, even in a reused buffer.
                 factories = [lambda: Recorder(make(env))] * num_envs
-                made = [
-                    self._make(lambda: AsyncVectorEnv(factories, autoreset_mode=AutoresetMode.DISABLED))
-                    for _ in seeds
-                ]
+                # Forked workers inherit the handlers that let a run outlive Ctrl-C until its checkpoint.
+                options: dict[str, Any] = {"autoreset_mode": AutoresetMode.DISABLED, "context": "fork"}
+                made = [self._make(lambda: AsyncVectorEnv(factories, **options)) for _ in seeds]
             else:
                 flat = [first, *(self._make(env) for _ in range(len(seeds) * num_envs - 1))]
                 flat = flat if evaluation else [Recorder(x) for x in flat]

@@ -27,9 +27,11 @@ class Deterministic(NamedTuple):
     action: Tensor
 
     def mode(self) -> Tensor:
+        """The greedy action."""
         return self.action
 
     def sample(self, key: Tensor) -> Sample:
+        """Draw an action for each row."""
         return Sample(self.action, torch.zeros_like(self.action[..., 0]))
 
 
@@ -41,9 +43,11 @@ class Gaussian(NamedTuple):
     loadings: Any = ()
 
     def mode(self) -> Tensor:
+        """The greedy action."""
         return self.mean
 
     def sample(self, key: Tensor) -> Sample:
+        """Draw an action for each row."""
         return self.with_noise(random.normal(key, self.mean.shape))
 
     def with_noise(self, noise: Tensor) -> Sample:
@@ -51,10 +55,12 @@ class Gaussian(NamedTuple):
         return Sample(self.mean + self.log_std.exp() * noise, self._log_density(noise))
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """The log-probability of each row of `action`."""
         check_same_shape(action=action, mean=self.mean)
         return self._log_density((action - self.mean) * (-self.log_std).exp())
 
     def entropy(self) -> Tensor:
+        """The entropy of each row, in nats."""
         return (self.log_std + 0.5 + _LOG_ROOT_TWO_PI).expand_as(self.mean).sum(-1)
 
     def _log_density(self, noise: Tensor) -> Tensor:
@@ -69,9 +75,11 @@ class SquashedGaussian(NamedTuple):
     loadings: Any = ()
 
     def mode(self) -> Tensor:
+        """The greedy action."""
         return self.mean.tanh()
 
     def sample(self, key: Tensor) -> Sample:
+        """Draw an action for each row."""
         return self.with_noise(random.normal(key, self.mean.shape))
 
     def with_noise(self, noise: Tensor) -> Sample:
@@ -80,6 +88,7 @@ class SquashedGaussian(NamedTuple):
         return Sample(raw.tanh(), log_prob - _log_tanh_slope(raw))
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """The log-probability of each row of `action`."""
         raw = action.clamp(-_INSIDE_BOUNDS, _INSIDE_BOUNDS).atanh()
         return Gaussian(*self).log_prob(raw) - _log_tanh_slope(raw)
 
@@ -95,17 +104,21 @@ class Categorical(NamedTuple):
     logits: Tensor
 
     def mode(self) -> Tensor:
+        """The greedy action."""
         return self.logits.argmax(-1)
 
     def sample(self, key: Tensor) -> Sample:
+        """Draw an action for each row."""
         uniform = random.uniform(key, self.logits.shape).clamp(min=2.0**-25)
         action = (self.logits - (-uniform.log()).log()).argmax(-1)
         return Sample(action, self.log_prob(action))
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """The log-probability of each row of `action`."""
         return pick(self.logits.log_softmax(-1), action)
 
     def entropy(self) -> Tensor:
+        """The entropy of each row, in nats."""
         log_p = self.logits.log_softmax(-1)
         # The floor lets a logit of minus infinity mask an action.
         return -(log_p.exp() * log_p.clamp(min=-1e30)).sum(-1)
@@ -117,6 +130,7 @@ class ActionValues(NamedTuple):
     values: Tensor
 
     def mode(self) -> Tensor:
+        """The greedy action."""
         return self.values.mean(0).argmax(-1)
 
 

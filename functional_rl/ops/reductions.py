@@ -51,10 +51,10 @@ class RandomSubset:
         return self.reduce(values[self.draw(key, len(values))], random.fold_in(key, 0))
 
 
-def random_subset(size: int = 2, reduce: Reduction = minimum) -> Reduction:
+def random_subset(size: int = 2, reduction: Reduction = minimum) -> Reduction:
     """Reduce `size` members drawn without replacement, by default to their minimum (REDQ)."""
     check_count("the subset size", size)
-    return RandomSubset(size, reduce)
+    return RandomSubset(size, reduction)
 
 
 def truncated_atoms(dropped: int = 2) -> Reduction:

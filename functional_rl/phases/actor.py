@@ -67,7 +67,7 @@ def actor_update(
             loss = losses.mean()
             return loss, updated, (loss, sample)
 
-        stepped, (loss, sample) = policy.learner.step(state, actor_loss)
+        stepped, (loss, sample) = policy.learner.descend_with_aux(state, actor_loss)
         stepped = record(stepped, {"actor_loss": loss})
         return then(stepped, sample) if then else stepped
 

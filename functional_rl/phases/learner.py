@@ -63,9 +63,9 @@ class Learner:
 
     def descend(self, state: TrainState, loss: Loss) -> TrainState:
         """Take one step on `loss(variables) -> (scalar, variables with new statistics, metrics)`."""
-        return record(*self.step(state, loss))
+        return record(*self.descend_with_aux(state, loss))
 
-    def step(self, state: TrainState, loss: Loss) -> tuple[TrainState, Tree]:
+    def descend_with_aux(self, state: TrainState, loss: Loss) -> tuple[TrainState, Tree]:
         """As `descend`, but the loss's third result may be any tree, and is returned."""
         params, buffers = state.variables[self.name]
 

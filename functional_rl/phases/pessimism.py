@@ -26,10 +26,10 @@ def cloning_objective(q: Values, sample: Sample, state: TrainState, batch: Trans
     return mse(sample.action, batch.action).mean(1) - weight * value
 
 
-def conservative_penalty(policy: Policy, critics: Learner, samples: int = 10) -> Penalty:
+def conservative_penalty(policy: Policy, critics: Learner, num_samples: int = 10) -> Penalty:
     """A critic penalty: the soft maximum of the values less the data's value (CQL).
 
-    The maximum is importance-sampled from `samples` actions each of the uniform distribution, the
+    The maximum is importance-sampled from `num_samples` actions each of the uniform distribution, the
     policy at the observation, and the policy at the next one.
     """
 
@@ -37,10 +37,10 @@ def conservative_penalty(policy: Policy, critics: Learner, samples: int = 10) ->
     def penalty(state: TrainState, variables: Variables, batch: Transition, key: Tensor) -> Tensor:
         uniform_key, now_key, next_key, dropout_key = random.split(key, 4)
         rows, size = batch.action.shape
-        anywhere = random.uniform(uniform_key, (samples, rows, size), -1.0, 1.0)
-        draws = [Sample(anywhere, anywhere.new_full((samples, rows), -size * math.log(2)))]
+        anywhere = random.uniform(uniform_key, (num_samples, rows, size), -1.0, 1.0)
+        draws = [Sample(anywhere, anywhere.new_full((num_samples, rows), -size * math.log(2)))]
         for obs, own_key in ((batch.obs, now_key), (batch.next_obs, next_key)):
-            draws.append(tree.vmap(policy(state, obs).sample)(random.split(own_key, samples)))
+            draws.append(tree.vmap(policy(state, obs).sample)(random.split(own_key, num_samples)))
         actions = torch.cat([batch.action.unsqueeze(0), *(draw.action for draw in draws)])
         repeated = tree.map(lambda x: x.expand(len(actions), *x.shape).flatten(0, 1), batch.obs)
         values = action_values(critics, variables, repeated, actions.flatten(0, 1), dropout_key)

@@ -101,7 +101,7 @@ def resolve_options(agent: Agent, given: Mapping[str, Any]) -> RunOptions:
     """Check the given options against the agent's kind of loop, and fill in the rest."""
     for name in given.keys() & agent.settings.keys():
         raise InputError(f"{name} is a numeric setting: pass settings={{{name!r}: ...}}")
-    check_names("option", given, OPTIONS)
+    check_names("option", {**agent.run_defaults, **given}, OPTIONS)
     for name in () if isinstance(given, StoredOptions) else given:
         if agent.learns_from not in OPTIONS[name].metadata["loops"]:
             hint = "; give it to the recipe, as in ppo(..., batch_size=64)" if name == "batch_size" else ""

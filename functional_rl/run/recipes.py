@@ -24,6 +24,7 @@ PARTS: dict[str, dict[str, Callable[[], Any]]] = {
         "sampled": exploration.sampled,
         "gsde": exploration.gsde,
         "epsilon-greedy": exploration.epsilon_greedy,
+        "member-per-episode": exploration.member_per_episode,
     },
     "next_action": {"max": lambda: phases.target_greedy, "double": lambda: phases.online_greedy},
 }
@@ -90,6 +91,7 @@ class Recipe(NamedTuple):
         return Recipe(self.algorithm, {**defaults, **self.arguments})
 
     def build(self, observation_space: Space[Any], action_space: Space[Any]) -> Agent:
+        """The agent for these spaces."""
         given = dict(self.resolved().arguments)
         for name in given.keys() & PARTS.keys():
             check_names(name, [given[name]], PARTS[name])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from functional_rl import _torch
 from functional_rl.transforms.program import Program
+from functional_rl.transforms.tape import Run
 
-Run = Callable[[list[Tensor]], list[Tensor]]
 Record = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
 
 

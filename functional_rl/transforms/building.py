@@ -95,11 +95,17 @@ def _loop_by_member(cycle: Cycle, state: Tree, minibatches: Tree, donate: bool) 
             parts.append(_build_part(fn, cycle, one_state, one_stack, donate, alone=True))
             # The compiler works on this part while Python traces the next.
             _record(parts[-1]).start_building()
-        loop = _loop(parts[0], parts[1], cycle, one_stack)
-        run = tape.Tape(_record(loop), members)
     except tape.UnrecordableError:
         return None
-    return loop._replace(run=run, examples=[x.expand(members, *x.shape[1:]) for x in loop.examples])
+    try:
+        return _for_each(members, _loop(parts[0], parts[1], cycle, one_stack))
+    except tape.UnrecordableError:
+        return _loop(_for_each(members, parts[0]), _for_each(members, parts[1]), cycle, minibatches)
+
+
+def _for_each(members: int, one: Program) -> Program:
+    inputs, examples = ([x.expand(members, *x.shape[1:]) for x in xs] for xs in (one.inputs, one.examples))
+    return one._replace(run=tape.Tape(_record(one), members), inputs=inputs, examples=examples)
 
 
 def _fills_threads(members: int) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functional_rl import _torch
 from functional_rl.errors import InputError
-from functional_rl.transforms import buffers, building, guards, program
+from functional_rl.transforms import buffers, building, guards, program, tape
 from functional_rl.transforms.layout import Layout, flatten
 
 P = ParamSpec("P")
@@ -57,7 +57,7 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
 
 
 class _Entry(NamedTuple):
-    run: buffers.Run
+    run: tape.Run
     layout: Layout
     guards: list[tuple[guards.Read, Any]]
 
@@ -107,7 +107,7 @@ class _Jitted(Generic[P, R]):
         before = guards.snapshot(self.fn, layout.static)
         built = building.build(fn, args, donate=self._donate)
         watched = guards.settled(before, guards.snapshot(self.fn, layout.static))
-        run: buffers.Run
+        run: tape.Run
         if device.type == "cuda":
             examples = [x.contiguous() for x in tensors]
             with torch.cuda.device(device):

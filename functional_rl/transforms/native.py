@@ -58,7 +58,8 @@ class Library:
 
     def __init__(self) -> None:
         self._kernels: dict[str, Kernel] = {}
-        self._build: Future[Callable[..., None]] | None = None
+        # By process, because a forked child would wait for its parent's build for ever.
+        self._builds: dict[int, Future[Callable[..., None]]] = {}
 
     def add(self, types: Sequence[str], source: str) -> Kernel:
         """Take in C++ that defines `kernel`, with arguments of these types."""
@@ -66,14 +67,18 @@ class Library:
 
     def start(self) -> None:
         """Begin to build in the background."""
-        if self._build is None and self._kernels:
-            self._build = _builders().submit(_torch.load_cpp, self._source(), ["int64_t"] * 2)
+        if os.getpid() not in self._builds and self._kernels:
+            self._builds[os.getpid()] = _build(self._source(), ["int64_t"] * 2)
 
     @functools.cached_property
     def entry(self) -> Callable[..., None]:
         self.start()
-        assert self._build is not None
-        return self._build.result()
+        try:
+            return self._builds[os.getpid()].result()
+        except Exception:
+            # Ctrl-C or a full disk may have stopped the compiler, so the next call tries again.
+            self._builds.clear()
+            raise
 
     def _source(self) -> str:
         lines = list(dict.fromkeys(_INCLUDE.findall("\n".join(self._kernels))))
@@ -88,18 +93,19 @@ class Library:
         return "\n".join([*lines, _ENTRY.format(names=names)])
 
 
+def _build(source: str, types: list[str]) -> Future[Callable[..., None]]:
+    # Inductor's settings, such as the vector width that the code was written for, live in the context.
+    return _builders(os.getpid()).submit(contextvars.copy_context().run, _torch.load_cpp, source, types)
+
+
 @functools.cache
-def _builders() -> ThreadPoolExecutor:
+def _builders(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(2, torch.get_num_threads()))
-
-
-# A forked process has none of its parent's threads.
-os.register_at_fork(after_in_child=_builders.cache_clear)
 
 
 def precompile_header() -> None:
     """Begin the slowest part of building Inductor's kernels, before there are any."""
-    _builders().submit(_torch.load_cpp, _torch.INDUCTOR_HEADER + '\nextern "C" void kernel() {}', [])
+    _build(_torch.INDUCTOR_HEADER + '\nextern "C" void kernel() {}', [])
 
 
 def packaged(name: str, types: Sequence[str]) -> Kernel:

@@ -32,7 +32,7 @@ class Program(NamedTuple):
     It looks only at the inputs in `reads`, and at `constants`.
     """
 
-    run: Callable[[list[Tensor]], list[Tensor]]
+    run: tape.Run
     inputs: list[Tensor]
     reads: Sequence[int]
     constants: list[Tensor]
@@ -157,11 +157,12 @@ def compile_graph(
     module.recompile()
     if device.type != "cpu":
         return _torch.inductor(module, examples, _INDUCTOR_OPTIONS)
-    library = native.Library()
+    # Inductor's cache key leaves the processor out, and would serve code for another vector width.
+    options, library = _INDUCTOR_OPTIONS | {"cpp.simdlen": _torch.vector_bits()}, native.Library()
     if not alone:
-        compiled = _torch.inductor(module, examples, _INDUCTOR_OPTIONS, library.add)
+        compiled = _torch.inductor(module, examples, options, library.add)
         library.start()
         return compiled
     if any(getattr(node.target, "overloadpacket", None) in _LEFT_TO_TORCH for node in module.graph.nodes):
         raise tape.UnrecordableError("it has operators that are left to torch")
-    return _torch.inductor(module, examples, _INDUCTOR_OPTIONS | {"cpp.threads": 1}, library.add)
+    return _torch.inductor(module, examples, options | {"cpp.threads": 1}, library.add)

@@ -22,6 +22,8 @@ Run = Callable[[list[Tensor]], list[Tensor]]
 player = native.packaged("tape", ["const int64_t*"] * 3 + ["int64_t"] * 4)
 _ZERO, _SCRATCH, _FIRST_TENSOR = range(3)
 _CACHE_LINE = 64
+# Recording takes about a second and 40 MB for this many, at every start.
+_MOST_CALLS = 30_000
 
 
 class UnrecordableError(Exception):
@@ -62,6 +64,8 @@ class Recording:
         return self._blocks.setdefault(storage, _Block(storage.nbytes()))
 
     def _note(self, kernel: native.Kernel, args: Sequence[Any]) -> None:
+        if len(self.calls) == _MOST_CALLS:
+            raise UnrecordableError("it makes too many calls")
         places: list[tuple[_Block | None, int]] = []
         for kind, value in zip(kernel.types, args, strict=True):
             if not isinstance(value, Tensor):
@@ -83,6 +87,8 @@ class Recording:
 
     def _check(self) -> None:
         given = set(self.given)
+        if any(x.numel() == 0 for x in self.constants):
+            raise UnrecordableError("an empty constant does not tell where its memory is")
         for tensor, block in zip(self.outputs, self.made, strict=True):
             is_whole = tensor.is_contiguous() and tensor.nbytes == block.size
             if not is_whole or block in given or self.made.count(block) > 1:
@@ -136,7 +142,7 @@ def _pack(blocks: list[_Block]) -> int:
         for other in alive:
             if block.offset + block.size <= other.offset:
                 break
-            block.offset = other.offset + -(-other.size // _CACHE_LINE) * _CACHE_LINE
+            block.offset = max(block.offset, other.offset + -(-other.size // _CACHE_LINE) * _CACHE_LINE)
         alive.append(block)
         span = max(span, block.offset + block.size)
     return span

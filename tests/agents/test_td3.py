@@ -408,3 +408,12 @@ def test_a_compiled_population_matches_eager_in_every_leaf():
     poisoned = batches._replace(reward=tree.put(batches.reward, 1, torch.nan))
     reordered = step(*tree.take((states, poisoned), [2, 0, 1]))
     assert_same(tree.take(reordered, [0, 1]), tree.take(result, [2, 0]))
+
+
+def test_a_misspelt_default_is_refused(tmp_path):
+    agent = frl.agents.td3(Box(-1, 1, (3,)), Box(-2, 2, (1,)), hidden=(4,))
+    assert frl.agents.with_defaults(agent, lr=0.5).init(frl.key(0)).settings["lr"] == 0.5
+    with pytest.raises(frl.InputError, match="learning_rate"):
+        frl.agents.with_defaults(agent, learning_rate=0.5)
+    with pytest.raises(frl.InputError, match="warmpu"):
+        frl.train(frl.agents.with_defaults(agent, run={"warmpu": 1}), "Pendulum-v1", steps=9, out=tmp_path)

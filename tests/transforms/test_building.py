@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import functional_rl as frl
-from functional_rl.transforms import building, tape
+from functional_rl import _torch
+from functional_rl.transforms import building, native, program, tape
 
 pytestmark = pytest.mark.inductor
 SCALE = torch.tensor([1.0, 2.0, 3.0])
@@ -55,6 +56,21 @@ def test_a_population_is_one_tape_played_for_each_member(tapes, donate):
     step, states = frl.jit(population_step(finish), donate=donate), STATES.clone()
     assert_close(step(step(states, BATCHES), BATCHES), expected(expected(STATES)))
     assert tapes == [4] and torch.equal(states, STATES)
+
+
+def test_a_loop_too_long_to_record_plays_a_tape_for_each_update(tapes, monkeypatch):
+    monkeypatch.setattr(tape, "_MOST_CALLS", 3)
+    assert_close(frl.jit(population_step(finish))(STATES, BATCHES), expected(STATES))
+    assert tapes == [4, 4]
+
+
+def test_code_cached_for_another_vector_width_is_not_served(monkeypatch):
+    sources = []
+    monkeypatch.setattr(native.Library, "start", lambda library: sources.append(library._source()))
+    for bits in (_torch.vector_bits(), 0):
+        monkeypatch.setattr(_torch, "vector_bits", lambda bits=bits: bits)
+        program.build(lambda x: x * 5, (torch.ones(64),), donate=False)
+    assert "Vectorized" not in sources[1] and sources[0] != sources[1]
 
 
 def test_a_part_that_torch_must_run_leaves_the_other_a_tape(tapes):

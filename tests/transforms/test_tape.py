@@ -94,14 +94,15 @@ def test_scratch_is_reused_but_never_while_it_is_needed(monkeypatch):
 def test_blocks_of_any_size_overlap_in_memory_or_in_time_but_not_both():
     draw = random.Random(0).randrange
     blocks = [
-        tape._Block(draw(1, 999), first, first + draw(8)) for first in sorted(draw(99) for _ in range(300))
+        tape._Block(draw(4) * draw(333), first, first + draw(8))
+        for first in sorted(draw(99) for _ in range(300))
     ]
     span = tape._pack(blocks)
     assert max(x.offset + x.size for x in blocks) == span < sum(x.size for x in blocks) / 4
     for i, late in enumerate(blocks):
         for early in blocks[:i]:
             apart = early.offset + early.size <= late.offset or late.offset + late.size <= early.offset
-            assert apart or early.last < late.first
+            assert apart or not early.size * late.size or early.last < late.first
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -120,6 +121,11 @@ def test_blocks_of_any_size_overlap_in_memory_or_in_time_but_not_both():
 def test_what_a_tape_would_get_wrong_is_refused(run, cause, mode):
     with mode(), pytest.raises(tape.UnrecordableError, match=cause):
         taped(run)
+
+
+def test_an_empty_constant_is_refused():
+    with pytest.raises(tape.UnrecordableError, match="empty constant"):
+        taped(lambda xs: [add(xs[0], ROWS[:1])], constants=[ROWS[:1], ROWS[5:]])
 
 
 def test_a_members_error_reaches_python_and_the_tape_still_plays():
