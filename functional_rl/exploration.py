@@ -29,6 +29,7 @@ Choice = tuple[Tensor, Tree, Tree]
 
 
 def _remember_nothing(distribution: Any, key: Tensor) -> Tree:
+    """The carry of an exploration that has no memory."""
     return ()
 
 

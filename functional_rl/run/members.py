@@ -17,6 +17,8 @@ LARGEST_POPULATION = 100_000
 
 
 class Member(NamedTuple):
+    """One run of a population: its `member` column in the logs, its seed and its numeric settings."""
+
     number: int
     seed: int
     settings: dict[str, float]
