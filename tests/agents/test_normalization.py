@@ -32,9 +32,9 @@ def assert_moments_of(got, obs):
     np.testing.assert_allclose(got.variance, data.var(0), rtol=1e-9)
 
 
-def standardized(obs, epsilon=1e-4, clip=10):
+def standardized(obs, eps=1e-4, clip=10):
     data = OBS.double().numpy()
-    return torch.tensor(np.clip((obs.numpy() - data.mean(0)) / (data.std(0) + epsilon), -clip, clip)).float()
+    return torch.tensor(np.clip((obs.numpy() - data.mean(0)) / (data.std(0) + eps), -clip, clip)).float()
 
 
 @pytest.mark.parametrize("sizes", [[40], [1] * 40, [3, 30, 7]], ids=["at-once", "one-by-one", "uneven"])
@@ -71,11 +71,11 @@ def test_every_function_sees_standardised_observations():
     assert_trees_close(results(AGENT, raw), results(PLAIN, seen))
 
 
-@pytest.mark.parametrize("options", [{}, {"clip": 2.0}, {"clip": None, "epsilon": 0.5}])
+@pytest.mark.parametrize("options", [{}, {"clip": 2.0}, {"clip": None, "eps": 0.5}])
 def test_outliers_are_clipped_as_asked(options):
     agent, far = normalize_observations(PLAIN, SPACE, **options), OBS + torch.tensor([20, -20, 0])
     state, action = agent.observe(agent.init(KEY), rows(OBS)), torch.zeros(40, 2)
-    expected = standardized(far, options.get("epsilon", 1e-4), options.get("clip", 10) or np.inf)
+    expected = standardized(far, options.get("eps", 1e-4), options.get("clip", 10) or np.inf)
     assert_close(agent.value(state, far, action), PLAIN.value(state, expected, action))
 
 

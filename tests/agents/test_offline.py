@@ -165,7 +165,8 @@ def penalty_by_loops(params, rows, pairs=itertools.permutations, detach_one=Fals
     total = 0
     for one, other in pairs(slopes, r=2):
         total += cosine_similarity(one, other.detach() if detach_one else other).mean() / (len(slopes) - 1)
-    return total.detach(), torch.autograd.grad(total, params, materialize_grads=True)
+    grads = torch.autograd.grad(total, list(params.values()), materialize_grads=True)
+    return total.detach(), dict(zip(params, grads, strict=True))
 
 
 def edac_error(size, transform=lambda fn: fn, **fault):
@@ -177,7 +178,7 @@ def edac_error(size, transform=lambda fn: fn, **fault):
     moved = tree.map(torch.sub, without.variables["critic"].params, within.variables["critic"].params)
     got = within.metrics["critic_loss"] - without.metrics["critic_loss"], moved
     wanted = penalty_by_loops(states[0].variables["critic"].params, as_rows(batch), **fault)
-    gaps = tree.map(lambda x, y: (2 * x - y).flatten(), got, (wanted[0], dict(wanted[1])))
+    gaps = tree.map(lambda x, y: (2 * x - y).flatten(), got, wanted)
     return float(torch.cat(tree.leaves(gaps)).abs().max())
 
 

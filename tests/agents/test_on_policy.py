@@ -142,6 +142,7 @@ def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
 
     def count(module, examples, device, alone):
         sizes.append(len(module.graph.nodes))
+        module.recompile()
         return module.forward
 
     monkeypatch.setattr(program, "compile_graph", count)
