@@ -94,6 +94,7 @@ def test_a_wrapper_that_mixes_members_sees_them_all(tapes):
     assert tapes == [None, None]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Inductor in torch 2.11 does not check divisors")
 def test_a_member_that_divides_by_zero_raises(tapes):
     cycle = frl.Cycle(lambda state, batch: (state, batch), torch.remainder, lambda state, row: state)
     step = frl.jit(frl.population(frl.Agent(None, cycle, None, None, updates_per_call=1)).train_step)
