@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 
 RESULTS, FIGURES = Path(__file__).with_name("results"), Path(__file__).parents[1] / "docs" / "figures"
 SEEDS = 5
+# SBX trains one seed after another, and takes a quarter of an hour for each of these.
+_FEWER_SEEDS = {"sbx-HalfCheetah": 3}
 
 _AUTHORS = "--hidden 400 300 --lr 1e-3 --batch-size 100"
 # The authors' noise is in raw action units, and this task's actions reach 3.
@@ -36,9 +38,8 @@ def _rows(path: Path) -> list[dict[str, str]]:
 def run(name: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if name.startswith("sbx"):
-            commands = [
-                f"benchmarks.peer_run sbx {RUNS[name]} --seed {s} --out {s}.csv" for s in range(SEEDS)
-            ]
+            seeds = range(_FEWER_SEEDS.get(name, SEEDS))
+            commands = [f"benchmarks.peer_run sbx {RUNS[name]} --seed {s} --out {s}.csv" for s in seeds]
         else:
             commands = [f"functional_rl train {RUNS[name]} --seeds {SEEDS} --checkpoint-every 0 --out ."]
         for *words, out in map(str.split, commands):
