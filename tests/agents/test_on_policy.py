@@ -146,7 +146,7 @@ def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
         return module.forward
 
     monkeypatch.setattr(program, "compile_graph", count)
-    for steps in (8, 2048):
+    for steps in (40, 2048):
         agent, _, rollout = started(ppo, shape=(steps, 1), batch_size=4, epochs=2)
         agent = frl.agents.normalize_rewards(agent, 1)
         building.build(agent.train_step, (agent.init(KEY), rollout), donate=False)
