@@ -25,6 +25,8 @@ GENERATOR_ADVICE = (
     "it draws from torch's global generator. Only dropout layers, torch.rand and torch.randn follow the key; "
     "set the dropout between recurrent layers to 0"
 )
+# `(shape, strides, dtype)`, as plain tuples, to a new CPU tensor. It takes a quarter of `torch.empty`'s time.
+empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:

@@ -173,3 +173,10 @@ def test_trust_cpu_flags_keeps_vector_instructions_and_lower_to_stored_keeps_val
         assert cpu_vec_isa.pick_vec_isa().bit_width() >= 256
     scaled = frl.jit(lambda x, count: x / (1 - 0.5**count))
     assert scaled(torch.ones(3), torch.tensor(2)).tolist() == pytest.approx([4 / 3] * 3)
+
+
+def test_empty_on_cpu_makes_an_ordinary_tensor_whatever_the_default_device():
+    with torch.device("meta"):
+        x = _torch.empty_on_cpu((2, 3), (3, 1), torch.int64)
+    assert x.is_cpu and x.is_contiguous() and x.untyped_storage().nbytes() == 48
+    assert x.fill_(7).tolist() == [[7] * 3] * 2

@@ -6,6 +6,7 @@ are tensors.
 """
 
 import dataclasses
+import itertools
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -106,9 +107,11 @@ class Tape:
     def __init__(self, recording: Recording, members: int | None = None) -> None:
         inputs = len(recording.examples)
         self._constants, self._routes, self._members = recording.constants, recording.routes, members or 1
-        self._outputs = [
-            ((members, *x.shape[1:]) if members else x.shape, x.dtype) for x in recording.outputs
+        blanks = [
+            torch.empty((members, *x.shape[1:]) if members else x.shape, dtype=x.dtype, device="meta")
+            for x in recording.outputs
         ]
+        self._outputs = [(tuple(x.shape), x.stride(), x.dtype) for x in blanks]
         self._overwritten = [i for i, block in enumerate(recording.given[:inputs]) if block.is_written]
         tensors = recording.given + recording.made
         self._used = [i for i, block in enumerate(tensors) if block.first >= 0]
@@ -123,7 +126,7 @@ class Tape:
         self._words = _encode(recording)
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._outputs]
+        outputs = list(itertools.starmap(_torch.empty_on_cpu, self._outputs))
         tensors = [*inputs, *self._constants, *outputs]
         pointers = array("q", [tensors[i].data_ptr() for i in self._used])
         addresses = (x.buffer_info()[0] for x in (self._words, pointers, self._strides))
