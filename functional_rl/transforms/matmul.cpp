@@ -1,10 +1,12 @@
 // Batched float32 matrix product for AVX2 and AVX-512: c[g] = a[g] b[g], with any strides for a and b.
 // Every element of c sums over k in order, so results depend on neither g nor the thread count.
+// With BFLOAT16 defined, a and b are bfloat16, and each "float" of theirs holds two neighbours along k.
 #include <immintrin.h>
 #include <omp.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 
 namespace {
 
@@ -16,7 +18,13 @@ constexpr int64_t LANES = 16, WIDEST = 4;
 inline __mmask16 first_lanes(int64_t count) { return count >= LANES ? 0xFFFF : (1u << count) - 1; }
 inline Vector load(const float* x, int64_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), x); }
 inline void store(float* x, int64_t count, Vector v) { _mm512_mask_storeu_ps(x, first_lanes(count), v); }
-inline Vector multiply_add(float a, Vector b, Vector c) { return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c); }
+inline Vector multiply_add(float a, Vector b, Vector c) {
+#ifdef BFLOAT16
+    return _mm512_dpbf16_ps(c, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+#else
+    return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c);
+#endif
+}
 
 inline void interleave(Vector a, Vector b, Vector* pair) {
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
@@ -135,10 +143,8 @@ void pack(const float* b, int64_t b_row, int64_t b_col, int64_t depth, int64_t c
     }
 }
 
-}  // namespace
-
-extern "C" void kernel(const float* a, const float* b, float* c, int64_t groups, int64_t m, int64_t n, int64_t k,
-                       int64_t a_group, int64_t a_row, int64_t a_col, int64_t b_group, int64_t b_row, int64_t b_col) {
+void multiply_groups(const float* a, const float* b, float* c, int64_t groups, int64_t m, int64_t n, int64_t k,
+                     int64_t a_group, int64_t a_row, int64_t a_col, int64_t b_group, int64_t b_row, int64_t b_col) {
     const int64_t panels = (n + PANEL - 1) / PANEL, bands = (m + HEIGHT - 1) / HEIGHT;
     const int64_t tasks = groups * bands * panels;
     const auto run = [&](int64_t task) {
@@ -161,4 +167,51 @@ extern "C" void kernel(const float* a, const float* b, float* c, int64_t groups,
     // A static schedule gives a thread the same members as Inductor's loops, so they stay in its cache.
 #pragma omp parallel for schedule(static)
     for (int64_t task = 0; task < tasks; task++) run(task);
+}
+
+#ifdef BFLOAT16
+// Lines of k bfloat16 numbers as lines of pairs: where they are if they already lie so, or else in a copy.
+struct Pairs {
+    const float* data;
+    int64_t group, along, across;
+    std::unique_ptr<uint32_t[]> copy;
+
+    Pairs(const uint16_t* x, int64_t groups, int64_t k, int64_t lines, int64_t x_group, int64_t x_along,
+          int64_t x_across)
+        : data(reinterpret_cast<const float*>(x)), group(x_group / 2), along(1), across(x_across / 2) {
+        if (x_along == 1 && (k | x_group | x_across | reinterpret_cast<intptr_t>(x) / 2) % 2 == 0) return;
+        const int64_t pairs = (k + 1) / 2;
+        copy.reset(new uint32_t[groups * pairs * lines]);
+        data = reinterpret_cast<const float*>(copy.get()), group = pairs * lines, along = lines, across = 1;
+#pragma omp parallel for schedule(static) if (groups * k * lines >= PARALLEL_FROM && !omp_in_parallel())
+        for (int64_t i = 0; i < groups * pairs; i++) {
+            const bool is_whole = i % pairs * 2 + 1 < k;
+            const uint16_t* low = x + i / pairs * x_group + i % pairs * 2 * x_along;
+            uint32_t* out = copy.get() + i * lines;
+            if (is_whole && x_across == 1) {
+#pragma omp simd
+                for (int64_t j = 0; j < lines; j++) out[j] = low[j] | uint32_t{low[j + x_along]} << 16;
+            } else {
+                for (int64_t j = 0; j < lines; j++, low += x_across)
+                    out[j] = *low | (is_whole ? uint32_t{low[x_along]} << 16 : 0);
+            }
+        }
+    }
+};
+using Number = uint16_t;
+#else
+using Number = float;
+#endif
+
+}  // namespace
+
+extern "C" void kernel(const Number* a, const Number* b, float* c, int64_t groups, int64_t m, int64_t n, int64_t k,
+                       int64_t a_group, int64_t a_row, int64_t a_col, int64_t b_group, int64_t b_row, int64_t b_col) {
+#ifdef BFLOAT16
+    const Pairs x(a, groups, k, m, a_group, a_col, a_row), y(b, groups, k, n, b_group, b_row, b_col);
+    multiply_groups(x.data, y.data, c, groups, m, n, (k + 1) / 2, x.group, x.across, x.along, y.group, y.along,
+                    y.across);
+#else
+    multiply_groups(a, b, c, groups, m, n, k, a_group, a_row, a_col, b_group, b_row, b_col);
+#endif
 }

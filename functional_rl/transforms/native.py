@@ -108,9 +108,10 @@ def precompile_header() -> None:
     _build(_torch.INDUCTOR_HEADER + '\nextern "C" void kernel() {}', [])
 
 
-def packaged(name: str, types: Sequence[str]) -> Kernel:
+def packaged(name: str, types: Sequence[str], preamble: str = "") -> Kernel:
     """The kernel in this package's `name.cpp`, which is built on first use."""
-    return Library().add(types, resources.files(__package__).joinpath(f"{name}.cpp").read_text("utf-8"))
+    source = resources.files(__package__).joinpath(f"{name}.cpp").read_text("utf-8")
+    return Library().add(types, preamble + source)
 
 
 @contextlib.contextmanager

@@ -104,9 +104,13 @@ def _replacement(node: fx.Node) -> Callable[..., Any] | None:
         product = kernels.matmul if left.ndim == 3 else _unbatched_matmul
     else:
         return None
-    if node.target is aten.addmm.default:
-        return lambda bias, a, b: aten.add.Tensor(product(a, b), bias)
-    return product
+
+    def in_its_dtype(*operands: Tensor) -> Any:
+        *bias, a, b = operands
+        result = aten.add.Tensor(product(a, b), *bias) if bias else product(a, b)
+        return aten.to.dtype(result, left.dtype) if left.dtype == torch.bfloat16 else result
+
+    return in_its_dtype
 
 
 def _times_column(matrix: Tensor, column: Tensor) -> Any:

@@ -13,15 +13,24 @@ def module_actor():
     return frl.from_module(lambda: nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 64), nn.Linear(64, 2)))
 
 
-def steps(**arguments):
+def steps(transform=lambda step: step, **arguments):
     agent = frl.agents.ddpg(*SPACES, optimizer=frl.optim.sgd(), **arguments)
     state = agent.init(frl.key(0), lr=1.0)
     obs, action = frl.random.normal(frl.key(1), (1, 16, 3)), frl.random.uniform(frl.key(2), (1, 16, 2))
     batch = frl.Transition(obs, action, obs[..., 0], obs[..., 1] > 1, -obs)
-    return agent.train_step(state, batch), frl.agents.with_bfloat16(agent).train_step(state, batch)
+    return agent.train_step(state, batch), transform(frl.agents.with_bfloat16(agent).train_step)(state, batch)
 
 
-@pytest.mark.parametrize("arguments", [{"hidden": (64, 64)}, {"hidden": (8,), "actor": module_actor()}])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"hidden": (64, 64)},
+        {"hidden": (8,), "actor": module_actor()},
+        pytest.param(
+            {"hidden": (65, 64), "transform": frl.jit}, marks=[pytest.mark.inductor, pytest.mark.slow]
+        ),
+    ],
+)
 def test_wide_products_round_to_bfloat16_and_the_state_stays_float32(arguments):
     exact, rounded = steps(**arguments)
     frl.testing.assert_same_structure(exact, rounded)

@@ -17,7 +17,7 @@ COLUMNS = (1, 7, 8, 9, 15, 16, 17, 32, 33, 48, 63, 64, 65, 128, 130)
 
 def padded(x):
     """The same numbers amid NaNs, which spoil any result that reads outside them."""
-    frame = torch.full([size + 3 for size in x.shape], torch.nan)
+    frame = torch.full([size + 3 for size in x.shape], torch.nan, dtype=x.dtype)
     return frame[1:-2, 1:-2, 1:-2].copy_(x)
 
 
@@ -26,6 +26,7 @@ LAYOUTS = {
     "transposed": lambda x: x.mT.contiguous().mT,
     "padded": padded,
     "padded-transposed": lambda x: padded(x.mT).mT,
+    "odd-start": lambda x: torch.cat([x.new_full((1,), torch.nan), x.flatten()])[1:].view(x.shape),
     "groups-last": lambda x: x.permute(1, 2, 0).contiguous().permute(2, 0, 1),
     "shared-by-groups": lambda x: x[:1].expand_as(x),
     "one-number": lambda x: x[:1, :1, :1].expand_as(x),
@@ -41,15 +42,18 @@ def multiply(a, b):
     return out
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("right", LAYOUTS)
-def test_products_equal_torchs(right):
+def test_products_equal_torchs(right, dtype):
+    if not kernels.can_multiply(*torch.ones(2, 1, 2, 2, dtype=dtype)):
+        pytest.skip("this processor leaves such products to torch")
     choose, generator = random.Random(0).choice, torch.Generator().manual_seed(0)
     for left, n, _ in itertools.product(LAYOUTS, COLUMNS, range(2)):
         groups, m, k = choose((1, 3)), choose(ROWS), choose(DEPTHS)
         # Small whole numbers multiply and add exactly, in any order.
-        a, b = (torch.randint(-4, 5, (groups, *s), generator=generator).float() for s in ((m, k), (k, n)))
+        a, b = (torch.randint(-4, 5, (groups, *s), generator=generator).to(dtype) for s in ((m, k), (k, n)))
         a, b = LAYOUTS[left](a), LAYOUTS[right](b)
-        assert torch.equal(multiply(a, b), torch.bmm(a, b)), (left, groups, m, k, n)
+        assert torch.equal(multiply(a, b), torch.bmm(a.float(), b.float())), (left, groups, m, k, n)
 
 
 def test_a_groups_product_does_not_depend_on_the_others():

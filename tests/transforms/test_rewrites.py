@@ -12,8 +12,9 @@ def sped_up(fn, *examples):
     return module
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("m", "k", "n"), [(3, 4, 5), (3, 1, 5), (3, 4, 1), (1, 1, 1), (4, 4, 1)])
-def test_rewritten_products_equal_torchs(m, k, n):
+def test_rewritten_products_equal_torchs(m, k, n, dtype):
     def products(a, b):
         return [
             a @ b,
@@ -22,7 +23,11 @@ def test_rewritten_products_equal_torchs(m, k, n):
             torch.addmm(b[0, 0], a[0], b[1], alpha=2),
         ]
 
-    a, b = random.normal(frl.key(0), (2, m, k)), random.normal(frl.key(1), (2, k, n))
+    # Quarters multiply exactly in bfloat16 too, however often a variant rounds.
+    a, b = (
+        random.normal(frl.key(i), (2, *s)).mul(4).round().div(4).to(dtype)
+        for i, s in enumerate([(m, k), (k, n)])
+    )
     module = sped_up(products, a, b)
     module.recompile()
     torch.testing.assert_close(module(a, b), products(a, b))
