@@ -1,10 +1,10 @@
-"""TD3 on HalfCheetah to 40k steps, changed in one way at a time towards SBX or its authors' program."""
+"""TD3 on HalfCheetah to 40k steps, unchanged or changed towards SBX or its authors' program."""
 
 import argparse
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
@@ -37,24 +37,34 @@ def _random_at_first(state: frl.TrainState, distribution: Any, carry: Any, key: 
     return torch.where(state.step < _RANDOM_STEPS - _EPISODE, uniform, noisy), (), carry
 
 
-# The recipe's arguments, and the step of the first update.
+def _lowest_critic(q: Any, sample: Any, state: Any, batch: Any, key: torch.Tensor) -> torch.Tensor:
+    return -q(sample.action).amin(0)
+
+
+class Change(NamedTuple):
+    arguments: dict[str, Any]
+    first_update: int = _RANDOM_STEPS
+    tau: float = 0.005
+
+
 CHANGES = {
-    "unchanged": ({}, _RANDOM_STEPS),
-    "flax-init": (_flax_networks(17, 6), _RANDOM_STEPS),
-    "early-updates": ({"exploration": frl.exploration.Exploration(_random_at_first)}, _EPISODE),
+    "unchanged": Change({}),
+    "flax-init": Change(_flax_networks(17, 6)),
+    "early-updates": Change({"exploration": frl.exploration.Exploration(_random_at_first)}, _EPISODE),
+    # SBX moves its targets after every update, and not after every second.
+    "sbx-rules": Change({"actor_objective": _lowest_critic}, tau=0.01),
 }
 
 
 def run(name: str) -> None:
-    (arguments, warmup), env = CHANGES[name], gym.make(_TASK)
+    (arguments, warmup, tau), env = CHANGES[name], gym.make(_TASK)
     agent = frl.agents.td3(env.observation_space, env.action_space, hidden=_HIDDEN, **arguments)
     options = {"seeds": SEEDS, "first_seed": SEEDS, "batch_size": 100, "checkpoint_every": 0}
+    settings = {"lr": 1e-3, "tau": tau}
     with tempfile.TemporaryDirectory() as out:
-        result = frl.train(
-            agent, _TASK, steps=40_000, warmup=warmup, settings={"lr": 1e-3}, out=out, **options
-        )
+        result = frl.train(agent, _TASK, steps=40_000, warmup=warmup, settings=settings, out=out, **options)
         keep(f"td3-HalfCheetah-{name}", [x for x in Path(out).glob("*.csv") if x.name != "metrics.csv"])
-    print(name, result.returns)
+    print(f"{name}: {result.returns.mean():.0f} ± {result.returns.std():.0f}")
 
 
 if __name__ == "__main__":
