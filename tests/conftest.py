@@ -1,6 +1,7 @@
 import pytest
 
-from functional_rl.transforms import building, program
+from functional_rl._compiler import building, program
+from functional_rl.transforms import jit
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +17,11 @@ def stop_at_the_traced_graph(request, monkeypatch):
         monkeypatch.setattr(program, "get_ready", lambda device: None)
         # A traced graph is no tape, so jit would trace a population again after trying one member.
         monkeypatch.setattr(building, "_fills_threads", lambda members: False)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The functions that any jit has compiled during the test."""
+    seen = []
+    monkeypatch.setattr(jit, "compile_listeners", [seen.append])
+    return seen

@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A pytest run of its own shows that the fixtures need no conftest. It too stops at the traced graph.
 RUN_PYTEST = """
 import sys, pytest
-from functional_rl.transforms import program
+from functional_rl._compiler import program
 
 def as_traced(module, examples, device, alone):
     module.recompile()

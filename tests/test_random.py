@@ -5,7 +5,7 @@ from scipy import stats
 
 import functional_rl as frl
 from functional_rl import _threefry, random
-from functional_rl.transforms import kernels
+from functional_rl._compiler.cpu import kernels
 
 # Random123's known answers for Threefry-2x32 with 20 rounds: counter, key, output.
 KNOWN_ANSWERS = [

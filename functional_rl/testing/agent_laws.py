@@ -8,13 +8,13 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import _torch, random, tree
+from functional_rl._layout import flatten
 from functional_rl.settings import Setting, check_names
 from functional_rl.testing import laws, purity
 from functional_rl.testing.assertions import assert_finite, assert_no_aliasing
 from functional_rl.testing.batches import observed
 from functional_rl.testing.cases import ROWS, Case
 from functional_rl.testing.leaves import copied, differences, fail_if, map_tensors, named_tensors
-from functional_rl.transforms.layout import flatten
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._layout import flatten
 from functional_rl.settings import check_names
 from functional_rl.testing.leaves import map_tensors
 from functional_rl.transforms.jit import compile_listeners, jit
-from functional_rl.transforms.layout import flatten
 from functional_rl.tree import Tree
 
 Fn = Callable[..., Tree]

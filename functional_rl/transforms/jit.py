@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import _torch
+from functional_rl._compiler import buffers, building, guards, program
+from functional_rl._compiler.cpu import tape
+from functional_rl._layout import Layout, flatten
 from functional_rl.errors import InputError
-from functional_rl.transforms import buffers, building, guards, program, tape
-from functional_rl.transforms.layout import Layout, flatten
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -6,9 +6,9 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import optim, random, tree
+from functional_rl._compiler import building, program
 from functional_rl.agents import a2c, ppo, reinforce
 from functional_rl.testing.batches import sample_batch
-from functional_rl.transforms import building, program
 
 KEY = frl.key(0)
 OBSERVATIONS = Box(-np.inf, np.inf, (3,))

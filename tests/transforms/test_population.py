@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import _torch, optim, random, tree
-from functional_rl.transforms import program
+from functional_rl._compiler import program
 
 AGENT = frl.agents.td3(
     Box(-9, 9, (3,)), Box(0, 4, (2,)), hidden=(8,), optimizer=optim.clipped(optim.adam(), 1.0)

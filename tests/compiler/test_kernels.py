@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from functional_rl.transforms import kernels
+from functional_rl._compiler.cpu import kernels
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="the kernel needs AVX2"

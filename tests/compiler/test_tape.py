@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from functional_rl.transforms import native, tape
+from functional_rl._compiler.cpu import native, tape
 
 ADD = native.Library().add(
     ["const float*", "const float*", "float*", "int64_t"],

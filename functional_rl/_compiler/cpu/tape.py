@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import _torch
-from functional_rl.transforms import native
+from functional_rl._compiler.cpu import native
 
 Run = Callable[[list[Tensor]], list[Tensor]]
 

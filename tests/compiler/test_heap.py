@@ -8,7 +8,7 @@ import pytest
 FAULTS = """
 import resource, torch
 from functional_rl import _torch
-from functional_rl.transforms import heap
+from functional_rl._compiler.cpu import heap
 
 def faults():
     counts = []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import _threefry, _torch
-from functional_rl.transforms import native, tape
+from functional_rl._compiler.cpu import native, tape
 
 _OUT_AND_SIZES = ["float*", *["int64_t"] * 10]
 _MATMULS = {

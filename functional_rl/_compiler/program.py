@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from functional_rl import _torch
+from functional_rl._compiler import rewrites
+from functional_rl._compiler.cpu import heap, kernels, native, tape
+from functional_rl._layout import Layout, flatten
 from functional_rl.errors import InputError
-from functional_rl.transforms import heap, kernels, native, rewrites, tape
-from functional_rl.transforms.layout import Layout, flatten
 from functional_rl.tree import Tree
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {

@@ -3,7 +3,7 @@ import torch
 
 import functional_rl as frl
 from functional_rl import _threefry, _torch, random
-from functional_rl.transforms import rewrites
+from functional_rl._compiler import rewrites
 
 
 def sped_up(fn, *examples):

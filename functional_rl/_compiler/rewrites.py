@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from functional_rl import _threefry, _torch, tree
-from functional_rl.transforms import kernels
+from functional_rl._compiler.cpu import kernels
 
 aten = torch.ops.aten
 

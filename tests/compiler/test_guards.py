@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import functional_rl as frl
-from functional_rl.transforms import guards
+from functional_rl._compiler import guards
 
 X = torch.tensor([-1.0, 2.0])
 SCALE = 2.0

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import _torch
-from functional_rl.transforms import building, native, program, tape
+from functional_rl._compiler import building, program
+from functional_rl._compiler.cpu import native, tape
 
 pytestmark = pytest.mark.inductor
 SCALE = torch.tensor([1.0, 2.0, 3.0])

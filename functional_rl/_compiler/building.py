@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._compiler import program
+from functional_rl._compiler.cpu import tape
+from functional_rl._compiler.program import Program
+from functional_rl._layout import flatten
 from functional_rl.errors import InputError
-from functional_rl.transforms import program, tape
-from functional_rl.transforms.layout import flatten
 from functional_rl.transforms.population import keeps_members_apart
-from functional_rl.transforms.program import Program
 from functional_rl.tree import Tree
 from functional_rl.types import Cycle
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from functional_rl import _torch
-from functional_rl.transforms.program import Program
-from functional_rl.transforms.tape import Run
+from functional_rl._compiler.cpu.tape import Run
+from functional_rl._compiler.program import Program
 
 Record = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from functional_rl import _torch
-from functional_rl.transforms import native
+from functional_rl._compiler.cpu import native
 
 
 @pytest.fixture

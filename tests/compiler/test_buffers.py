@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import tree
-from functional_rl.transforms import buffers, building
-from functional_rl.transforms.layout import flatten
+from functional_rl._compiler import buffers, building
+from functional_rl._layout import flatten
 
 
 def record(call):

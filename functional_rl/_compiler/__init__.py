@@ -1,0 +1,1 @@
+"""What `jit` does behind its face. docs/compiler.md follows a function through it."""

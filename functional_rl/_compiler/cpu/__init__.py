@@ -1,0 +1,1 @@
+"""C++ kernels, and tapes of their calls."""
