@@ -30,9 +30,10 @@ if TYPE_CHECKING:
     from functional_rl.run.training import load_run, resume, train
     from functional_rl.settings import Setting, declare
     from functional_rl.transforms.evolution import exploit_and_explore
-    from functional_rl.transforms.jit import disable_jit, jit
+    from functional_rl.transforms.jit import check_jit, disable_jit, jit
     from functional_rl.transforms.population import population
     from functional_rl.transforms.reset import reset_members
+    from functional_rl.transforms.scan import scan
     from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, Variables
 
 __version__ = "0.1.0"
@@ -65,9 +66,10 @@ _HOMES = {
     "run.training": ("load_run", "resume", "train"),
     "settings": ("Setting", "declare"),
     "transforms.evolution": ("exploit_and_explore",),
-    "transforms.jit": ("disable_jit", "jit"),
+    "transforms.jit": ("check_jit", "disable_jit", "jit"),
     "transforms.population": ("population",),
     "transforms.reset": ("reset_members",),
+    "transforms.scan": ("scan",),
     "types": ("Agent", "Cycle", "Rollout", "TrainState", "Transition", "Variables"),
 }
 __all__ = sorted([*_MODULES, *(name for names in _HOMES.values() for name in names)])  # noqa: PLE0605

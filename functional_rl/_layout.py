@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functional_rl.errors import InputError
-from functional_rl.tree import Tree
+from functional_rl.tree import Tree, named_leaves
 
 # Values that cannot change after they were traced. Functions are watched by `guards`.
 STATIC = (
@@ -52,7 +52,10 @@ class Layout(NamedTuple):
 
 
 def flatten(tree: Tree) -> tuple[list[Tensor], Layout]:
-    """List the tensors of a tree, in the order that a function iterating over it would see."""
+    """List the tensors of a tree, in the order that a function iterating over it would see.
+
+    NumPy arrays become tensors on the device of the others.
+    """
     leaves, spec = optree.tree_flatten(tree, namespace=_NAMESPACE)
     tensors, static = [], []
     for position, leaf in enumerate(leaves):
@@ -61,7 +64,8 @@ def flatten(tree: Tree) -> tuple[list[Tensor], Layout]:
         elif isinstance(leaf, STATIC):
             static.append((position, leaf))
         elif isinstance(leaf, np.ndarray | np.generic):
-            tensors.append(torch.from_numpy(np.array(leaf)))
+            device = next((x.device for x in leaves if isinstance(x, Tensor)), "cpu")
+            tensors.append(torch.from_numpy(np.array(leaf)).to(device))
         elif isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
             raise InputError(
                 "jit cannot read a tensor's values in Python; return the tensor, not its .item()"
@@ -72,3 +76,29 @@ def flatten(tree: Tree) -> tuple[list[Tensor], Layout]:
                 "use a NamedTuple or a dict"
             )
     return tensors, Layout(spec, tuple(static))
+
+
+class ChangedStateError(InputError):
+    """A function returned a state of another structure, shape or dtype than it was given."""
+
+
+def like(state: Tree, result: Tree, rule: str) -> Tree:
+    """Return `result` in the dict order of `state`, whose structure, shapes and dtypes it must have."""
+
+    def describe(value: Tree) -> dict[str, Any]:
+        return {
+            name: (x.dtype, list(x.shape)) if isinstance(x, Tensor) else x
+            for name, x in named_leaves(value).items()
+        }
+
+    before, after = describe(state), describe(result)
+    for name in {**before, **after}:
+        if before.get(name) != after.get(name):
+            raise ChangedStateError(
+                f"{rule} like the one it was given, but {repr(name) if name else 'it'} went from "
+                f"{before.get(name, 'absent')} to {after.get(name, 'absent')}"
+            )
+    old, new = optree.tree_structure(state), optree.tree_structure(result)
+    if not (old <= new and new <= old):
+        raise ChangedStateError(f"{rule} like the one it was given, but it went from {old} to {new}")
+    return optree.tree_map(lambda _, leaf: leaf, state, result)

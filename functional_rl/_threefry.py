@@ -1,6 +1,6 @@
 """Threefry-2x32 with 20 rounds (Salmon et al., 2011), as one torch operator.
 
-One operator instead of 150 keeps traces short. `jit` expands it to `in_tensor_ops` on a GPU and
+One operator instead of 150 keeps traces short. `jit` makes one kernel of `encrypt` on a GPU, and
 calls a C++ twin on the CPU.
 """
 
@@ -14,9 +14,8 @@ WORD = 0xFFFFFFFF
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def _encrypt(key: Any, counter: Any) -> tuple[Any, Any]:
-    """Works on int64 tensors and NumPy arrays alike; each holds 32-bit words."""
-    first, second = key[..., :1], key[..., 1:]
+def encrypt(first: Any, second: Any, counter: Any) -> tuple[Any, Any]:
+    """Works on int64 tensors, NumPy arrays and a kernel's values alike. The key is two 32-bit words."""
     schedule = (first, second, first ^ second ^ 0x1BD11BDA)
     x = (counter + first) & WORD
     y = ((counter >> 32) + second) & WORD
@@ -31,15 +30,16 @@ def _encrypt(key: Any, counter: Any) -> tuple[Any, Any]:
 
 def in_tensor_ops(key: Tensor, start: Tensor, count: int) -> Tensor:
     """Encrypt the counters `start` to `start + count - 1`: [..., 2] and [...] give [..., 2, count]."""
-    # jit inlines this through proxies, which only see operators that take a tensor; arange takes none.
-    counter = start.unsqueeze(-1) + (start.new_ones(count).cumsum(0) - 1)
-    return torch.stack(_encrypt(key, counter), -2)
+    counter = start.unsqueeze(-1) + torch.arange(count, device=start.device)
+    return torch.stack(encrypt(key[..., :1], key[..., 1:], counter), -2)
 
 
 def _in_numpy(key: Tensor, start: Tensor, count: int) -> Tensor:
     # On small arrays NumPy's cost per operation is a fraction of torch's.
-    counter = start.numpy()[..., None] + np.arange(count)
-    return torch.from_numpy(np.ascontiguousarray(np.stack(_encrypt(key.numpy(), counter), -2)))
+    words, counter = key.numpy(), start.numpy()[..., None] + np.arange(count)
+    return torch.from_numpy(
+        np.ascontiguousarray(np.stack(encrypt(words[..., :1], words[..., 1:], counter), -2))
+    )
 
 
 def _shape_only(key: Tensor, start: Tensor, count: int) -> Tensor:

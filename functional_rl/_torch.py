@@ -1,12 +1,8 @@
-"""Every private or experimental torch API that the library uses. Each has a test."""
+"""The private or experimental torch APIs that the library uses, apart from Inductor's. Each has a test."""
 
 import contextlib
-import contextvars
-import functools
-import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -15,10 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from functional_rl.errors import InputError
 
 FlatFn = Callable[..., Sequence[Tensor]]
-# Takes the argument types and the source of a C++ kernel, and returns what calls it.
-Bind = Callable[[Sequence[str], str], Callable[..., None]]
 
-INDUCTOR_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
 # The attributes that torch itself puts on every module.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 GENERATOR_ADVICE = (
@@ -34,6 +27,37 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def backward_hook(module: torch.nn.Module) -> str | None:
+    """The method that put a hook on the module's backward pass, if one did."""
+    if module._backward_pre_hooks:
+        return "register_full_backward_pre_hook"
+    if module._backward_hooks:
+        return "register_full_backward_hook" if module._is_full_backward_hook else "register_backward_hook"
+    return None
+
+
+def global_backward_hooks() -> list[str]:
+    """The functions that put a hook on every module's backward pass."""
+    modules = torch.nn.modules.module
+    kinds = {
+        "register_module_full_backward_pre_hook": modules._global_backward_pre_hooks,
+        "register_module_full_backward_hook": modules._global_backward_hooks,
+    }
+    return [name for name, hooks in kinds.items() if hooks]
+
+
+def tensor_hook(x: Tensor) -> str | None:
+    """The method that put a hook on the tensor's gradient, if one did."""
+    if x._backward_hooks:
+        return "register_hook"
+    return "register_post_accumulate_grad_hook" if x._post_accumulate_grad_hooks else None
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost pair of hooks on what autograd saves, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
     """Record `fn` as ATen operators, without computing. Tensors it closes over become attributes."""
     from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -47,6 +71,11 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
         module: fx.GraphModule = make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*blanks)
     except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode) as error:
         raise InputError(advice) from error
+    except TypeError as error:
+        # Such as a format string that is given a number without a value.
+        if any(kind in str(error) for kind in ("SymFloat", "SymInt", "SymBool")):
+            raise InputError(advice) from error
+        raise
     for node in module.graph.nodes:
         value = node.meta.get("val")
         if node.target is torch.ops.aten._local_scalar_dense.default or (
@@ -57,164 +86,60 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
     return module
 
 
-def inductor(
-    module: fx.GraphModule, examples: Sequence[Tensor], options: dict[str, Any], bind: Bind | None = None
-) -> FlatFn:
-    """Compile a traced graph, through Inductor's disk cache, which is keyed on the graph itself.
+def has_values(x: object) -> bool:
+    """Whether `x` is a real tensor, and not one that stands in for another under a trace or a transform."""
+    from torch._subclasses.fake_tensor import FakeTensor
 
-    With `bind`, Inductor hands its C++ kernels over instead of building them.
-    """
-    from torch._inductor import standalone_compile
-
-    _keep_row_buffers_out_of_tiled_loops()
-    token = _kernel_binder().set(bind)
-    try:
-        with torch.no_grad():
-            return standalone_compile(  # type: ignore[no-any-return, unused-ignore]
-                module,
-                list(examples),
-                dynamic_shapes="from_example_inputs",
-                options={"config_patches": options},
-            )
-    finally:
-        _kernel_binder().reset(token)
+    is_wrapped = isinstance(x, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return isinstance(x, Tensor) and not isinstance(x, FakeTensor) and not is_wrapped
 
 
-@functools.cache
-def _kernel_binder() -> contextvars.ContextVar[Bind | None]:
-    """Who builds Inductor's C++ kernels in this thread. Unless set, Inductor does, as for `torch.compile`."""
-    from torch._inductor.async_compile import AsyncCompile
-
-    binder: contextvars.ContextVar[Bind | None] = contextvars.ContextVar("kernel_binder", default=None)
-    usual: Any = AsyncCompile.cpp_pybinding
-
-    def cpp_pybinding(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (binder.get() or functools.partial(usual, self))(*args, **kwargs)
-
-    AsyncCompile.cpp_pybinding = cpp_pybinding  # type: ignore[method-assign, unused-ignore]
-    return binder
-
-
-@functools.cache
-def _keep_row_buffers_out_of_tiled_loops() -> None:
-    """Stop a fusion of CPU loops that silently gives wrong numbers, in torch 2.13 at least.
-
-    Inductor shrinks an intermediate to one row even where it then takes a vector of rows at a time, so
-    all of them read the last (github.com/pytorch/pytorch/pull/185855). This keeps such loops apart.
-    """
-    from torch._inductor.codegen.cpp import OuterLoopFusedSchedulerNode as Fused
-    from torch._inductor.virtualized import V
-
-    can_merge: Any = Fused.check_outer_fusion_loop_level_attr
-
-    def can_merge_safely(node: Any, kernels: list[Any], depth: int, *args: Any, **kwargs: Any) -> bool:
-        is_tiled = any(loop.steps != 1 for kernel in kernels for loop in kernel.loop_nest.loops[:depth])
-        is_unsafe = is_tiled and V.local_buffer_context.local_buffers
-        return not is_unsafe and can_merge(node, kernels, depth, *args, **kwargs)
-
-    Fused.check_outer_fusion_loop_level_attr = can_merge_safely  # type: ignore[method-assign, assignment, unused-ignore]
-
-
-def require_cpp_compiler() -> None:
-    """Name the missing compiler before Inductor fails deep inside a build."""
-    from torch._inductor import config, cpp_builder, exc
-
-    try:
-        cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler:
-        wanted = " or ".join(name for name in config.cpp.cxx if name)
-        raise InputError(
-            f"jit needs a C++ compiler and could not run {wanted}. Install g++ or clang++, point CXX "
-            "at one, or run without compiling (--no-jit, or frl.disable_jit() in Python)"
-        ) from None
-
-
-def trust_cpu_flags() -> None:
-    """Pick Inductor's vector instructions by asking the compiler whether it knows the CPU's.
-
-    Inductor itself builds a program for each set and loads it in a new Python process, which takes
-    seconds at every start. It keeps the answer for the rest of the process.
-    """
-    # codecache is imported here, so that a thread that builds a kernel does not race the tracer's imports.
-    from torch._inductor import codecache, cpp_builder, cpu_vec_isa  # noqa: F401
-
-    def compiler_knows(isa: Any, code: str) -> bool:
-        command = [cpp_builder.get_cpp_compiler(), *isa.build_arch_flags().split(), "-E", "-x", "c++", "-"]
-        return subprocess.run(command, input=b"", capture_output=True).returncode == 0
-
-    with mock.patch.object(cpu_vec_isa.VecISA, "check_build", compiler_knows):
-        cpu_vec_isa.pick_vec_isa()
-
-
-def vector_bits() -> int:
-    """The width of the vectors that Inductor writes CPU code for."""
-    from torch._inductor import cpu_vec_isa
-
-    return int(cpu_vec_isa.pick_vec_isa().bit_width())
-
-
-def load_cpp(source: str, argument_types: Sequence[str]) -> Callable[..., None]:
-    """Build C++ that defines `kernel`, and bind it so that tensors arrive as data pointers."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
-
-    class WithoutHeader(CppPythonBindingsCodeCache):
-        @classmethod
-        def _get_uncompiled_header(cls, device: str) -> None:
-            return None
-
-    # Inductor's header takes seconds to precompile, which other code need not wait for.
-    cache = CppPythonBindingsCodeCache if INDUCTOR_HEADER in source else WithoutHeader
-    kernel: Callable[..., None] = cache.load_pybinding(list(argument_types), source)
-    return kernel
-
-
-def lower_to_kernel(op: Any, name: str, kernel: Callable[..., Any], *, contiguous: bool = False) -> None:
-    """Have Inductor's generated code run `op` as `kernel(*tensors, out=contiguous_buffer)`.
-
-    With `contiguous`, so are the tensors.
-    """
-    from torch._inductor import ir, lowering, select_algorithm, utils
-    from torch._inductor.virtualized import V
-
-    choice = select_algorithm.ExternKernelChoice(kernel, name=name)
-
-    def lower(*args: Any) -> Any:
-        inputs = [select_algorithm.realize_inputs(x) for x in args if isinstance(x, ir.IRNode)]
-        if contiguous:
-            inputs = [ir.ExternKernel.require_contiguous(x) for x in inputs]
-        result = V.graph.current_node.meta["val"]
-        layout = ir.FixedLayout(result.device, result.dtype, utils.convert_shape_to_inductor(result.shape))
-        return choice.bind(inputs, layout).output_node()
-
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
-
-
-def lower_to_stored(op: Any) -> None:
-    """Have Inductor run the identity `op` by writing its argument to a buffer."""
-    from torch._inductor import lowering
-
-    def lower(x: Any) -> Any:
-        x.realize()
-        return lowering.clone(x)  # type: ignore[no-untyped-call, unused-ignore]
-
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that this call of an ATen operator writes to."""
+    if not hasattr(op, "_schema") or not op._schema.is_mutable:
+        return []
+    arguments = op._schema.arguments
+    given = dict(zip([a.name for a in arguments], args, strict=False), **kwargs)
+    return [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
 
 
 def written_nodes(node: fx.Node) -> list[fx.Node]:
     """The arguments that a traced operator writes to."""
-    arguments = node.target._schema.arguments if hasattr(node.target, "_schema") else []
-    given = dict(zip([a.name for a in arguments], node.args, strict=False), **node.kwargs)
     written: list[fx.Node] = []
-    fx.map_arg(
-        [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write], written.append
-    )
+    fx.map_arg(written_arguments(node.target, node.args, node.kwargs), written.append)
     return written
 
 
+def returns_argument(op: Any) -> bool:
+    """Whether an operator that writes gives back what it wrote to, as `add_` does."""
+    return any(result.alias_info for result in op._schema.returns)
+
+
+def as_view(op: Any) -> Any:
+    """`squeeze` for `squeeze_`, and so on. None for an operator that changes more than shape and strides."""
+    if torch.Tag.inplace_view not in op.tags:
+        return None
+    view = getattr(getattr(torch.ops.aten, op._opname.removesuffix("_"), None), op._overloadname, None)
+    return view if getattr(view, "is_view", False) else None
+
+
+def alike(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test for as many tensors of these classes, kinds, shapes, strides, dtypes and devices."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Switch autocast off on every device, inside the block."""
+    return torch._C._DisableAutocast()  # type: ignore[return-value, unused-ignore]
+
+
 def inside_transform() -> bool:
-    """Whether vmap, grad or a trace is running, so that tensors may stand in for others."""
-    return torch._C._are_functorch_transforms_active() or (
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    """Whether vmap, grad, forward-mode AD or a trace is running, so that tensors may stand in for others."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch.autograd.forward_ad._current_level >= 0
     )
 
 
@@ -225,7 +150,8 @@ def write_count(tensor: Tensor) -> int:
 
 def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether this call of an ATen operator draws from a generator."""
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+    # Our own operators carry the tag only to keep the tracer from running them.
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or op.namespace == "functional_rl":
         return False
     # Attention, recurrent and RReLU operators carry the tag even with their noise switched off.
     given = {a.name: a.default_value for a in op._schema.arguments}
@@ -265,9 +191,14 @@ def allowing_only_views(error: type[Exception]) -> contextlib.AbstractContextMan
 
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy each source into its destination, in few GPU launches."""
-    if destinations:
-        torch._foreach_copy_(destinations, sources)
+    """Copy each source into its destination, in one GPU launch for each dtype."""
+    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for destination, source in zip(destinations, sources, strict=True):
+        group = groups.setdefault(source.dtype, ([], []))
+        group[0].append(destination)
+        group[1].append(source)
+    for group in groups.values():
+        torch._foreach_copy_(*group)
 
 
 @contextlib.contextmanager

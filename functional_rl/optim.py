@@ -1,6 +1,5 @@
 """Pure optimizers over torchopt, safe under vmap and jit, with the rate as a tensor."""
 
-import copyreg
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,11 +27,6 @@ __all__ = [
 ]
 
 Rate = float | Tensor
-
-# torchopt pickles a chain's parts as one argument, so an agent sent to a worker would arrive broken.
-copyreg.pickle(
-    torchopt.base.ChainedGradientTransformation, lambda chain: (type(chain), chain.transformations)
-)
 
 
 class Optimizer(NamedTuple):
@@ -62,17 +56,18 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
         raise InputError("the rate is no option of an optimizer: pass lr to agent.init, or to update")
     if options.get("dampening"):
         raise InputError("dampening needs a special first step, which torchopt keeps outside its state")
-    transform = factory(1.0, **options)
+    # Only its two functions are kept: torchopt's chain would arrive broken in a worker that it is sent to.
+    start, step_once = factory(1.0, **options)
     # Momentum keeps a first-call flag in a closure. Spend it, so that every call is alike.
     dummy = [torch.zeros(1)]
-    if not all(isinstance(leaf, Tensor) for leaf in tree.leaves(transform.init(dummy))):
+    if not all(isinstance(leaf, Tensor) for leaf in tree.leaves(start(dummy))):
         raise InputError(
             f"{factory.__name__} keeps Python numbers in its state, which vmap and jit would freeze"
         )
-    transform.update(dummy, transform.init(dummy), params=dummy, inplace=False)
+    step_once(dummy, start(dummy), params=dummy, inplace=False)
 
     def init(params: Tree) -> Tree:
-        return _with_counts(transform.init(tree.leaves(params)), lambda counts: counts[0])
+        return _with_counts(start(tree.leaves(params)), lambda counts: counts[0])
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
         if getattr(lr, "ndim", 0):
@@ -80,7 +75,7 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
         flat, spec = optree.tree_flatten(params)
         state = _with_counts(state, lambda count: [count] * len(flat))
         with _Batchable():
-            steps, state = transform.update(spec.flatten_up_to(grads), state, params=flat, inplace=False)
+            steps, state = step_once(spec.flatten_up_to(grads), state, params=flat, inplace=False)
         moved = spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)])
         return moved, tree.map(_without_subnormals, _with_counts(state, lambda counts: counts[0]))
 

@@ -1,5 +1,6 @@
 """The records that pass between the layers."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,9 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._layout import ChangedStateError
+from functional_rl._loops import trees as loops
+from functional_rl.errors import check_count
 from functional_rl.settings import Setting
 from functional_rl.tree import Tree
 
@@ -81,7 +85,7 @@ class Cycle:
     """A `train_step` in three visible parts, so that `jit` compiles the inner update only once.
 
     `prepare(state, batch)` returns the state and K minibatches stacked along `axis`.
-    `update(state, minibatch)` runs on each in turn, and `finish(state, minibatch)` on the last.
+    `update(state, minibatch)` runs on each in turn, as a `scan`, and `finish(state, minibatch)` on the last.
     """
 
     prepare: Callable[[Any, Any], tuple[Any, Any]]
@@ -92,11 +96,23 @@ class Cycle:
     def __call__(self, state: Any, batch: Any) -> Any:
         """Run the whole cycle and return the new state."""
         state, minibatches = self.prepare(state, batch)
+        if self.axis > 0 and loops.is_separable(self.update) and loops.is_separable(self.finish):
+            return loops.by_member(self._after_preparing, state, minibatches)
+        return self._after_preparing(state, minibatches)
+
+    def _after_preparing(self, state: Any, minibatches: Any) -> Any:
+        def body(state: Any, minibatch: Any) -> tuple[Any, None]:
+            return self.update(state, minibatch), None
+
         stacked = tree.map(lambda leaf: leaf.movedim(self.axis, 0), minibatches)
-        for index in range(tree.leading_size(stacked, "the minibatches")):
-            minibatch = tree.take(stacked, index)
-            state = self.update(state, minibatch)
-        return self.finish(state, minibatch)
+        count = tree.leading_size(stacked, "the minibatches")
+        check_count("the number of minibatches", count)
+        try:
+            state, _ = loops.scan(body, state, stacked, count, "a Cycle's update should return a state")
+        except ChangedStateError as error:
+            warnings.warn(f"{error}. So jit compiles each of its {count} updates", stacklevel=1)
+            state, _ = loops.in_python(body, state, stacked, count)
+        return self.finish(state, tree.take(stacked, -1))
 
 
 def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:

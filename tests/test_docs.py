@@ -18,11 +18,7 @@ RUN_PYTEST = """
 import sys, pytest
 from functional_rl._compiler import program
 
-def as_traced(module, examples, device, alone):
-    module.recompile()
-    return module.forward
-
-program.compile_graph = as_traced
+program.compile_graph = lambda graph, inputs, device, alone: graph.forward
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
 """
 

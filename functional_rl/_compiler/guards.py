@@ -1,12 +1,14 @@
 """Notices when a Python value that a traced function can reach has changed since the trace.
 
-The search follows closures, containers, and the globals and attributes that the user's own code
+This is a best effort: the rule is that such values are read when the function is traced, and `check_jit`
+finds what the search misses. The search follows closures, containers, and the globals and attributes that the user's own code
 names. Tensors found this way are read by reference, so only replacing one, or its memory, counts
 as a change. The globals of installed packages are taken to be constant.
 """
 
 import collections
 import dataclasses
+import enum
 import functools
 import inspect
 import os
@@ -16,13 +18,29 @@ import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 Read = Callable[[], Any]
-Snapshot = dict[tuple[int, Any], tuple[Read, Any]]
+
+
+class Guard(NamedTuple):
+    """`read()` gave `value` when the function was traced."""
+
+    read: Read
+    value: Any
+    name: str
+
+
+class _Memory(NamedTuple):
+    address: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+Snapshot = dict[tuple[int, Any], Guard]
 
 _MISSING = object()
 # Every call compares what is watched, so these bound its cost.
@@ -54,14 +72,43 @@ def snapshot(*roots: object) -> Snapshot:
     return _Search(roots).found
 
 
-def settled(before: Snapshot, after: Snapshot) -> list[tuple[Read, Any]]:
+def settled(before: Snapshot, after: Snapshot) -> list[Guard]:
     """Keep what tracing left alone: a counter that the function bumps is not an input of it."""
-    return [entry for place, entry in after.items() if place in before and _same(before[place][1], entry[1])]
+    return [new for place, new in after.items() if place in before and _same(before[place].value, new.value)]
 
 
-def hold(guards: list[tuple[Read, Any]]) -> bool:
+def on_memory(x: torch.Tensor) -> list[Guard]:
+    """For a tensor that compiled code reads where it lies."""
+    reads: dict[str, Read] = {
+        "the memory of a tensor": lambda: _Memory(x.data_ptr(), x.shape, x.stride()),
+        "whether a tensor requires a gradient": lambda: x.requires_grad and torch.is_grad_enabled(),
+    }
+    return [Guard(read, read(), name) for name, read in reads.items()]
+
+
+def on_values(x: torch.Tensor) -> Guard:
+    """For a tensor whose values a trace has frozen."""
+    return Guard(functools.partial(bits, x), bits(x), "a tensor that it reads in Python or copies to the GPU")
+
+
+def bits(x: torch.Tensor) -> bytes:
+    flat = x.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def hold(guards: list[Guard]) -> bool:
     """Whether every value is as it was recorded."""
-    return all((now := read()) is value or _same(now, value) for read, value in guards)
+    return all((now := read()) is value or _same(now, value) for read, value, _ in guards)
+
+
+def broken(guards: list[Guard]) -> list[Guard]:
+    return [guard for guard in guards if not hold([guard])]
+
+
+def may_return(guards: list[Guard]) -> bool:
+    """Whether these values are like a flag's. Waiting for an object to come back would keep it in memory."""
+    plain = (*_SCALARS, type(None), enum.Enum, np.generic, types.FunctionType, types.BuiltinFunctionType)
+    return all(isinstance(guard.value, plain) for guard in guards)
 
 
 def _same(a: object, b: object) -> bool:
@@ -70,7 +117,7 @@ def _same(a: object, b: object) -> bool:
     if isinstance(a, float | complex | np.generic):
         # Unlike ==, this tells 0.0 from -0.0 and finds NaN equal to itself.
         return repr(a) == repr(b)
-    return a is b or (isinstance(a, (*_SCALARS, frozenset)) and a == b)
+    return a is b or (isinstance(a, (*_SCALARS, frozenset, _Memory)) and a == b)
 
 
 def _is_users(file: str | None) -> bool:
@@ -123,13 +170,15 @@ class _Search:
             for owner in self.owners:
                 self.attributes(owner)
 
-    def watch(self, owner: object, place: Any, read: Read) -> None:
+    def watch(self, owner: object, place: Any, read: Read, name: object = None) -> None:
         if (id(owner), place) not in self.found:
-            self.found[id(owner), place] = read, read()
+            self.found[id(owner), place] = Guard(
+                read, read(), repr(name) if name else f"a {type(owner).__name__}"
+            )
             self.pending.append(read())
 
     def entry(self, mapping: Any, name: Any) -> None:
-        self.watch(mapping, name, functools.partial(mapping.get, name, _MISSING))
+        self.watch(mapping, name, functools.partial(mapping.get, name, _MISSING), name)
 
     def visit(self, value: Any) -> None:
         if isinstance(value, str):
@@ -173,10 +222,10 @@ class _Search:
         self.owners.append(fn)
         # A notebook's autoreload swaps these inside the existing function.
         for name in ("__code__", "__defaults__"):
-            self.watch(fn, name, functools.partial(getattr, fn, name))
+            self.watch(fn, name, functools.partial(getattr, fn, name), name)
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             if name != "__class__":
-                self.watch(cell, None, functools.partial(_cell, cell))
+                self.watch(cell, None, functools.partial(_cell, cell), name)
         for code in _nested(fn.__code__):
             self.names.update(code.co_names)
             self.pending += [constant for constant in code.co_consts if isinstance(constant, str | tuple)]
@@ -208,7 +257,7 @@ class _Search:
     def attribute(self, owner: object, name: str) -> None:
         """Watch what `owner` itself holds under `name`, which may be nothing so far."""
         own = getattr(owner, "__dict__", {})
-        self.watch(owner, (getattr, name), functools.partial(own.get, name, _MISSING))
+        self.watch(owner, (getattr, name), functools.partial(own.get, name, _MISSING), name)
 
     def attributes(self, owner: Any) -> None:
         own = getattr(owner, "__dict__", {})
@@ -216,9 +265,11 @@ class _Search:
             # Our records are frozen and our counters are no inputs, but either may hold user code.
             held = own.values() if dataclasses.is_dataclass(owner) else filter(callable, own.values())
             self.pending += [value for value in held if id(value) not in self.seen]
-            return
+            if dataclasses.is_dataclass(owner):
+                return
         spelled = set(filter(str.isidentifier, self.strings)) if self.names & _READ_BY_STRING else set()
-        names = self.names | spelled
+        # The search does not read our own code, so our classes list what their pure methods depend on.
+        names = self.names | spelled | set(getattr(type(owner), "_READ_WHEN_TRACED", ()))
         classes = _users_classes(owner if isinstance(owner, type) else type(owner))
         for name in spelled | (names & {name for base in classes for name in vars(base)}):
             for base in classes:
@@ -236,6 +287,6 @@ class _Search:
                 continue
             inherited = inspect.getattr_static(owner, name, _MISSING)
             if isinstance(inherited, types.MemberDescriptorType):
-                self.watch(owner, name, functools.partial(getattr, owner, name, _MISSING))
+                self.watch(owner, name, functools.partial(getattr, owner, name, _MISSING), name)
             elif inherited is not _MISSING:
                 self.attribute(owner, name)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from functional_rl._loops import trees as loops
 from functional_rl.types import Agent, Cycle
 
 # Narrower products are the first and last layers: cheap, and a value needs more than 8 bits.
@@ -42,7 +43,7 @@ def with_bfloat16(agent: Agent) -> Agent:
             with _Products():
                 return fn(state, batch)
 
-        return call
+        return loops.separable(call) if loops.is_separable(fn) else call
 
     step = agent.train_step
     if isinstance(step, Cycle):

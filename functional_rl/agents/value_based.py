@@ -1,5 +1,6 @@
 """DQN and Bootstrapped DQN: act greedily on learned values of discrete actions."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import InputError
 from functional_rl.exploration import Exploration, epsilon_greedy, member_per_episode
-from functional_rl.nets import Ensemble, Network, default_network, with_prior
+from functional_rl.nets import Ensemble, Network, default_network, ensemble, with_prior
 from functional_rl.nets.ensembles import as_ensemble
 from functional_rl.optim import Optimizer
 from functional_rl.phases.critic import CriticLoss
@@ -73,13 +74,17 @@ def bootstrapped_dqn(
 ) -> Agent:
     """Bootstrapped DQN with random priors (Osband et al., 2018), as in bsuite.
 
-    Each member is `critic` plus `prior_scale` times a frozen random copy, and has its own target.
+    Each member is `critic` plus `prior_scale` times a frozen random copy, and has its own target. For a
+    layer that vmap cannot batch, `critic` may be all the members, as an ensemble with `sequential=True`.
     """
-    if isinstance(options["critic"], Ensemble):
-        raise InputError("the critic of bootstrapped_dqn is one member, not an ensemble; set num_critics")
     observations, size = Observations(observation_space), DiscreteActions(action_space).size
-    member = options["critic"] or default_network(observations, options["hidden"], size)
-    options["critic"] = with_prior(member, prior_scale)
+    critic = options["critic"] or default_network(observations, options["hidden"], size)
+    options["critic"] = with_prior(critic, prior_scale)
+    if isinstance(critic, Ensemble):
+        if not critic.sequential:
+            raise InputError("the critic of bootstrapped_dqn is one member, not an ensemble; set num_critics")
+        members = ensemble(with_prior(critic.member, prior_scale), critic.size, sequential=True)
+        options["critic"] = dataclasses.replace(members, init=options["critic"].init)
     agent = dqn(observation_space, action_space, **options)
     return with_known_defaults(
         agent, lr=1e-3, target_period=4, run={"batch_size": 128, "utd": 1.0, "warmup": 128}

@@ -26,6 +26,8 @@ class Dataset:
     `reference_scores` are the returns that normalise to 0 and 100, if known.
     """
 
+    _READ_WHEN_TRACED = ("transitions",)
+
     def __init__(
         self,
         transitions: Transition,

@@ -1,5 +1,6 @@
 """Refuses an allocation that cannot fit, before it is made."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,12 @@ def free_bytes(place: torch.device | Path) -> int:
     """The memory free on a device, or the disk space free in a folder."""
     if isinstance(place, Path):
         return shutil.disk_usage(place).free
-    return torch.cuda.mem_get_info(place)[0] if place.type == "cuda" else psutil.virtual_memory().available
+    if place.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    # What a finished run held counts as used until torch's allocator lets go of it.
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(place)[0]
 
 
 def check_fits(what: str, size: int, place: torch.device | Path, advice: str) -> None:

@@ -26,6 +26,8 @@ class PrioritizedReplay(Replay):
     anneal it in place, with `replay.beta.fill_(value)`.
     """
 
+    _READ_WHEN_TRACED = (*Replay._READ_WHEN_TRACED, "beta", "_levels")
+
     def __init__(
         self,
         example: Transition,

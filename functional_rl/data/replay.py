@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._transfers import to_device
 from functional_rl.data.memory import check_fits
 from functional_rl.errors import InputError, check_count
 from functional_rl.types import Transition, present
@@ -29,6 +30,16 @@ class Replay:
 
     Sampling is a pure function of its keys and the stored rows, so it can be jitted.
     """
+
+    _READ_WHEN_TRACED: tuple[str, ...] = (
+        "storage",
+        "sizes",
+        "successor",
+        "members",
+        "capacity",
+        "n_step",
+        "device",
+    )
 
     def __init__(
         self, example: Transition, capacity: int, *, n_step: int = 1, directory: str | Path | None = None
@@ -65,7 +76,7 @@ class Replay:
         self.added = np.zeros(self.members, np.int64)
         self.sizes = torch.zeros(self.members, dtype=torch.int64, device=self.device)
         self._first_rows = np.arange(self.members)[:, None] * capacity
-        # For n-step sampling: the row that continues each row's episode, and each episode's latest row.
+        # For n-step sampling: the row that continues each row's episode, and each environment's latest row.
         self.successor = self._allocate((rows if n_step > 1 else 0,), torch.int64)
         self.open_rows = np.full((self.members, self.num_envs), NO_ROW)
         # Which of the member's environments each row came from, to untangle their episodes.
@@ -86,17 +97,25 @@ class Replay:
             raise InputError(f"valid must have shape {list(shape)}, got {list(mask.shape)}")
         columns = self._matched(transitions)
         places = (self.added[:, None] + mask.cumsum(1) - 1) % self.capacity + self._first_rows
-        rows = torch.from_numpy(places[mask]).to(self.device)
-        kept = None if len(rows) == mask.size else torch.from_numpy(np.flatnonzero(mask)).to(self.device)
+        self.added += mask.sum(1)
+        kept, continued = np.flatnonzero(mask), mask & (self.open_rows != NO_ROW)
+        wanted = [
+            places[mask],
+            np.minimum(self.added, self.capacity),
+            kept,
+            (kept % self.num_envs).astype(np.int32),
+        ]
+        links = [self.open_rows[continued], places[continued]] if self.n_step > 1 else []
+        rows, sizes, kept_rows, origins, *pairs = to_device(wanted + links, self.device)
         for store, values in columns:
             flat = values.detach().flatten(0, 1).to(self.device, store.dtype)
-            store.index_copy_(0, rows, flat if kept is None else flat[kept])
+            store.index_copy_(0, rows, flat if len(kept) == mask.size else flat[kept_rows])
         if self.num_envs > 1:
-            self.origins[rows] = torch.from_numpy(mask.nonzero()[1]).to(self.origins)
+            self.origins.index_copy_(0, rows, origins)
         if self.n_step > 1:
-            self._link(transitions, places, mask, rows)
-        self.added += mask.sum(1)
-        self.sizes.copy_(torch.from_numpy(np.minimum(self.added, self.capacity)))
+            self._link(rows, *pairs)
+            self.open_rows = np.where(mask, places, NO_ROW)
+        self.sizes.copy_(sizes)
         return rows
 
     def _matched(self, transitions: Transition) -> list[tuple[Tensor, Tensor]]:
@@ -117,13 +136,11 @@ class Replay:
                 )
         return columns
 
-    def _link(self, transitions: Transition, places: NDArray[Any], mask: NDArray[Any], rows: Tensor) -> None:
-        continued = mask & (self.open_rows != NO_ROW)
-        earlier, later = (torch.from_numpy(x[continued]).to(self.device) for x in (self.open_rows, places))
-        self.successor[earlier] = later
-        self.successor[rows] = NO_ROW
-        ended = torch.logical_or(transitions.terminated, transitions.truncated).cpu().numpy()
-        self.open_rows = np.where(mask & ~ended, places, NO_ROW)
+    def _link(self, rows: Tensor, earlier: Tensor, later: Tensor) -> None:
+        # The flags are read where they are stored, so that the host need not wait for a GPU.
+        ended = torch.logical_or(self.storage.terminated[earlier], self.storage.truncated[earlier])
+        self.successor.index_copy_(0, earlier, later.masked_fill(ended, NO_ROW))
+        self.successor.index_fill_(0, rows, NO_ROW)
 
     def sample(self, keys: Tensor, shape: Sequence[int]) -> Transition:
         """Draw transitions that lead with [P, *shape], with replacement. `keys` is [P, 2]."""

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._transfers import to_device
 from functional_rl.envs.environments import Environments
 from functional_rl.envs.groups import Array
 from functional_rl.spaces import actions_of
-from functional_rl.transforms.jit import jit
+from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
 
@@ -40,7 +41,7 @@ class Collector:
         self.returns, self.lengths = np.zeros(envs.shape), np.zeros(envs.shape, np.int64)
         self.episodes: list[list[tuple[float, int]]] = [[] for _ in range(envs.shape[0])]
         self._many, self._keys = many, keys
-        self._explore = jit(_explorer(many, envs))
+        self._explore = jit_detached(_explorer(many, envs))
 
     def example(self, state: Tree) -> Transition:
         """Transitions, [P, N], with the shapes and dtypes that `step` gives. Nothing is stepped."""
@@ -57,7 +58,7 @@ class Collector:
         device = action.device
         taken, diverged = finite_actions(action.cpu().numpy(), self.envs)
         if diverged.any():
-            action = torch.from_numpy(taken).to(device)
+            [action] = to_device([taken], device)
         out = self.envs.step(taken)
         self.steps += 1
         self.obs, self.started = out.obs, out.started
@@ -66,11 +67,8 @@ class Collector:
         for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
             self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
             self.returns[at], self.lengths[at] = 0.0, 0
-        reward, terminated, truncated = (
-            torch.from_numpy(x).to(device)
-            for x in (out.reward.astype(np.float32), out.terminated, out.truncated)
-        )
-        next_obs = self.envs.as_tree(out.next_obs, device)
+        outcome = [out.reward.astype(np.float32), out.terminated, out.truncated]
+        next_obs, reward, terminated, truncated = self.envs._send(out.next_obs, outcome, device)
         step = Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras)
         return step, out.valid
 
@@ -89,12 +87,10 @@ class Collector:
         return lost
 
     def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree]:
-        device = self._keys.device
-        obs = self.envs.as_tree(self.obs, device)
+        others = [self.started, np.array([self.steps, uniform], np.int64)]
+        obs, started, clock = self.envs._send(self.obs, others, self._keys.device)
         if self.carry is None:
             self.carry = self._many.init_carry(state, obs, self._keys)
-        started = torch.from_numpy(self.started).to(device)
-        clock = torch.tensor([self.steps, uniform], device=device)
         return obs, *self._explore(state, self.carry, obs, started, self._keys, clock)
 
 

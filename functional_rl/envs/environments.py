@@ -9,6 +9,7 @@ import optree
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from functional_rl._transfers import to_device
 from functional_rl.envs.groups import Array, Outcome, PlainGroup, VectorGroup
 from functional_rl.envs.recorder import Record, Recorder
 from functional_rl.errors import InputError, check_count
@@ -149,7 +150,12 @@ class Environments:
 
     def as_tree(self, leaves: list[Array], device: torch.device) -> Tree:
         """Observation leaves as a tree of tensors."""
-        return self._structure.unflatten([torch.from_numpy(leaf).to(device) for leaf in leaves])
+        return self._send(leaves, [], device)[0]
+
+    def _send(self, leaves: list[Array], others: list[Array], device: torch.device) -> list[Tree]:
+        """The observation's tree, and then the other arrays, all in one transfer."""
+        tensors = to_device([*leaves, *others], device)
+        return [self._structure.unflatten(tensors[: len(leaves)]), *tensors[len(leaves) :]]
 
     def _blank_obs(self) -> list[Array]:
         return [np.zeros((*self.shape, *s.shape), _stored_dtype(s.dtype)) for s in self._leaf_spaces]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random as python_random
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from functional_rl import _torch, random, tree
+from functional_rl._torch_transforms import active_transforms
 from functional_rl.errors import InputError
+from functional_rl.nets import gradient_hooks
 from functional_rl.nets.descriptions import description
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.pure_layers import PureLayers
@@ -56,7 +59,7 @@ def from_module(factory: Callable[[], nn.Module]) -> Network:
             )
         return variables_of([first, module], key.device)[1]
 
-    return _network(first, init)
+    return _network([first], init)
 
 
 def from_trained(modules: Sequence[nn.Module]) -> tuple[Network, Variables]:
@@ -64,7 +67,7 @@ def from_trained(modules: Sequence[nn.Module]) -> tuple[Network, Variables]:
     if not modules or not all(isinstance(module, nn.Module) for module in modules):
         raise InputError("an ensemble of trained modules takes a list of one or more nn.Module")
     each = variables_of(modules, torch.device("cpu"))
-    member = _network(modules[0], lambda key: tree.map(lambda x: x.to(key.device, copy=True), each[0]))
+    member = _network(modules, lambda key: tree.map(lambda x: x.to(key.device, copy=True), each[0]))
     return member, tree.stack(each)
 
 
@@ -120,7 +123,8 @@ def copy_module(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, computed)
 
 
-def _network(module: nn.Module, init: Callable[[Tensor], Variables]) -> Network:
+def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) -> Network:
+    module, hooks = modules[0], gradient_hooks.Hooks(modules)
     [names] = variables_of([module], torch.device("cpu"))
     params, buffers, statistics = list(names.params), list(names.buffers), set(dict(module.named_buffers()))
     # A copy for each mode, so that a call switches nothing. train() may be overridden to return None.
@@ -136,10 +140,12 @@ def _network(module: nn.Module, init: Callable[[Tensor], Variables]) -> Network:
         # Copies, because a module may write to its buffers and inputs, a TensorDict among them.
         inputs = tree.map(lambda x: x.clone() if hasattr(x, "clone") else x, inputs)
         tensors = {**variables.params, **variables.buffers}
-        layers = PureLayers(key, training, {n: x for n, x in tensors.items() if n not in statistics})
+        weights = {name: x for name, x in tensors.items() if name not in statistics}
         tensors |= {name: tensors[name].clone() for name in statistics}
-        with _naming_the_layer(type(module).__name__), _torch.refusing_generators(), layers:
-            output = by_mode[training].run(tensors, inputs)
+        with _naming_the_layer(type(module).__name__):
+            has_gradient = hooks.check(weights, tree.leaves(inputs))
+            with _torch.refusing_generators(), PureLayers(key, training, weights, has_gradient):
+                output = by_mode[training].run(tensors, inputs)
         changed = {name: tensors[name].detach() for name in statistics if training}
         return output, {**variables.buffers, **changed}
 
@@ -153,6 +159,9 @@ def _adapt(evaluated: nn.Module, trained: nn.Module) -> None:
         evaluated.p = 0.0
     if not trained.training and isinstance(evaluated, nn.MultiheadAttention):
         evaluated.dropout = 0.0
+    if isinstance(evaluated, nn.TransformerEncoder):
+        # Its shortcut reads the padding mask in Python, and gives other outputs at the padding than training does.
+        evaluated.use_nested_tensor = trained.use_nested_tensor = False
     if isinstance(trained, _BATCH_NORMS) and trained.momentum is None and trained.track_running_stats:
         # torch would read the count in Python, which neither vmap nor jit allows.
         trained.register_forward_pre_hook(
@@ -208,14 +217,25 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, InputError) as error:
-        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = (frame.f_locals.get("self") for frame in frames)
         layer = [outermost, *(type(x).__name__ for x in owners if isinstance(x, nn.Module))][-1]
         if isinstance(error, InputError):
             raise InputError(f"{layer}: {error}") from error
+        if gradient_hooks.has_checkpointing(frames) and re.search(
+            "saved tensor hooks|setup_context", str(error)
+        ):
+            raise InputError(f"{layer}: {gradient_hooks.CHECKPOINTING}") from error
+        if "setup_context" in str(error):
+            name = getattr(frames[-1].f_locals.get("cls"), "__name__", "")
+            raise InputError(
+                f"{layer}: its autograd.Function {name} needs a setup_context method, as torch.func requires. "
+                "Also set generate_vmap_rule = True on it"
+            ) from error
         if any(sign in str(error) for sign in ("random operation", "randomness", "rrelu")):
             raise InputError(f"{layer}: {_torch.GENERATOR_ADVICE}") from error
         # Not a plain "batched": torch's ordinary shape errors say that too.
-        if any(sign in str(error) for sign in ("vmap", "atching rule", "BatchedTensor")):
+        if "Vmap" in active_transforms() and re.search("vmap|atching rule|BatchedTensor", str(error)):
             raise InputError(
                 f"vmap cannot batch {layer}. Pass sequential=True to frl.ensemble, and to frl.population or "
                 "frl.train if you use them, to loop over the members instead"

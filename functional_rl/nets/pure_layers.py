@@ -12,7 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from functional_rl import random
+from functional_rl._loops import marks
+from functional_rl._torch_transforms import needs_gradient
 from functional_rl.errors import InputError
+from functional_rl.nets import gradient_hooks
 from functional_rl.nets.perceptron import drop
 
 # Each dropout, and how many trailing axes share one draw.
@@ -25,6 +28,7 @@ _NOISE = {
 }
 _WRITES = re.compile(r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|itruediv)__")
 _DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 
 
@@ -34,8 +38,12 @@ class PureLayers(TorchFunctionMode):
     `weights` are the caller's own tensors, so writes to them are refused.
     """
 
-    def __init__(self, key: Tensor | None, training: bool, weights: dict[str, Tensor]) -> None:
+    def __init__(
+        self, key: Tensor | None, training: bool, weights: dict[str, Tensor], has_gradient: bool
+    ) -> None:
         super().__init__()
+        self._backward_mode = gradient_hooks.backward_mode() if has_gradient else None
+        self._scans = _traced_scans()
         self._key, self._training, self._draws = key, training, 0
         # Holding each tensor keeps its id from being reused.
         self._weights = {id(x): (name, x) for name, x in weights.items()}
@@ -43,6 +51,12 @@ class PureLayers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         called = getattr(func, "__name__", "")
+        if self._backward_mode:
+            gradient_hooks.refuse_lost_hook(func, args)
+            if gradient_hooks.backward_mode() != self._backward_mode:
+                gradient_hooks.refuse_checkpointing()
+            if func == _REQUIRES_GRAD.__get__:
+                return needs_gradient(args[0])
         if args and id(args[0]) in self._weights:
             name = self._weights[id(args[0])][0]
             if _WRITES.fullmatch(called):
@@ -89,6 +103,11 @@ class PureLayers(TorchFunctionMode):
     def _next_key(self, func: Any) -> Tensor:
         if self._key is None:
             raise InputError(f"it calls torch.{func.__name__}, so it needs key=")
+        if _traced_scans() > self._scans:
+            raise InputError(
+                f"it calls {func.__name__} inside frl.scan, where jit would repeat one draw at every step. "
+                "Draw for all steps before the scan, or scan over the network's apply with a key for each step"
+            )
         self._draws += 1
         return random.fold_in(self._key, self._draws - 1)
 
@@ -150,6 +169,11 @@ class PureLayers(TorchFunctionMode):
             *args, **kwargs
         )
         return _NOISE[func](self._next_key(func), like.shape).to(like.dtype)
+
+
+def _traced_scans() -> int:
+    tracing = marks.current()
+    return tracing.depth if tracing else 0
 
 
 def _batchable_attention(query: Tensor) -> contextlib.AbstractContextManager[Any]:

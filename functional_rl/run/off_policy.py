@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._transfers import to_device
 from functional_rl.data import PrioritizedReplay, Replay, dataset_from_replay
 from functional_rl.data.replay import NO_ROW
 from functional_rl.envs import Collector, Environments
@@ -20,7 +21,7 @@ from functional_rl.run.journal import Journal
 from functional_rl.run.loop import ACTING_STREAM, SAMPLING_STREAM, Episodes
 from functional_rl.run.members import Member
 from functional_rl.run.options import RunOptions
-from functional_rl.transforms.jit import disable_jit, jit
+from functional_rl.transforms.jit import disable_jit, jit_detached
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
 
@@ -50,13 +51,13 @@ class OffPolicyLoop:
         self._shape = (many.updates_per_call, options.batch_size)
         # Exact, so that the count does not depend on how the steps are grouped.
         self._calls_per_step = Fraction(options.utd).limit_denominator(1_000_000) / many.updates_per_call
-        self._train_step = jit(many.train_step, donate=self.donates)
-        self._observe = many.observe and jit(many.observe)
-        self._td_error = many.td_error and jit(many.td_error)
-        self._sample = jit(self._draw)
+        self._train_step = jit_detached(many.train_step, donate=self.donates)
+        self._observe = many.observe and jit_detached(many.observe)
+        self._td_error = many.td_error and jit_detached(many.td_error)
         with disable_jit():
             example = self.collector.example(state)
         self.replay = self._make_replay(example)
+        self._sample = jit_detached(_sampler(self.replay, self._shape))
         self._journal = Journal(self.replay)
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         self._device = keys.device
@@ -105,10 +106,6 @@ class OffPolicyLoop:
             // self._calls_per_step.denominator
         )
 
-    def _draw(self, keys: Tensor, call: Tensor) -> tuple[Tensor, Transition]:
-        rows = self.replay.draw(random.fold_in(keys, call), self._shape)
-        return rows, self.replay.gather(rows)
-
     def advance(self) -> None:
         self.store(*self.collect(self.state))
         self.learn_up_to(self.step)
@@ -119,7 +116,7 @@ class OffPolicyLoop:
     def store(self, transitions: Transition, valid: Array) -> None:
         self.replay.add(transitions, valid)
         if self._observe:
-            counted = torch.from_numpy(valid).to(self._device)
+            [counted] = to_device([valid], self._device)
             self.state = self._observe(self.state, transitions._replace(weight=counted.float()))
 
     def learn_up_to(self, step: int) -> None:
@@ -131,12 +128,12 @@ class OffPolicyLoop:
             self.calls += 1
 
     def _learn(self) -> None:
-        rows, batch = self._sample(self._keys, torch.tensor(self.calls, device=self._keys.device))
+        rows, batch = self._sample(self._keys, self._keys.new_full((), self.calls))
         if self.replay.device != self._device:
             batch = tree.map(lambda x: x.to(self._device), batch)
         if isinstance(self.replay, PrioritizedReplay) and self._td_error:
             self.replay.update_priorities(rows, self._td_error(self.state, batch))
-            self._journal.reprioritized[rows] = True
+            self._journal.reprioritized.index_fill_(0, rows.flatten(), True)
         self.state = self._train_step(self.state, batch)
 
     def blank(self) -> Tree:
@@ -165,3 +162,13 @@ class OffPolicyLoop:
             # A run that was cut off here has left this file, perhaps in part.
             path.unlink(missing_ok=True)
             dataset.save(path)
+
+
+def _sampler(replay: Replay, shape: tuple[int, int]) -> Callable[[Tensor, Tensor], tuple[Tensor, Transition]]:
+    """Not a method, since a loop that held its own bound method would keep its replay after the run."""
+
+    def sample(keys: Tensor, call: Tensor) -> tuple[Tensor, Transition]:
+        rows = replay.draw(random.fold_in(keys, call), shape)
+        return rows, replay.gather(rows)
+
+    return sample

@@ -11,7 +11,7 @@ from functional_rl.errors import InputError
 from functional_rl.run.checkpoints import Checkpoints
 from functional_rl.run.loop import SAMPLING_STREAM
 from functional_rl.run.options import RunOptions
-from functional_rl.transforms.jit import jit
+from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
 
@@ -39,12 +39,16 @@ class OfflineLoop:
             rows = tree.take(dataset.transitions, slice(start, start + _OBSERVED_AT_ONCE))
             assert many.observe
             state = many.observe(state, tree.map(lambda x: x.expand(len(keys), *x.shape), rows))
-        self.state, self._sample, self._train_step = state, jit(sample), jit(many.train_step, donate=True)
+        self.state, self._sample, self._train_step = (
+            state,
+            jit_detached(sample),
+            jit_detached(many.train_step, donate=True),
+        )
         # One update, discarded, so that a faulty part fails before anything is written.
         self._updated()
 
     def _updated(self) -> Tree:
-        call = torch.tensor(self.step // self._per_call, device=self._keys.device)
+        call = self._keys.new_full((), self.step // self._per_call)
         return self._train_step(self.state, self._sample(self._keys, call))
 
     def advance(self) -> None:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._transfers import to_device
 from functional_rl.data.memory import check_fits
 from functional_rl.envs import Collector, Environments
 from functional_rl.run.checkpoints import Checkpoints
 from functional_rl.run.loop import ACTING_STREAM, Episodes
 from functional_rl.run.options import RunOptions
-from functional_rl.transforms.jit import jit
+from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition
 
@@ -26,8 +27,8 @@ class OnPolicyLoop:
     ) -> None:
         self.state, self.stride, self._options = state, envs.shape[1], options
         self._collector = Collector(many, envs, random.fold_in(keys, ACTING_STREAM))
-        self._train_step = jit(many.train_step, donate=True)
-        self._observe = many.observe and jit(many.observe)
+        self._train_step = jit_detached(many.train_step, donate=True)
+        self._observe = many.observe and jit_detached(many.observe)
         self._first_rates = state.settings["lr"].clone() if options.anneal_lr else None
         example = _as_rollout(self._collector.example(state), np.ones(envs.shape, bool))
         size = options.rollout_steps * sum(x.nbytes for x in tree.leaves(example))
@@ -84,4 +85,4 @@ class OnPolicyLoop:
 
 
 def _as_rollout(step: Transition, valid: Any) -> Rollout:
-    return Rollout(*step[:6], extras=step.extras, valid=torch.from_numpy(valid).to(step.reward.device))
+    return Rollout(*step[:6], extras=step.extras, valid=to_device([valid], step.reward.device)[0])

@@ -28,7 +28,7 @@ from functional_rl.run.plan import Plan
 from functional_rl.run.signals import Interruptions
 from functional_rl.run.tensorboard import Boards
 from functional_rl.transforms.evolution import exploit_and_explore
-from functional_rl.transforms.jit import disable_jit, jit
+from functional_rl.transforms.jit import disable_jit, jit_detached
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 
@@ -76,7 +76,7 @@ class _Runner:
         )
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)
-        self.act = jit(self.many.act)
+        self.act = jit_detached(self.many.act)
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
         make_loop = self._open_environments(stack)
         self.display = stack.enter_context(Display(self.options.steps, quiet=quiet))

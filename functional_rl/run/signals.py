@@ -10,7 +10,7 @@ class Interruptions:
     """While `holding`, the first signal only sets `pending`. Otherwise it stops the run at once.
 
     Enter it before environment workers are forked: they then ignore both signals, and can still
-    be asked for their state.
+    be asked for their state. A handler that the user had set is called when the run stops.
     """
 
     def __init__(self) -> None:
@@ -36,5 +36,7 @@ class Interruptions:
                 self.stop()
 
     def stop(self) -> None:
-        """Raise what the pending signal stands for."""
+        """Pass the pending signal on, and raise what it stands for."""
+        if callable(handler := self._previous.get(signal.Signals(self.pending))):
+            handler(self.pending, None)
         raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + self.pending)

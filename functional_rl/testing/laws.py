@@ -1,5 +1,6 @@
 """Laws that compare one way of running a function with another. Each calls it on copies."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.testing.leaves import copied, differences, fail_if, name_of, structure_differences
-from functional_rl.transforms.jit import disable_jit, jit, switch_jit
+from functional_rl.transforms.jit import check_jit, disable_jit, jit, switch_jit
 from functional_rl.tree import Tree
 
 __tracebackhide__ = True
@@ -96,14 +97,15 @@ def assert_compiled_equals_eager(
     """Assert that `frl.jit(fn)`, or your own `compiled`, gives what `fn` gives, call after call.
 
     Both run on `args` twice, then on each tuple of arguments in `then`. Give other values there,
-    to expose one that was frozen at the first call.
+    to expose one that was frozen at the first call. The last call runs under `frl.check_jit()`.
     """
     compiled = compiled or jit(fn)
-    for index, given in enumerate([args, args, *then], 1):
+    calls = [args, args, *then]
+    for index, given in enumerate(calls, 1):
         with disable_jit():
             eager = fn(*copied(given))
         try:
-            with switch_jit(on=True):
+            with switch_jit(on=True), check_jit() if index == len(calls) else contextlib.nullcontext():
                 result = compiled(*copied(given))
         except InputError as error:
             raise AssertionError(f"{name_of(fn)} runs eagerly but does not compile: {error}") from error

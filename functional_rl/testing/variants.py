@@ -12,7 +12,7 @@ from functional_rl import tree
 from functional_rl._layout import flatten
 from functional_rl.settings import check_names
 from functional_rl.testing.leaves import map_tensors
-from functional_rl.transforms.jit import compile_listeners, jit
+from functional_rl.transforms.jit import check_jit, compile_listeners, jit
 from functional_rl.tree import Tree
 
 Fn = Callable[..., Tree]
@@ -25,7 +25,8 @@ class Variant:
     """One of `VARIANTS`. `variant(fn)` takes the arguments of `fn` and should give its result.
 
     `vmap` runs two copies of every tensor and returns the last member's result. `cuda_graph` moves
-    the tensors to the GPU, returns a replay of the captured graph, and moves the result back.
+    the tensors to the GPU, returns a replay of the captured graph, and moves the result back. It and
+    `compiled` run under `frl.check_jit()`.
     """
 
     name: str
@@ -37,7 +38,7 @@ class Variant:
         """Wrap `fn`. Keep the result to call it again without compiling again."""
         if self.name == "eager":
             return fn
-        return {"vmap": _vmapped, "compiled": jit, "cuda_graph": _replayed}[self.name](fn)  # type: ignore[operator, no-any-return, unused-ignore]
+        return {"vmap": _vmapped, "compiled": _checked_jit, "cuda_graph": _replayed}[self.name](fn)  # type: ignore[operator, no-any-return, unused-ignore]
 
 
 def _vmapped(fn: Fn) -> Fn:
@@ -58,8 +59,18 @@ def _vmapped(fn: Fn) -> Fn:
     return call
 
 
-def _replayed(fn: Fn) -> Fn:
+def _checked_jit(fn: Fn) -> Fn:
     compiled = jit(fn)
+
+    def call(*args: Tree, **kwargs: Tree) -> Tree:
+        with check_jit():
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def _replayed(fn: Fn) -> Fn:
+    compiled = _checked_jit(fn)
 
     def call(*args: Tree, **kwargs: Tree) -> Tree:
         tensors, layout = flatten((args, kwargs))

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +10,11 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._loops import trees as loops
 from functional_rl.errors import InputError
 from functional_rl.nets.ensembles import over_members
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle
-
-# Not an attribute of the function, which `functools.wraps` would copy to a wrapper that mixes members.
-_separable: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def population(agent: Agent, *, sequential: bool = False) -> Agent:
@@ -43,6 +39,9 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         action: Tensor = each(agent.act)(state, obs, key)
         return action
 
+    def by_member(state: Tree, batch: Tree) -> Tree:
+        return loops.by_member(each(step), state, batch)
+
     step = agent.train_step
     return dataclasses.replace(
         agent,
@@ -50,7 +49,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         train_step=(
             Cycle(each(step.prepare), each(step.update), each(step.finish), step.axis + 1)
             if isinstance(step, Cycle)
-            else each(step)
+            else by_member
         ),
         act=act,
         explore=each(agent.explore),
@@ -84,10 +83,4 @@ def _checked_over_members(sequential: bool, fn: Callable[..., Any]) -> Callable[
                 )
         return mapped(state, *rest)
 
-    _separable.add(call)
-    return call
-
-
-def keeps_members_apart(fn: Callable[..., Any]) -> bool:
-    """Whether `population` made `fn`, which can then be called on any slice of the members."""
-    return inspect.isfunction(fn) and fn in _separable
+    return loops.separable(call)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import optim, random, tree
-from functional_rl._compiler import building, program
+from functional_rl._compiler import program
 from functional_rl.agents import a2c, ppo, reinforce
 from functional_rl.testing.batches import sample_batch
 
@@ -149,7 +149,7 @@ def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
     for steps in (40, 2048):
         agent, _, rollout = started(ppo, shape=(steps, 1), batch_size=4, epochs=2)
         agent = frl.agents.normalize_rewards(agent, 1)
-        building.build(agent.train_step, (agent.init(KEY), rollout), donate=False)
+        frl.jit(agent.train_step)(agent.init(KEY), rollout)
     assert len(sizes) == 4 and sizes[:2] == sizes[2:]
 
 

@@ -9,8 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from functional_rl import _threefry, _torch
-from functional_rl._compiler.cpu import native, tape
+from functional_rl._compiler.cpu import native, tape, toolchain
 
 _OUT_AND_SIZES = ["float*", *["int64_t"] * 10]
 _MATMULS = {
@@ -58,18 +57,9 @@ def run_threefry(key: Tensor, start: Tensor, *, out: Tensor) -> None:
 
 
 @functools.cache
-def register() -> None:
-    """Teach Inductor to call the kernels."""
-    _torch.lower_to_kernel(matmul, "functional_rl_matmul", run_matmul)
-    _torch.lower_to_kernel(_threefry.threefry, "functional_rl_threefry", run_threefry, contiguous=True)
-    _torch.lower_to_stored(stored)
-
-
-@functools.cache
-def warm_up() -> None:
+def warm_up(tools: toolchain.Toolchain) -> None:
     """Start building the kernels, and the header that all generated code shares, while Python traces."""
-    _torch.trust_cpu_flags()
-    native.precompile_header()
+    native.precompile_header(tools)
     tape.player.library.start()
     _THREEFRY.library.start()
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import re
@@ -14,21 +15,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl._compiler import inductor
+from functional_rl._compiler.cpu import exceptions, toolchain
 
 Listener = Callable[["Kernel", Sequence[Any]], None]
 
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("kernel_listener", default=None)
 _INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
-# Inductor reports a division by zero through one global pointer, which threads that each run a kernel
-# would overwrite. Without it the kernel throws, as it safely can where it starts no threads itself.
-_SHARED_FLAG = re.compile(r"^ *inductor_cpu_integer_div_error_flag = .*$", re.MULTILINE)
+_STANDARD_HEADERS = [f"#include <{name}>" for name in ("cstdint", "exception", "string")]
 _ENTRY = """
-extern "C" void kernel(int64_t index, int64_t words) {{
-    static void (*const table[])(const int64_t*) = {{{names}}};
-    int64_t* arguments = reinterpret_cast<int64_t*>(words);
-    if (index >= 0) table[index](arguments);
-    else arguments[0] = reinterpret_cast<int64_t>(table[~index]);
+using Function = void (*)(const int64_t*);
+static const Function table[] = {{{names}}};
+extern "C" Function address(int64_t index) {{ return table[index]; }}
+// Gives the message of the error, if there is one.
+extern "C" const char* call(Function function, const int64_t* arguments) {{
+    thread_local std::string message;
+    try {{
+        function(arguments);
+    }} catch (const std::exception& error) {{
+        return (message = error.what()).c_str();
+    }}
+    return nullptr;
 }}
 """
 
@@ -43,23 +50,23 @@ class Kernel:
         if (listener := _listener.get()) is not None:
             return listener(self, args)
         words = array("q", [x.data_ptr() if isinstance(x, Tensor) else x for x in args])
-        return self.library.entry(self._index, words.buffer_info()[0])
+        if (message := self.library.loaded.call(self.address, words.buffer_info()[0])) is not None:
+            raise RuntimeError(message.decode(errors="replace").partition("\nException raised from")[0])
 
     @functools.cached_property
     def address(self) -> int:
         """Where its `void(const int64_t* arguments)` form is in memory."""
-        word = array("q", [0])
-        self.library.entry(~self._index, word.buffer_info()[0])
-        return word[0]
+        return int(self.library.loaded.address(self._index))
 
 
 class Library:
     """Kernels in one shared object. The compiler takes longer to start than to build most kernels."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: toolchain.Toolchain | None = None) -> None:
+        self._tools = tools
         self._kernels: dict[str, Kernel] = {}
         # By process, because a forked child would wait for its parent's build for ever.
-        self._builds: dict[int, Future[Callable[..., None]]] = {}
+        self._builds: dict[int, Future[ctypes.CDLL]] = {}
 
     def add(self, types: Sequence[str], source: str) -> Kernel:
         """Take in C++ that defines `kernel`, with arguments of these types."""
@@ -68,24 +75,38 @@ class Library:
     def start(self) -> None:
         """Begin to build in the background."""
         if os.getpid() not in self._builds and self._kernels:
-            self._builds[os.getpid()] = _build(self._source(), ["int64_t"] * 2)
+            tools = self._tools or toolchain.current()
+            self._builds[os.getpid()] = _builders(os.getpid()).submit(toolchain.load, tools, self._source())
 
     @functools.cached_property
-    def entry(self) -> Callable[..., None]:
+    def loaded(self) -> ctypes.CDLL:
+        try:
+            library = self._wait()
+        except toolchain.KilledError:
+            # A signal to the whole process group also reaches the compiler, and a run goes on to save itself.
+            library = self._wait()
+        library.address.argtypes, library.address.restype = [ctypes.c_int64], ctypes.c_void_p
+        library.call.argtypes, library.call.restype = [ctypes.c_void_p] * 2, ctypes.c_char_p
+        return library
+
+    def _wait(self) -> ctypes.CDLL:
         self.start()
         try:
             return self._builds[os.getpid()].result()
         except Exception:
-            # Ctrl-C or a full disk may have stopped the compiler, so the next call tries again.
+            # The cause may be gone by the next call.
             self._builds.clear()
             raise
 
     def _source(self) -> str:
-        lines = list(dict.fromkeys(_INCLUDE.findall("\n".join(self._kernels))))
+        lines = [
+            *dict.fromkeys(_INCLUDE.findall("\n".join(self._kernels)) + _STANDARD_HEADERS),
+            exceptions.HELPERS,
+        ]
         for number, (source, kernel) in enumerate(self._kernels.items()):
             body = _INCLUDE.sub("", source).replace('extern "C"', "static")
-            if "#pragma omp parallel" not in body:
-                body = _SHARED_FLAG.sub("", body)
+            if inductor.HEADER in source:
+                body = exceptions.carried_out_of_threads(body)
             casts = ", ".join(f"({kind})a[{i}]" for i, kind in enumerate(kernel.types))
             caller = f"static void call(const int64_t* a) {{ kernel({casts}); }}"
             lines += [f"namespace k{number} {{", body, caller, "}"]
@@ -93,19 +114,14 @@ class Library:
         return "\n".join([*lines, _ENTRY.format(names=names)])
 
 
-def _build(source: str, types: list[str]) -> Future[Callable[..., None]]:
-    # Inductor's settings, such as the vector width that the code was written for, live in the context.
-    return _builders(os.getpid()).submit(contextvars.copy_context().run, _torch.load_cpp, source, types)
-
-
 @functools.cache
 def _builders(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(2, torch.get_num_threads()))
 
 
-def precompile_header() -> None:
+def precompile_header(tools: toolchain.Toolchain) -> None:
     """Begin the slowest part of building Inductor's kernels, before there are any."""
-    _build(_torch.INDUCTOR_HEADER + '\nextern "C" void kernel() {}', [])
+    _builders(os.getpid()).submit(toolchain.precompiled_header, tools)
 
 
 def packaged(name: str, types: Sequence[str], preamble: str = "") -> Kernel:

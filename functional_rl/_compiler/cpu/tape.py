@@ -1,16 +1,22 @@
 """The CPU's counterpart of a CUDA graph: kernel calls recorded once, and played without Python.
 
-A tape is int64 words. Each call is the kernel's address, the number of its arguments, and a base and
-an offset for each; a zero ends it. Base 0 is zero, for integers. Base 1 is scratch memory, and the rest
-are tensors.
+A tape is int64 words. A value is two of them, a base and an offset. Base 0 is zero, for integers. Base 1 is
+scratch memory, and base 2 is scratch memory of a member's own thread. The tensors and the rows follow.
+
+    call     the kernel's address, the number of its arguments, and a value for each
+    copy     1, then values for the destination, the source and the number of bytes
+    repeat   2, the number of rounds, whether they run in parallel, the number of rows, the body's length in
+             words; for each row its base, a value for its stack, and its stride; then the body
+    end      0
 """
 
+import contextvars
 import dataclasses
 import itertools
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,22 +24,39 @@ from torch import Tensor
 from functional_rl import _torch
 from functional_rl._compiler.cpu import native
 
-Run = Callable[[list[Tensor]], list[Tensor]]
+Body = Callable[[list[Tensor]], None]
 
-player = native.packaged("tape", ["const int64_t*"] * 3 + ["int64_t"] * 4)
-_ZERO, _SCRATCH, _FIRST_TENSOR = range(3)
+player = native.packaged("tape", ["const int64_t*"] * 2 + ["int64_t"] * 5)
+_ZERO, _SCRATCH, _MEMBERS_SCRATCH, _FIRST_TENSOR = range(4)
+_END, _COPY, _REPEAT = range(3)
 _CACHE_LINE = 64
-# Recording takes about a second and 40 MB for this many, at every start.
-_MOST_CALLS = 30_000
+_recording: contextvars.ContextVar["Recording | None"] = contextvars.ContextVar("recording", default=None)
 
 
 class UnrecordableError(Exception):
     """The function does something other than call kernels on memory that a tape can name."""
 
 
+def copy(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy contiguous tensors, in a way that a tape can record."""
+    if recording := _recording.get():
+        recording.note_copies(destinations, sources)
+    else:
+        _torch.copy_all(destinations, [x.detach() for x in sources])
+
+
+def repeat(body: Body, stacks: list[Tensor], length: int, parallel: bool) -> None:
+    """Call `body` on each row of the stacks, which must be contiguous. A tape records it once."""
+    if recording := _recording.get():
+        recording.note_repeat(body, stacks, length, parallel)
+    else:
+        for index in range(length):
+            body([stack[index] for stack in stacks])
+
+
 @dataclasses.dataclass(eq=False)
 class _Block:
-    """One allocation: the calls that first and last touch it, and where a tape finds it."""
+    """One allocation: the moments that first and last touch it, and where a tape finds it."""
 
     size: int
     first: int = -1
@@ -43,97 +66,134 @@ class _Block:
     offset: int = 0
 
 
-class Recording:
-    """The kernel calls that `run(examples)` would make. It may also read `constants`, and take views."""
+# A place in a block, or an integer.
+_Value = tuple[_Block | None, int]
 
-    def __init__(self, run: Run, examples: list[Tensor], constants: Sequence[Tensor]) -> None:
-        self.calls: list[tuple[native.Kernel, list[tuple[_Block | None, int]]]] = []
+
+class _Call(NamedTuple):
+    """Without a kernel, it is a copy."""
+
+    kernel: native.Kernel | None
+    values: list[_Value]
+
+
+class _Repeat(NamedTuple):
+    length: int
+    parallel: bool
+    rows: list[tuple[_Block, _Value, int]]
+    body: "list[_Call | _Repeat]"
+
+
+class Recording:
+    """What `run(*examples)` would do. It may take views, and must return new tensors."""
+
+    def __init__(self, run: _torch.FlatFn, examples: list[Tensor]) -> None:
+        self.instructions: list[_Call | _Repeat] = []
+        self.rows: list[_Block] = []
+        # In the order of their first use.
+        self.used: list[_Block] = []
         self._blocks: weakref.WeakKeyDictionary[Any, _Block] = weakref.WeakKeyDictionary()
-        self.examples, self.constants = examples, constants
-        self.given = [self._block(x) for x in (*examples, *constants)]
-        with native.listening(self._note), _torch.allowing_only_views(UnrecordableError):
-            results = run(list(examples))
-        position = {id(x): i for i, x in enumerate(examples)}
-        self.outputs = [x for x in results if id(x) not in position]
-        position |= {id(x): len(examples) + i for i, x in enumerate(self.outputs)}
-        self.routes = [position[id(x)] for x in results]
+        self._moment = 0
+        self.given = [self._block(x) for x in examples]
+        token = _recording.set(self)
+        try:
+            with native.listening(self._note_call), _torch.allowing_only_views(UnrecordableError):
+                self.outputs = list(run(*examples))
+        finally:
+            _recording.reset(token)
         self.made = [self._block(x) for x in self.outputs]
         self._check()
+
+    def kernels(self) -> Iterator[native.Kernel]:
+        pending = list(self.instructions)
+        while pending:
+            if isinstance(instruction := pending.pop(), _Repeat):
+                pending += instruction.body
+            elif instruction.kernel:
+                yield instruction.kernel
 
     def _block(self, tensor: Tensor) -> _Block:
         storage = tensor.untyped_storage()
         return self._blocks.setdefault(storage, _Block(storage.nbytes()))
 
-    def _note(self, kernel: native.Kernel, args: Sequence[Any]) -> None:
-        if len(self.calls) == _MOST_CALLS:
-            raise UnrecordableError("it makes too many calls")
-        places: list[tuple[_Block | None, int]] = []
-        for kind, value in zip(kernel.types, args, strict=True):
-            if not isinstance(value, Tensor):
-                places.append((None, value))
-                continue
-            block = self._block(value)
-            block.first, block.last = len(self.calls) if block.first < 0 else block.first, len(self.calls)
-            block.is_written |= not kind.startswith("const")
-            places.append((block, int(value.storage_offset()) * value.element_size()))
-        self.calls.append((kernel, places))
+    def _touch(self, tensor: Tensor, writes: bool) -> _Value:
+        block = self._block(tensor)
+        if block.first < 0:
+            block.first = self._moment
+            self.used.append(block)
+        block.last = self._moment
+        block.is_written |= writes
+        return block, int(tensor.storage_offset()) * tensor.element_size()
 
-    def start_building(self) -> None:
-        for kernel, _ in self.calls:
-            kernel.library.start()
+    def _add(self, instruction: _Call | _Repeat) -> None:
+        self.instructions.append(instruction)
+        self._moment += 1
 
-    def used(self) -> list[_Block]:
-        """In the order of their first use."""
-        return list({block: None for _, places in self.calls for block, _ in places if block})
+    def _note_call(self, kernel: native.Kernel, args: Sequence[Any]) -> None:
+        values = [
+            self._touch(x, not kind.startswith("const")) if isinstance(x, Tensor) else (None, x)
+            for kind, x in zip(kernel.types, args, strict=True)
+        ]
+        self._add(_Call(kernel, values))
+
+    def note_copies(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
+        for to, source in zip(destinations, sources, strict=True):
+            self._add(_Call(None, [self._touch(to, True), self._touch(source, False), (None, to.nbytes)]))
+
+    def note_repeat(self, body: Body, stacks: list[Tensor], length: int, parallel: bool) -> None:
+        rows = [_torch.empty_on_cpu(tuple(x.shape[1:]), x.stride()[1:], x.dtype) for x in stacks]
+        blocks = list(map(self._block, rows))
+        self.rows += blocks
+        starts = [self._touch(x, False) for x in stacks]
+        strides = [x.stride(0) * x.element_size() for x in stacks]
+        loop = _Repeat(length, parallel, list(zip(blocks, starts, strides, strict=True)), [])
+        outside, start, older = self.instructions, self._moment, len(self.used)
+        self._add(loop)
+        self.instructions = loop.body
+        body(rows)
+        self.instructions = outside
+        for stack, row in zip(stacks, blocks, strict=True):
+            self._touch(stack, row.is_written)
+        # Every round reads what came before the loop.
+        for block in self.used[:older]:
+            block.last = self._moment if block.last >= start else block.last
+        for block in self.used[older:] if parallel else ():
+            block.base = _MEMBERS_SCRATCH
+        self._moment += 1
 
     def _check(self) -> None:
-        given = set(self.given)
-        if any(x.numel() == 0 for x in self.constants):
-            raise UnrecordableError("an empty constant does not tell where its memory is")
+        given = {*self.given, *self.rows}
         for tensor, block in zip(self.outputs, self.made, strict=True):
             is_whole = tensor.is_contiguous() and tensor.nbytes == block.size
             if not is_whole or block in given or self.made.count(block) > 1:
                 raise UnrecordableError("a result shares its memory")
-        if any(not block.is_written and block not in given for block in self.used() + self.made):
+        if any(block.size and not block.is_written and block not in given for block in self.used + self.made):
             raise UnrecordableError("a tensor was filled by something other than a kernel")
 
 
 class Tape:
-    """Plays a recording. With `members`, that was of one member, and is played for each in parallel.
+    """Plays a recording. A round of a parallel loop stays on one thread, and so in that core's cache."""
 
-    A member then runs from start to end on one thread, so its numbers stay in that core's cache.
-    """
-
-    def __init__(self, recording: Recording, members: int | None = None) -> None:
-        inputs = len(recording.examples)
-        self._constants, self._routes, self._members = recording.constants, recording.routes, members or 1
-        blanks = [
-            torch.empty((members, *x.shape[1:]) if members else x.shape, dtype=x.dtype, device="meta")
-            for x in recording.outputs
+    def __init__(self, recording: Recording) -> None:
+        self._outputs = [(tuple(x.shape), x.stride(), x.dtype) for x in recording.outputs]
+        self._overwritten = [i for i, block in enumerate(recording.given) if block.is_written]
+        named = recording.given + recording.made + recording.rows
+        for base, block in enumerate(named, _FIRST_TENSOR):
+            block.base = base
+        scratch = [
+            _pack([x for x in recording.used if x.base == base]) for base in (_SCRATCH, _MEMBERS_SCRATCH)
         ]
-        self._outputs = [(tuple(x.shape), x.stride(), x.dtype) for x in blanks]
-        self._overwritten = [i for i, block in enumerate(recording.given[:inputs]) if block.is_written]
-        tensors = recording.given + recording.made
-        self._used = [i for i, block in enumerate(tensors) if block.first >= 0]
-        for base, i in enumerate(self._used, _FIRST_TENSOR):
-            tensors[i].base = base
-        # Members share the constants, which may be views: their offsets count from the storage's start.
-        starts = {inputs + i: x.storage_offset() * x.element_size() for i, x in enumerate(self._constants)}
-        for i in self._used:
-            tensors[i].offset = -int(starts.get(i, 0))
-        self._strides = array("q", [0 if i in starts else tensors[i].size for i in self._used])
-        self._scratch_bytes = _pack([block for block in recording.used() if block.base == _SCRATCH])
-        self._words = _encode(recording)
+        self._sizes = (len(named) - len(recording.rows), len(recording.rows), *scratch)
+        for kernel in recording.kernels():
+            kernel.library.start()
+        self._words = array("q", _encode(recording.instructions))
 
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
         outputs = list(itertools.starmap(_torch.empty_on_cpu, self._outputs))
-        tensors = [*inputs, *self._constants, *outputs]
-        pointers = array("q", [tensors[i].data_ptr() for i in self._used])
-        addresses = (x.buffer_info()[0] for x in (self._words, pointers, self._strides))
-        player(*addresses, len(pointers), self._scratch_bytes, self._members, torch.get_num_threads())
+        pointers = array("q", map(Tensor.data_ptr, (*inputs, *outputs)))
+        player(self._words.buffer_info()[0], pointers.buffer_info()[0], *self._sizes, torch.get_num_threads())
         torch.autograd.graph.increment_version([inputs[i] for i in self._overwritten])
-        pool = inputs + outputs
-        return [pool[i] for i in self._routes]
+        return outputs
 
 
 def _pack(blocks: list[_Block]) -> int:
@@ -151,12 +211,19 @@ def _pack(blocks: list[_Block]) -> int:
     return span
 
 
-def _encode(recording: Recording) -> "array[int]":
-    recording.start_building()
-    words = array("q")
-    for kernel, places in recording.calls:
-        words.extend((kernel.address, len(places)))
-        for block, offset in places:
-            words.extend((block.base, block.offset + offset) if block else (_ZERO, offset))
-    words.append(0)
-    return words
+def _encode(instructions: list[_Call | _Repeat]) -> list[int]:
+    words: list[int] = []
+    for x in instructions:
+        if isinstance(x, _Repeat):
+            body = _encode(x.body)
+            rows = [word for row, stack, stride in x.rows for word in (row.base, *_words(stack), stride)]
+            words += [_REPEAT, x.length, x.parallel, len(x.rows), len(body), *rows, *body]
+        else:
+            words += [x.kernel.address, len(x.values)] if x.kernel else [_COPY]
+            words += [word for value in x.values for word in _words(value)]
+    return [*words, _END]
+
+
+def _words(value: _Value) -> tuple[int, int]:
+    block, offset = value
+    return (block.base, block.offset + offset) if block else (_ZERO, offset)

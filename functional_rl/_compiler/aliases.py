@@ -1,0 +1,92 @@
+"""Which nodes of a trace share memory. A node's root is the one that owns the memory that it is a view of."""
+
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from functional_rl import _torch
+
+
+def example(node: fx.Node) -> Tensor:
+    """A tensor without values that has the node's shape, strides and dtype."""
+    value: Tensor = node.meta["val"]
+    return value
+
+
+def is_view(node: Any) -> bool:
+    made_by = node.args[0] if node.target is operator.getitem else node
+    return bool(getattr(made_by.target, "is_view", False))
+
+
+def root(node: Any) -> fx.Node:
+    while is_view(node):
+        node = node.args[0]
+    return node  # type: ignore[no-any-return]
+
+
+def lineage(node: Any, known: Container[fx.Node]) -> list[fx.Node]:
+    """The root, and each view that leads from it to the node. The list starts after the last known one."""
+    nodes = []
+    while node not in known:
+        nodes.append(node)
+        if not is_view(node):
+            break
+        node = node.args[0]
+    return nodes[::-1]
+
+
+def memory_order(x: Tensor) -> list[int]:
+    """The axes, from the slowest in memory to the fastest."""
+    axes = list(range(x.ndim))
+    return axes if x.is_contiguous() else sorted(axes, key=lambda axis: -x.stride(axis))
+
+
+def is_addressable(node: fx.Node) -> bool:
+    """Whether an offset and strides find the node's numbers, once its root is stored without gaps."""
+    x, owner = example(node), example(root(node))
+    step = 1
+    for axis in reversed(memory_order(owner)):
+        if owner.shape[axis] > 1 and owner.stride(axis) != step:
+            return False
+        step *= owner.shape[axis]
+    return x.dtype == owner.dtype and not x.is_conj() and not x.is_neg()
+
+
+def is_whole(node: fx.Node) -> bool:
+    """Whether the node is all of its root's memory, in order."""
+    x = example(node)
+    return x.is_contiguous() and x.numel() == example(root(node)).numel() and is_addressable(node)
+
+
+def is_same(node: fx.Node, owner: fx.Node) -> bool:
+    """Whether the node is the contiguous root `owner` under another name."""
+    return root(node) is owner and is_whole(node) and example(node).shape == example(owner).shape
+
+
+def spell_out(graph: fx.Graph) -> None:
+    """Leave views as the only way to share memory: nothing then uses the result of a write."""
+    for node in graph.nodes:
+        if not (written := _torch.written_nodes(node)):
+            continue
+        if (view := _torch.as_view(node.target)) and written[0].op == "call_function":
+            node.target = view
+            continue
+        results = {0: node} if isinstance(node.meta.get("val"), Tensor) else _items(node)
+        for position, result in results.items():
+            # An `out=` argument that was resized has new memory.
+            if (
+                _torch.returns_argument(node.target)
+                and example(result).shape == example(written[position]).shape
+            ):
+                result.replace_all_uses_with(written[position])
+
+
+def _items(node: fx.Node) -> dict[Any, fx.Node]:
+    return {user.args[1]: user for user in node.users if user.target is operator.getitem}
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(torch.Size(shape[axis + 1 :]).numel() for axis in range(len(shape)))

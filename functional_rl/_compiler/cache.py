@@ -1,0 +1,114 @@
+"""The disk cache. Each entry is a folder that is checked against a list of checksums before it is used."""
+
+import contextlib
+import errno
+import functools
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import torch
+
+from functional_rl._compiler import inductor
+from functional_rl.errors import InputError
+
+_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_CHECKSUMS = "checksums"
+# With less, Inductor would print a traceback for each file that it fails to write.
+_FEWEST_FREE_BYTES = 4 << 20
+_STORAGE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM}
+# The cache's folder, while the environment names one of its entries.
+_root_meanwhile: Path | None = None
+
+
+def unusable(place: object, cause: object) -> InputError:
+    return InputError(
+        f"jit cannot keep compiled code in {place}: {cause}. Make room there, point TORCHINDUCTOR_CACHE_DIR at "
+        "another folder, or run without compiling (--no-jit, or frl.disable_jit() in Python)"
+    )
+
+
+def root() -> Path:
+    """The folder of all entries, inside Inductor's own cache."""
+    try:
+        folder = _root_meanwhile or Path(inductor.cache_folder(), "functional_rl")
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise unusable(error.filename, error.strerror) from None
+    return folder
+
+
+@functools.cache
+def package_digest() -> str:
+    """Changes with any edit to this package, since its lowerings and patches shape the generated code."""
+    folder = Path(__file__).parents[1]
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".cpp"))
+    return _digest(*map(_checksum, files))
+
+
+@contextlib.contextmanager
+def entry(*key: object) -> Iterator[Path]:
+    """The folder for the key, which no other process has meanwhile. It is empty unless it is intact."""
+    folder = root() / _digest(torch.__version__, torch.version.git_version, *key)
+    checksums = folder / _CHECKSUMS
+    try:
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            is_intact = checksums.is_file() and checksums.read_bytes() == _listing(folder)
+            if not is_intact:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                if shutil.disk_usage(folder).free < _FEWEST_FREE_BYTES:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            before = _files(folder)
+            yield folder
+            if not is_intact or _files(folder) != before:
+                checksums.write_bytes(_listing(folder))
+    except Exception as error:
+        if cause := _storage_error(error):
+            raise unusable(folder.parent, cause.strerror) from None
+        raise
+
+
+@contextlib.contextmanager
+def lent_to_inductor(folder: Path) -> Iterator[None]:
+    """Inside the block, Inductor and Triton keep their files in this entry."""
+    global _root_meanwhile
+    before = {name: os.environ.get(name) for name in _VARIABLES}
+    _root_meanwhile = folder.parent
+    os.environ.update(zip(_VARIABLES, (str(folder), str(folder / "triton")), strict=True))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        _root_meanwhile = None
+
+
+def _storage_error(error: BaseException | None) -> OSError | None:
+    """Inductor wraps what it meets in errors of its own."""
+    while error is not None and not (isinstance(error, OSError) and error.errno in _STORAGE_ERRORS):
+        error = None if isinstance(error, InputError) else error.__cause__ or error.__context__
+    return error
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(
+        x for x in folder.rglob("*") if x.is_file() and x.name != _CHECKSUMS and x.suffix != ".lock"
+    )
+
+
+def _listing(folder: Path) -> bytes:
+    return "".join(f"{_checksum(x)}  {x.relative_to(folder)}\n" for x in _files(folder)).encode()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

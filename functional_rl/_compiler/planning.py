@@ -1,0 +1,187 @@
+"""Cuts a trace at its loops, and decides where each tensor that crosses a cut is kept.
+
+The aim is to copy nothing. A loop overwrites its carry, and a value that will end up in some place, such as
+the donated state, is written there as soon as that place's old value is no longer needed.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from functional_rl import _torch
+from functional_rl._compiler.aliases import contiguous_strides, example, is_addressable, is_whole, root
+from functional_rl._compiler.segments import Segment, stored_shape
+from functional_rl._compiler.steps import Block, Compiled, Copies, Place, Repeat, Step, View
+from functional_rl._loops.regions import Loop, Steps
+
+# A loop, or the operations between two.
+Part = Loop | list[fx.Node]
+
+
+@dataclass
+class Site:
+    """What all blocks of a program share. `compile(graph, inputs, alone)` is `alone` for one member's code."""
+
+    device: torch.device
+    compile: Callable[[fx.GraphModule, list[Place], bool], _torch.FlatFn]
+    places: dict[fx.Node, Place] = field(default_factory=dict)
+
+    def place_like(self, node: fx.Node) -> Place:
+        return Place(example(node).shape, example(node).dtype, self.device)
+
+
+def plan(
+    site: Site,
+    steps: Steps,
+    own: dict[Place, fx.Node | None],
+    results: dict[Place, fx.Node],
+    alone: bool = False,
+) -> Block:
+    """Compile steps that leave each of the `results` in its place.
+
+    They may overwrite the places that they `own`, which hold the given roots. Other results get new memory.
+    """
+    return _Planner(site, steps, own, results, alone).block
+
+
+class _Planner:
+    def __init__(
+        self,
+        site: Site,
+        steps: Steps,
+        own: dict[Place, fx.Node | None],
+        results: dict[Place, fx.Node],
+        alone: bool,
+    ) -> None:
+        self.site, self.holders, self.alone = site, dict(own), alone
+        parts = _parts(steps)
+        end = len(parts) - 1
+        self.last_use = {node: index for index, part in enumerate(parts) for node in _roots_read(part)}
+        self.last_use |= dict.fromkeys(map(root, results.values()), end)
+        self.wishes = _wishes(parts, results)
+        self.block = Block([], [place for place in results if place not in own])
+        for index, part in enumerate(parts):
+            if isinstance(part, Loop):
+                self.block.steps += self.loop(part, index)
+            elif index < end:
+                self.block.steps.append(self.segment(part, index))
+            else:
+                self.block.steps += self.last_segment(part, results)
+
+    def segment(self, operations: list[fx.Node], index: int) -> Step:
+        segment, before = Segment(operations, self.site.places, self.site.device), set(self.holders)
+        for node in operations:
+            if self.last_use.get(node, index) > index:
+                fresh = Place(stored_shape(node), example(node).dtype, self.site.device)
+                place = self.wished_for(node, index) or fresh
+                segment.store_root(node, place)
+                self.put(node, place, index)
+        return self.compiled(segment, [place for place in self.holders if place not in before])
+
+    def last_segment(self, operations: list[fx.Node], results: dict[Place, fx.Node]) -> list[Step]:
+        moves = {
+            place: node
+            for place, node in results.items()
+            if not (self.site.places.get(root(node)) is place and is_whole(node))
+        }
+        new = [place for place in moves if place not in self.holders]
+        if not operations and all(
+            example(x).is_contiguous() and is_addressable(x) and self.site.places[root(x)] not in moves
+            for x in moves.values()
+        ):
+            return (
+                [Copies({place: self.view(x, place.shape) for place, x in moves.items()}, new)]
+                if moves
+                else []
+            )
+        segment = Segment(operations, self.site.places, self.site.device)
+        for place, node in moves.items():
+            segment.store(node, place)
+        return [self.compiled(segment, new)]
+
+    def compiled(self, segment: Segment, new: list[Place]) -> Step:
+        graph, reads = segment.finish(new)
+        return Compiled(self.site.compile(graph, reads, self.alone), reads, new)
+
+    def loop(self, loop: Loop, index: int) -> list[Step]:
+        site, before, uses = self.site, set(self.holders), Counter(_roots_read(loop))
+
+        def can_overwrite(operand: fx.Node) -> bool:
+            owner = root(operand)
+            is_only_use = uses[owner] == 1 and self.last_use[owner] == index
+            return is_only_use and self.holders.get(site.places[owner]) is owner and is_whole(operand)
+
+        own: dict[Place, fx.Node | None] = {}
+        results, copies, rows, spare_rows = {}, {}, {}, {}
+        for x in loop.xs:
+            row = site.places[x.row] = site.place_like(x.row)
+            rows[row] = self.rows_of(x.stack, row)
+            if can_overwrite(x.stack):
+                own[row], spare_rows[rows[row].place] = x.row, row
+        for carry in loop.carries:
+            if can_overwrite(carry.first):
+                place = site.places[root(carry.first)]
+            else:
+                place = self.wished_for(carry.last, index - 1) or site.place_like(carry.last)
+                copies[place] = self.view(carry.first, place.shape)
+            self.put(carry.last, place, index)
+            site.places[carry.inner], own[place], results[place] = place, carry.inner, carry.next
+        for y in loop.ys:
+            if (wish := self.wishes.get(y.stack)) in spare_rows:
+                self.put(y.stack, wish, index)
+                row = spare_rows.pop(wish)
+            else:
+                self.put(y.stack, self.wished_for(y.stack, index - 1) or site.place_like(y.stack), index)
+                row = site.place_like(y.row)
+                rows[row], own[row] = self.rows_of(y.stack, row), None
+            results[row] = y.row
+        body = plan(site, loop.steps, own, results, self.alone or loop.by_member)
+        new = [place for place in self.holders if place not in before]
+        return [Copies(copies, new), Repeat(body, rows, loop.length, loop.by_member)]
+
+    def wished_for(self, node: fx.Node, index: int) -> Place | None:
+        """Where the node will end up, if nothing after the part `index` needs what is there now."""
+        place = self.wishes.get(node)
+        holder = place and self.holders.get(place)
+        return place if holder is None or self.last_use.get(holder, -1) <= index else None
+
+    def put(self, node: fx.Node, place: Place, index: int) -> None:
+        self.site.places[node], self.holders[place] = place, node
+        self.last_use.setdefault(node, index)
+
+    def view(self, node: fx.Node, shape: tuple[int, ...]) -> View:
+        offset = example(node).storage_offset() - example(root(node)).storage_offset()
+        return View(self.site.places[root(node)], shape, contiguous_strides(shape), int(offset))
+
+    def rows_of(self, stack: fx.Node, row: Place) -> View:
+        x = example(stack)
+        return self.view(stack, (len(x), *row.shape))._replace(strides=(x.stride(0), *row.strides))
+
+
+def _parts(steps: Steps) -> list[Part]:
+    """The last is always a segment, which moves the results into place."""
+    parts: list[Part] = []
+    for is_loop, group in itertools.groupby(steps, lambda step: isinstance(step, Loop)):
+        parts += list(group) if is_loop else [list(group)]  # type: ignore[arg-type, list-item]
+    return parts if parts and not isinstance(parts[-1], Loop) else [*parts, []]
+
+
+def _roots_read(part: Part) -> Iterable[fx.Node]:
+    if isinstance(part, Loop):
+        inside = (node for inner in _parts(part.steps) for node in _roots_read(inner))
+        return [*map(root, part.operands + part.returned), *inside]
+    return [root(x) for node in part for x in node.all_input_nodes]
+
+
+def _wishes(parts: list[Part], results: dict[Place, fx.Node]) -> dict[fx.Node, Place]:
+    """The place that each root would best be made in."""
+    wishes = {root(node): place for place, node in reversed(results.items()) if is_whole(node)}
+    for part in reversed(parts):
+        for carry in part.carries if isinstance(part, Loop) else ():
+            if carry.last in wishes and is_whole(carry.first):
+                wishes.setdefault(root(carry.first), wishes[carry.last])
+    return wishes

@@ -1,0 +1,65 @@
+"""Refuses a trace whose compiled form would not do what its Python does."""
+
+from collections.abc import Iterable
+
+from torch import fx
+
+from functional_rl import _torch
+from functional_rl._compiler import aliases
+from functional_rl._loops import marks
+from functional_rl._loops.regions import Loop, Steps, is_result_of_mark
+from functional_rl.errors import InputError
+
+OUTSIDE_WRITE = "jit needs a pure function, but this one writes to a tensor from outside it"
+
+
+def refuse_effects(graph: fx.Graph) -> None:
+    """A function, and each loop body in it, may write only to what it made, and draws only from keys."""
+    made: list[set[fx.Node]] = [set()]
+    for node in graph.nodes:
+        if node.target is marks.enter:
+            made.append(set())
+        elif node.target is marks.leave:
+            made.pop()
+        elif _torch.draws_numbers(node.target, node.args, node.kwargs):
+            raise InputError(
+                f"jit needs a pure function, but {node.target} draws from torch's generator; use frl.random"
+            )
+        for target in map(aliases.root, _torch.written_nodes(node)):
+            if _is_argument(target):
+                shape = list(aliases.example(target).shape)
+                raise InputError(
+                    f"jit needs a pure function, but this one writes to an input of shape {shape}"
+                )
+            if target not in made[-1]:
+                raise InputError(OUTSIDE_WRITE)
+        if node.op == "call_function":
+            made[-1].add(node)
+
+
+def _is_argument(node: fx.Node) -> bool:
+    return node.op == "placeholder" or (
+        is_result_of_mark(node) and node.all_input_nodes[0].target is marks.enter
+    )
+
+
+def refuse_leaks(steps: Steps, given: Iterable[fx.Node], results: Iterable[fx.Node]) -> None:
+    """What a loop's body computes may leave it only in the carry or as a y."""
+    visible = set(given)
+
+    def require(nodes: Iterable[fx.Node]) -> None:
+        if not visible.issuperset(map(aliases.root, nodes)):
+            raise InputError(
+                "a tensor that was made inside the body of a scan, or the update of a Cycle, is used after it. "
+                "jit runs that Python once for all steps, so return the tensor in the carry or as a y"
+            )
+
+    for step in steps:
+        if isinstance(step, Loop):
+            require(step.operands)
+            refuse_leaks(step.steps, [*visible, *step.arguments], step.returned)
+            visible.update(step.results)
+        else:
+            require(step.all_input_nodes)
+            visible.add(step)
+    require(results)

@@ -1,0 +1,133 @@
+"""The private torch APIs for looking under vmap and grad, and for traces inside traces. Each has a test."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+_functorch: Any = torch._C._functorch
+
+
+def active_transforms() -> list[str]:
+    """The running transforms, outermost first: `Vmap`, `Grad`, `Jvp` or `Functionalize`."""
+    return [x.key().name for x in _functorch.get_interpreter_stack() or ()]
+
+
+def vmap_sizes() -> dict[int, int]:
+    """The size of each running vmap by its level, which grows inwards."""
+    return {
+        x.level(): _functorch.CVmapInterpreterPtr(x).batchSize()
+        for x in _functorch.get_interpreter_stack() or ()
+        if x.key().name == "Vmap"
+    }
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Suspend the running transforms inside the block."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def layers(x: Tensor) -> list[Tensor]:
+    """The tensor, what its transform wraps, and so on down to a plain one."""
+    return [x, *layers(_functorch.get_unwrapped(x))] if _functorch.is_functorch_wrapped_tensor(x) else [x]
+
+
+def needs_gradient(x: Tensor) -> bool:
+    """`requires_grad`, which under vmap is false even for a tensor that a gradient flows through."""
+    return any(layer.requires_grad for layer in layers(x))
+
+
+def unbatch(x: Tensor) -> tuple[Tensor, list[int]]:
+    """The plain tensor with its vmap axes in front, and their levels. Call it outside the transforms."""
+    *wrappers, plain = layers(x)
+    # Own axes sort after the levels, which count from 1.
+    axes = [(1, axis) for axis in range(x.ndim)]
+    for wrapper in filter(_functorch.is_batchedtensor, wrappers):
+        axes.insert(_functorch.maybe_get_bdim(wrapper), (0, _functorch.maybe_get_level(wrapper)))
+    order = sorted(axes)
+    levels = [level for is_own, level in order if not is_own]
+    return (plain if order == axes else plain.permute([axes.index(axis) for axis in order])), levels
+
+
+def rebatch(plain: Tensor, levels: list[int]) -> Tensor:
+    """The inverse of `unbatch`."""
+    for level in levels:
+        plain = _functorch._add_batch_dim(plain, 0, level)
+    return plain
+
+
+class Subtrace:
+    """The graph of `fn()`, traced apart from the trace that is running. Outside tensors are attributes."""
+
+    def __init__(self, fn: Callable[["Subtrace"], None]) -> None:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+        def run() -> tuple[()]:
+            self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr, unused-ignore]
+            fn(self)
+            return ()
+
+        with outside_transforms():
+            self.module: fx.GraphModule = make_fx(run, _allow_non_fake_inputs=True)()
+
+    def node(self, x: Tensor) -> fx.Node | None:
+        """The node whose value `x` is, or None for a tensor from elsewhere."""
+        from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+        slot = get_proxy_slot(layers(x)[-1], self._tracer, None)
+        return None if slot is None else slot.proxy.node
+
+
+class _Swapping(TorchFunctionMode):
+    def __init__(self, swap: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.swap = swap
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = torch.utils._pytree.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Inside the block, every torch function, vmap and grad gets `swap(x)` for each tensor `x`.
+
+    Modes that are active already come first, so that the tensors they bring in are swapped too. An
+    enclosing block is suspended.
+    """
+    from torch._functorch import eager_transforms, vmap
+
+    thread = threading.get_ident()
+
+    def entrance(owner: Any, name: str) -> Any:
+        usual = getattr(getattr(owner, name), "usual", getattr(owner, name))
+
+        def wrap(x: Tensor, *args: Any) -> Any:
+            with torch._C.DisableTorchFunction():
+                return usual(swap(x) if threading.get_ident() == thread else x, *args)
+
+        wrap.usual = usual  # type: ignore[attr-defined]
+        return mock.patch.object(owner, name, wrap)
+
+    before = _replace_modes([])
+    try:
+        _replace_modes([_Swapping(swap), *(mode for mode in before if not isinstance(mode, _Swapping))])
+        with entrance(vmap, "_add_batch_dim"), entrance(eager_transforms, "_wrap_for_grad"):
+            yield
+    finally:
+        _replace_modes(before)
+
+
+def _replace_modes(modes: list[Any]) -> list[Any]:
+    overrides: Any = torch.overrides
+    before = [overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for mode in modes:
+        overrides._push_mode(mode)
+    return before[::-1]

@@ -1,0 +1,86 @@
+"""`scan`: a loop whose body `jit` compiles once, however many steps it takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl._layout import like
+from functional_rl._loops import trees as loops
+from functional_rl.errors import InputError, check_count
+from functional_rl.tree import T, Tree
+
+_RULE = "the body of a scan must return a carry"
+
+
+def scan(
+    body: Callable[[T, Any], tuple[T, Any]],
+    carry: T,
+    xs: Tree = None,
+    length: int | None = None,
+    *,
+    reverse: bool = False,
+) -> tuple[T, Tree]:
+    """Run `carry, y = body(carry, x)` on each row of `xs`. Return the last carry and the stacked `y`.
+
+    All three are trees, in which numbers become tensors. The carry must keep its structure, shapes and
+    dtypes. Without `xs`, the loop takes `length` steps and `x` is None. With `reverse` it starts from
+    the last row, and each `y` stays in the place of its `x`.
+
+    >>> total, running = scan(lambda total, x: (total + x, total + x), 0, torch.tensor([1, 2, 3]))
+    >>> running.tolist()
+    [1, 3, 6]
+
+    Under `jit`, the body is compiled once. Elsewhere this is a Python loop.
+    """
+    if not callable(body):
+        raise InputError(f"scan takes a function body(carry, x) first, got a {type(body).__name__}")
+    device = next((x.device for x in tree.leaves((carry, xs)) if isinstance(x, Tensor)), None)
+    carry, xs = _tensors(carry, "carry", device), _tensors(xs, "xs", device)
+    length = _length(xs, length)
+
+    def checked(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
+        result = body(carry, x)
+        if not isinstance(result, tuple | list) or len(result) != 2 or hasattr(result, "_fields"):
+            raise InputError(
+                f"the body of a scan must return a pair (carry, y), got a {type(result).__name__}; y may be None"
+            )
+        return like(carry, _tensors(result[0], "carry", device), _RULE), _tensors(result[1], "y", device)
+
+    if length == 0:
+        # One step on a row of zeros tells the shapes of the ys.
+        y = checked(carry, tree.map(lambda x: x.new_zeros(x.shape[1:]), xs))[1]
+        return carry, tree.map(lambda leaf: leaf.new_zeros((0, *leaf.shape)), y)
+    carry, ys = loops.scan(checked, carry, _flipped(xs) if reverse else xs, length, _RULE)
+    return carry, _flipped(ys) if reverse else ys
+
+
+def _tensors(value: Tree, name: str, device: torch.device | None) -> Any:
+    def convert(leaf: Any) -> Tensor:
+        if isinstance(leaf, Tensor):
+            return leaf
+        if not isinstance(leaf, int | float | complex | np.ndarray | np.generic):
+            raise InputError(f"the {name} of a scan holds tensors and numbers, got a {type(leaf).__name__}")
+        return torch.tensor(leaf, device=device)
+
+    return tree.map(convert, value)
+
+
+def _length(xs: Tree, length: int | None) -> int:
+    if length is not None:
+        check_count("length", length, 0)
+    if not tree.leaves(xs):
+        if length is None:
+            raise InputError("scan needs xs or a length")
+        return int(length)
+    rows = tree.leading_size(xs, "the xs of a scan")
+    if length not in (None, rows):
+        raise InputError(f"length is {length}, but the xs of this scan have {rows} rows")
+    return rows
+
+
+def _flipped(stacks: Tree) -> Tree:
+    return tree.map(lambda x: x.flip(0), stacks)

@@ -1,0 +1,103 @@
+"""Runs each jitted function as `--device cuda` would compile it, and compares it with the CPU's eager result."""
+
+import dataclasses
+import functools
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from functional_rl import tree
+from functional_rl._compiler import calls, cuda, program, steps, tracing
+from functional_rl._layout import flatten
+from functional_rl.testing.leaves import copied
+from tests.cuda_check import interpreter, pretend_gpu
+
+COMPILE_GRAPH = program.compile_graph
+
+
+@pytest.fixture(scope="session")
+def worker():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), interpreter.start) as pool:
+        yield pool
+
+
+@dataclasses.dataclass
+class Gpu:
+    """The `code` of every graph that was compiled, and the functions whose results were `compared`."""
+
+    worker: ProcessPoolExecutor
+    code: list = dataclasses.field(default_factory=list)
+    compared: list = dataclasses.field(default_factory=list)
+
+    def compile_graph(self, graph, inputs, device, alone):
+        code = pretend_gpu.code_written_by(lambda: COMPILE_GRAPH(graph, inputs, device, alone=alone))
+        self.code.append(code)
+        launches = pickle.dumps(pretend_gpu.build_kernels(code))
+
+        def run(*tensors):
+            answer = self.worker.submit(interpreter.run, code, launches, pickle.dumps(tensors))
+            results, after = pickle.loads(answer.result())
+            for x, changed in zip(tensors, after, strict=True):
+                x.copy_(changed)
+            return results
+
+        return run
+
+    def jit(self, fn, donate=False):
+        """As `frl.jit` for one signature. It is traced on the CPU, since torch needs a GPU to trace on one."""
+        built = []
+
+        def call(*args, **kwargs):
+            tensors, layout = flatten((args, kwargs))
+            tensors = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+            if not built:
+                trace = tracing.trace(tracing.Call(fn, tensors, layout, torch.device("cpu"), donate), None)
+                constants = [x.detach() for x in trace.constants.values()]
+                built.extend(
+                    [trace, constants, program.build(trace, constants, pretend_gpu.DEVICE, donate=donate)]
+                )
+            trace, constants, compiled = built
+            return trace.layout.fill(compiled.run(tensors + constants))
+
+        return call
+
+    def assert_equals_the_cpu(self, fn, *args, compiled=None):
+        """Whole numbers, such as keys and rows, must be exact."""
+        result, expected = (compiled or self.jit(fn))(*args), fn(*copied(args))
+        for name, wanted in tree.named_leaves([expected]).items():
+            got, tolerance = tree.named_leaves([result])[name], 1e-4 * wanted.is_floating_point()
+            message = functools.partial("{} of {}: {}".format, name, fn)
+            torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, msg=message)
+        self.compared.append(fn)
+        return expected
+
+
+@pytest.fixture
+def gpu(worker, monkeypatch, stop_at_the_traced_graph):
+    gpu = Gpu(worker)
+    monkeypatch.setattr(program, "compile_graph", gpu.compile_graph)
+    monkeypatch.setattr(cuda, "identity", lambda device: pretend_gpu.H100.name)
+    monkeypatch.setattr(steps.Place, "allocate", lambda place: torch.empty(place.shape, dtype=place.dtype))
+    return gpu
+
+
+@pytest.fixture
+def gpu_beside_every_jit(gpu, monkeypatch):
+    """The first and third call of each signature are compared. The third is past a run's rehearsal."""
+    seen = {}
+
+    def call(jitted, args, kwargs, check):
+        key = jitted, repr([x.shape for x in flatten(args)[0]])
+        compiled, count = seen.get(key) or (gpu.jit(jitted.fn, jitted._donate), 0)
+        seen[key] = compiled, count + 1
+        return (
+            gpu.assert_equals_the_cpu(jitted.fn, *args, compiled=compiled)
+            if count in (0, 2)
+            else jitted.fn(*args)
+        )
+
+    monkeypatch.setattr(calls.Compiled, "call", call)
+    return gpu
