@@ -35,9 +35,16 @@ class Input(Protocol):
 
 
 def compile_graph(
-    graph: fx.GraphModule, inputs: Sequence[Input], options: dict[str, Any], bind: Bind | None
+    graph: fx.GraphModule,
+    inputs: Sequence[Input],
+    options: dict[str, Any],
+    rewrite: Callable[[fx.Graph], None],
+    bind: Bind | None,
 ) -> FlatFn:
-    """Compile a graph for tensors like `inputs`. With `bind`, Inductor hands over its C++ kernels unbuilt."""
+    """Compile a graph for tensors like `inputs`. `rewrite` sees it once Inductor has simplified it.
+
+    With `bind`, Inductor hands over its C++ kernels unbuilt.
+    """
     from torch._inductor import compile_fx
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -45,6 +52,7 @@ def compile_graph(
     # Real examples would take as much memory again as a replay has.
     with FakeTensorMode(shape_env=ShapeEnv()) as mode:
         examples = list(map(_example, inputs))
+    options = {**options, "post_grad_custom_post_pass": _as_pass(rewrite)}
     with contextlib.ExitStack() as stack:
         if bind is not None:
             for patch in (
@@ -59,6 +67,19 @@ def compile_graph(
         stack.enter_context(torch.no_grad())
         compiled: Any = compile_fx.compile_fx(graph, examples, config_patches=options, ignore_shape_env=True)
     return compiled  # type: ignore[no-any-return]
+
+
+def _as_pass(rewrite: Callable[[fx.Graph], None]) -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: fx.Graph) -> None:
+            rewrite(graph)
+
+        def uuid(self) -> str:
+            return rewrite.__name__
+
+    return Pass()
 
 
 def _example(x: Input) -> torch.Tensor:

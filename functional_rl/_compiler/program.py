@@ -134,9 +134,9 @@ def _through_the_cache(
     machine: object,
     bind: inductor.Bind | None,
 ) -> _torch.FlatFn:
-    with cache.entry(cache.package_digest(), machine, options, inputs, graph.code) as folder:
-        with cache.lent_to_inductor(folder):
-            return inductor.compile_graph(graph, inputs, options, bind)
+    key = (cache.package_digest(), machine, options, inputs, graph.code)
+    with cache.entry(*key) as folder, cache.lent_to_inductor(folder):
+        return inductor.compile_graph(graph, inputs, options, rewrites.restore_copies, bind)
 
 
 @functools.cache

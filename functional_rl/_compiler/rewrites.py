@@ -1,12 +1,13 @@
 """Edits to a segment's graph before Inductor sees it."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from functional_rl._compiler.aliases import example
+from functional_rl._compiler.aliases import example, root
 from functional_rl._compiler.cpu import kernels
 
 aten = torch.ops.aten
@@ -41,6 +42,46 @@ def speed_up(module: fx.GraphModule, device: torch.device) -> None:
             node.replace_all_uses_with(result)
             graph.erase_node(node)
     module.recompile()
+
+
+def restore_copies(graph: fx.Graph) -> None:
+    """Put back the copies that Inductor drops as idle although they are not.
+
+    It would store an input's new value where the old one was meant, as when a donated state swaps two
+    tensors, and return an input or one buffer twice for results such as `x * 1`.
+    """
+    stores = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    output = graph.output_node()
+    first_store = min([*stores, output])
+    overwritten, taken = {root(x.args[0]) for x in stores}, set(graph.find_nodes(op="placeholder"))
+
+    def copied(node: fx.Node) -> fx.Node:
+        with graph.inserting_before(first_store):
+            copy = graph.call_function(
+                aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
+            )
+        copy.meta["val"] = example(node).new_empty(example(node).shape)
+        return copy
+
+    def unshared(node: fx.Node) -> fx.Node:
+        is_shared = root(node) in taken or _scattered_into(node) in overwritten
+        taken.add(root(node))
+        return copied(node) if is_shared else node
+
+    for store in stores:
+        destination, source = store.args
+        is_in_place = _scattered_into(source) is root(destination) is not root(source)
+        if _scattered_into(source) in overwritten and not is_in_place:
+            store.update_arg(1, copied(source))  # type: ignore[arg-type]
+    output.args = fx.map_arg(output.args, unshared)
+
+
+def _scattered_into(node: Any) -> fx.Node:
+    """The root whose memory the node has, if Inductor does every scatter in place."""
+    node = root(node)
+    while node.op == "call_function" and re.search("index_put|scatter", str(node.target)):
+        node = root(node.args[0])
+    return node  # type: ignore[no-any-return]
 
 
 def _safer(node: Any, device: torch.device) -> Replacement | None:

@@ -5,6 +5,7 @@ Triton chooses between compiling and interpreting when it is imported, so this n
 
 import dataclasses
 import functools
+import importlib
 import os
 import pickle
 import re
@@ -41,6 +42,9 @@ def start():
     import numpy as np
     from torch._inductor.runtime import triton_helpers
     from triton.runtime.interpreter import interpreter_builder as builder
+
+    # The code may call our own operators.
+    importlib.import_module("functional_rl.ops")
 
     def check_indices(condition, message):
         assert condition.data.all(), message

@@ -1,6 +1,7 @@
 """Has Inductor write its code for an H100, and Triton build it for that card, on a machine without one."""
 
 import contextlib
+import functools
 import re
 import types
 from unittest import mock
@@ -17,6 +18,8 @@ from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
+
+from functional_rl._compiler.cpu import toolchain
 
 DEVICE, TARGET = torch.device("cuda", 0), GPUTarget("cuda", 90, 32)
 H100 = types.SimpleNamespace(
@@ -36,6 +39,10 @@ H100 = types.SimpleNamespace(
     L2_cache_size=50 << 20,
 )
 KERNEL = re.compile(r"^(\w+) = async_compile\.triton\('\w+', '''(.*?)''', device_str='cuda'\)", re.S | re.M)
+_DEVICE_GUARD = """
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>);
+"""
 
 
 class _Written(BaseException):
@@ -51,6 +58,7 @@ class _OnTheHost(TorchFunctionMode):
 @contextlib.contextmanager
 def installed():
     """Inside the block, torch answers questions about device 0 as it would for the card."""
+    _accept_the_device()
     fold = joint_graph.UniformValueConstantFolder.run
 
     def fold_on_the_host(folder):
@@ -71,9 +79,6 @@ def installed():
         (_triton, "triton_hash_with_backend"): lambda: "no driver",
         (triton_helpers, "set_driver_to_gpu"): lambda: None,
         (fake_tensor, "init_gpu_context"): lambda device: None,
-        # These two would ask for a device guard, which a CPU build of torch lacks.
-        (fake_tensor.FakeTensor, "copy_"): lambda to, source: torch.ops.aten.copy_.default(to, source),
-        (fake_tensor.FakeTensor, "contiguous"): _contiguous,
         (joint_graph, "lazy_init"): lambda *args, **kwargs: None,
         (joint_graph.UniformValueConstantFolder, "run"): fold_on_the_host,
         (graph.GraphLowering, "compile_to_module"): stop_at_the_code,
@@ -86,8 +91,11 @@ def installed():
         yield
 
 
-def _contiguous(x, memory_format=torch.contiguous_format):
-    return torch.ops.aten.contiguous.default(x, memory_format=memory_format)
+@functools.cache
+def _accept_the_device():
+    """Even indexing a tensor without values makes its device current, which a CPU build of torch cannot."""
+    if not torch.backends.cuda.is_built():
+        toolchain.load(toolchain.current(), _DEVICE_GUARD)
 
 
 def code_written_by(compile_graph):
