@@ -1,11 +1,12 @@
 # Every target makes its own virtual environment. For another torch build, see the README.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.6.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/td3-pendulum-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: train test test-slow lint bench gpu-check
+.PHONY: train test test-slow lint bench cuda-check gpu-check
 
 train: $(VENV)/installed-core
 	$(BIN)/functional-rl train td3 --env Pendulum-v1 --seeds 4 --steps 20000 \
@@ -25,6 +26,11 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# A CUDA build of torch brings its own Triton.
+cuda-check: $(VENV)/installed-dev
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install $(TRITON)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --show-capture=no tests/cuda_check -k "$(ONLY)"
 
 gpu-check: $(VENV)/installed-testing
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU, and torch sees none')"

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from functional_rl._compiler import program
 from functional_rl.testing import record_compiles
@@ -23,3 +24,11 @@ def compiles():
     """The functions that any jit has compiled during the test."""
     with record_compiles() as seen:
         yield seen
+
+
+@pytest.fixture
+def use_threads():
+    """Sets torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

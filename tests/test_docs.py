@@ -63,6 +63,14 @@ def test_the_blocks_of_a_page_run_in_order(path, monkeypatch):
     assert any(not name.startswith("__") for name in vars(page))
 
 
+@pytest.mark.inductor
+def test_the_readmes_first_example_compiles_and_learns():
+    [block], found = blocks(ROOT / "README.md", "py"), {}
+    exec(compile(block, "README.md", "exec"), found)
+    # Doing nothing, or acting at random, gives about -1200.
+    assert len(found["result"].returns) == 8 and found["result"].returns.mean() > -400
+
+
 def test_the_ensembling_guide_links_to_real_examples_and_quotes_their_lines():
     guide = ROOT / "docs" / "ensembling.md"
     linked = re.findall(r"\]\((\.\./examples/.*?)\)", guide.read_text())

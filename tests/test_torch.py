@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from torch._inductor import config
+from torch.autograd import forward_ad
 
 import functional_rl as frl
 from functional_rl import _torch
 
 aten = torch.ops.aten
-SET_SECOND = '#include <cstdint>\nextern "C" void kernel(float* out, int64_t n) { out[1] = n; }'
 
 
 def test_trace_records_operators_and_keeps_equal_examples_apart():
@@ -19,75 +18,12 @@ def test_trace_records_operators_and_keeps_equal_examples_apart():
     assert module(3 * x, x)[0].tolist() == [2, 2]
 
 
-@pytest.mark.inductor
-def test_inductor_keeps_rows_apart_where_it_takes_a_vector_of_them():
-    def normalised(x, scale):
-        y = (scale * x.mT).exp()
-        return [y / y.sum(-1, keepdim=True) * x.mT]
-
-    inputs = [frl.random.uniform(frl.key(0), (8, 32)), frl.random.normal(frl.key(1), (32, 8))]
-    with config.patch(force_disable_caches=True):
-        compiled = _torch.inductor(_torch.trace(normalised, inputs), inputs, {})
-    torch.testing.assert_close(list(compiled(*inputs)), normalised(*inputs))
-
-
-@pytest.mark.inductor
-def test_inductor_compiles_a_trace_and_lower_to_kernel_puts_our_function_in_it():
-    seen = []
-
-    def kernel(x, *, out):
-        seen.append(x.is_contiguous())
-        torch.neg(x, out=out)
-
-    @torch.library.custom_op("functional_rl_tests::negate", mutates_args=())
-    def negate(x: torch.Tensor) -> torch.Tensor:
-        raise AssertionError("the kernel stands in for this")
-
-    negate.register_fake(lambda x: x.new_empty(x.shape))
-    op = torch.ops.functional_rl_tests.negate.default
-    _torch.lower_to_kernel(op, "functional_rl_tests_negate", kernel)
-    x = torch.arange(6.0).view(2, 3)
-    module = _torch.trace(lambda a: [negate(a)], [x])
-    module.recompile()
-    assert torch.equal(_torch.inductor(module, [x], {"size_asserts": False})(x)[0], -x)
-    assert seen == [True]
-
-
-@pytest.mark.inductor
-def test_inductor_hands_its_kernels_to_bind_and_only_during_that_call():
-    from torch._inductor.async_compile import AsyncCompile
-
-    seen, x = [], torch.ones(7)
-
-    def bind(types, source):
-        return lambda *args: seen.append((types, "kernel(" in source, args[0] is x))
-
-    _torch.inductor(_torch.trace(lambda a: [a.sin() * 7], [x]), [x], {}, bind)(x)
-    assert seen == [(["const float*", "float*"], True, True)]
-    with config.patch(compile_threads=1):
-        AsyncCompile().cpp_pybinding(["float*", "int64_t"], SET_SECOND)(x, 7)
-    assert x[1] == 7 and len(seen) == 1
-
-
 def test_allowing_only_views_stops_at_a_copy():
     x = torch.ones(2, 3)
     with _torch.allowing_only_views(KeyError):
         assert x.unbind()[1].contiguous().reshape(3, 1).storage_offset() == 3
         with pytest.raises(KeyError, match="clone"):
             x.T.reshape(6)
-
-
-def test_require_cpp_compiler_names_the_one_that_it_tried():
-    _torch.require_cpp_compiler()
-    with config.patch({"cpp.cxx": ("absent-c++",)}), pytest.raises(frl.InputError, match=r"absent-c\+\+"):
-        _torch.require_cpp_compiler()
-
-
-@pytest.mark.inductor
-def test_load_cpp_passes_tensors_as_pointers():
-    out = torch.zeros(2)
-    _torch.load_cpp(SET_SECOND, ["float*", "int64_t"])(out, 7)
-    assert out.tolist() == [0, 7]
 
 
 def test_inside_transform_sees_vmap_grad_and_tracing():
@@ -99,7 +35,9 @@ def test_inside_transform_sees_vmap_grad_and_tracing():
 
     for transformed in (torch.vmap(look), torch.func.grad(look), lambda x: _torch.trace(look, [x]), look):
         transformed(torch.ones(2))
-    assert seen == [True, True, True, False]
+    with forward_ad.dual_level():
+        look(torch.ones(2))
+    assert seen == [True, True, True, False, True]
 
 
 def test_write_count_grows_with_writes_through_views():
@@ -162,21 +100,67 @@ def test_written_nodes_lists_in_place_and_out_arguments():
     ]
 
 
-@pytest.mark.inductor
-def test_trust_cpu_flags_keeps_vector_instructions_and_lower_to_stored_keeps_values():
-    from torch._inductor import cpu_vec_isa
-
-    own_check = cpu_vec_isa.VecISA.check_build
-    _torch.trust_cpu_flags()
-    assert cpu_vec_isa.VecISA.check_build is own_check
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        assert cpu_vec_isa.pick_vec_isa().bit_width() >= 256
-    scaled = frl.jit(lambda x, count: x / (1 - 0.5**count))
-    assert scaled(torch.ones(3), torch.tensor(2)).tolist() == pytest.approx([4 / 3] * 3)
-
-
 def test_empty_on_cpu_makes_an_ordinary_tensor_whatever_the_default_device():
     with torch.device("meta"):
         x = _torch.empty_on_cpu((2, 3), (3, 1), torch.int64)
     assert x.is_cpu and x.is_contiguous() and x.untyped_storage().nbytes() == 48
     assert x.fill_(7).tolist() == [[7] * 3] * 2
+
+
+def test_has_values_tells_real_tensors_from_stand_ins():
+    seen, outside = [], torch.ones(2)
+
+    def look(x):
+        seen.append((_torch.has_values(x), _torch.has_values(outside)))
+        return [x]
+
+    _torch.trace(look, [outside])
+    torch.vmap(look)(outside)
+    assert seen == [(False, True)] * 2 and not _torch.has_values(1.0)
+
+
+def test_schemas_tell_what_an_operator_writes_and_returns():
+    assert _torch.written_arguments(aten.add.out, ("a", "b"), {"out": "c"}) == ["c"]
+    assert _torch.returns_argument(aten.add_.Tensor)
+    assert not _torch.returns_argument(aten._native_batch_norm_legit.default)
+    views = [_torch.as_view(op) for op in (aten.squeeze_.dim, aten.resize_.default, aten.add_.Tensor)]
+    assert views == [aten.squeeze.dim, None, None]
+
+
+def test_alike_compares_all_but_the_values():
+    x = torch.ones(2, 2)
+    is_alike = _torch.alike([x])
+    assert is_alike(x * 2) and _torch.alike([])()
+    others = [
+        x.T,
+        x[:1],
+        x.double(),
+        x.to("meta"),
+        x.to_sparse(),
+        torch.nn.Parameter(x, False),
+        torch._neg_view(x),
+    ]
+    assert not any(map(is_alike, [*others, x.clone().requires_grad_()]))
+
+
+def test_without_autocast_holds_inside_the_block_only():
+    with torch.autocast("cpu", torch.bfloat16):
+        with _torch.without_autocast():
+            assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
+        assert (torch.eye(2) @ torch.eye(2)).dtype == torch.bfloat16
+
+
+def test_gradient_hooks_are_found_by_the_name_of_their_method():
+    layer = torch.nn.Linear(1, 1)
+    assert not (
+        _torch.backward_hook(layer) or _torch.tensor_hook(layer.bias) or _torch.global_backward_hooks()
+    )
+    layer.register_full_backward_hook(print)
+    layer.bias.register_post_accumulate_grad_hook(print)
+    assert _torch.backward_hook(layer) == "register_full_backward_hook"
+    assert _torch.tensor_hook(layer.bias) == "register_post_accumulate_grad_hook"
+    with torch.nn.modules.module.register_module_full_backward_pre_hook(print):
+        assert _torch.global_backward_hooks() == ["register_module_full_backward_pre_hook"]
+    with torch.autograd.graph.saved_tensors_hooks(abs, print):
+        assert _torch.saved_tensor_hooks() == (abs, print)
+    assert _torch.saved_tensor_hooks() is None

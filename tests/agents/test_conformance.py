@@ -36,8 +36,8 @@ def check(name, kind, law):
     testing.assert_agent_laws(agent, OBSERVATIONS, law)
 
 
-def slow_unless(quick):
-    return [pytest.param(*case, marks=() if case[0] in quick else pytest.mark.slow) for case in CASES]
+def slow_unless(quick, cases=CASES):
+    return [pytest.param(*case, marks=() if case[0] in quick else pytest.mark.slow) for case in cases]
 
 
 def test_every_recipe_is_covered():
@@ -67,14 +67,19 @@ def test_the_inductor_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
 
 
-@pytest.mark.slow
 @pytest.mark.inductor
-@pytest.mark.parametrize(("name", "kind"), dict(CASES).items())
-def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(name, kind):
+@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3", "droq", "ppo"}, dict(CASES).items()))
+@pytest.mark.parametrize(
+    ("threads", "members"), [(1, 4), (4, 2)], ids=["by member", "4 threads an operation"]
+)
+def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(
+    name, kind, threads, members, use_threads
+):
+    use_threads(threads)
     # Inductor picks its fusions by shape. SGD, because Adam would blow rounding up to a whole step.
     options = {"hidden": (64, 64), "optimizer": frl.optim.sgd(), **LAW_OPTIONS.get(name, {})}
     agent = frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], **options)
-    keys, states, batches = frl.split(frl.key(0), 4), [], []
+    keys, states, batches = frl.split(frl.key(0), members), [], []
     for key in keys:
         state = agent.init(key, lr=0.01)
         batches.append(testing.sample_batch(agent, state, OBSERVATIONS, frl.fold_in(key, 1), size=64))

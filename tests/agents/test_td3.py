@@ -397,7 +397,8 @@ def test_a_run_resumed_in_a_new_process_is_identical(tmp_path):
 
 
 @pytest.mark.inductor
-def test_a_compiled_population_matches_eager_in_every_leaf():
+def test_a_compiled_population_matches_eager_in_every_leaf(use_threads):
+    use_threads(4)
     # Adam would hide a gradient of the wrong size.
     many, keys = frl.population(small(hidden=(8, 8), optimizer=optim.sgd())), frl.split(KEY, 3)
     states, batches = many.init(keys, lr=[0.05, 0.1, 0.2], tau=0.3), make_batch(keys)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl import tree
-from functional_rl._compiler import buffers, building
+from functional_rl._compiler import cuda, program, tracing
 from functional_rl._layout import flatten
 
 
@@ -24,15 +24,20 @@ def record(call):
     return replay, outputs
 
 
+def recorded(fn, args, donate, record):
+    call = tracing.Call(fn, *flatten((args, {})), torch.device("cpu"), donate)
+    trace = tracing.trace(call, None)
+    constants = list(trace.constants.values())
+    built = program.build(trace, constants, call.device, donate=donate)
+    return trace.layout, cuda.Replayed(built, call.tensors, constants, record)
+
+
 def replayed(fn, *, donate):
     made = []
 
     def call(*args):
-        tensors = flatten(args)[0]
-        if not made:
-            built = building.build(fn, args, donate=donate)
-            made.extend([built.layout, buffers.Replayed(built, tensors, record, donate=donate)])
-        return made[0].fill(made[1](tensors))
+        made.extend(() if made else recorded(fn, args, donate, record))
+        return made[0].fill(made[1](flatten(args)[0]))
 
     return call
 
@@ -133,11 +138,19 @@ def test_a_replay_draws_new_noise_for_each_key():
     assert_close(torch.stack([draw(key) for key in keys]), frl.random.normal(keys))
 
 
-def test_a_recording_keeps_its_program_alive():
-    built = building.build(lambda x: x + X, (X,), donate=False)
-    alive = weakref.ref(built.run)
+def test_a_recording_keeps_its_constants_alive():
+    held = [X.clone()]
     # A CUDA graph, unlike `record`, holds no reference to what it recorded.
-    recording = buffers.Replayed(built, [X], lambda call: (lambda: None, call()), donate=False)
-    del built
+    _, recording = recorded(lambda x: x + held[0], (X,), False, lambda call: (lambda: None, call()))
+    alive = weakref.ref(held.pop())
     gc.collect()
     assert alive() is not None and recording([X])[0].tolist() == [2, -4]
+
+
+def test_a_capture_leaves_cudnn_and_the_garbage_collector_as_it_found_them(monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    with pytest.raises(KeyError), cuda.deterministic_cudnn(), cuda.without_garbage_collection():
+        assert cudnn.deterministic and not cudnn.benchmark and not gc.isenabled()
+        raise KeyError
+    assert cudnn.benchmark and not cudnn.deterministic and gc.isenabled()

@@ -3,8 +3,12 @@
 import collections
 import dataclasses
 import functools
+import gc
+import os
 import sys
+import time
 import types
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -291,6 +295,80 @@ def option_of_a_torch_module():
     return model, lambda: setattr(model[0], "negative_slope", 0.5)
 
 
+def reading(name, read):
+    def make():
+        number = torch.tensor(1)
+        return lambda x: x * read(number), lambda: number.data.sub_(1)
+
+    make.__name__ = f"tensor_read_by_{name}"
+    change(make)
+
+
+reading("item", lambda n: n.item())
+reading("float", float)
+reading("if", lambda n: 2 if n else 3)
+reading("tolist", lambda n: n.tolist())
+reading("str", lambda n: int(str(n)[7]))
+reading("list_index", lambda n: (5, 7)[n])
+reading("tensor_index", lambda n: X[n])
+reading("slice", lambda n: X[n:].sum())
+reading("equal", lambda n: torch.equal(n, torch.tensor(1)))
+reading("a_new_tensor", lambda n: torch.tensor([n, n]))
+reading("a_fill_value", lambda n: torch.full((2,), n))
+reading("dlpack", lambda n: int(np.from_dlpack(n)))
+reading("a_folded_constant", lambda n: (torch.tensor(3) * n).item())
+
+
+@change
+def tensor_transposed_in_place():
+    table = torch.arange(4.0).view(2, 2)
+    return lambda x: x * table, table.t_
+
+
+def step_of(reward):
+    one, flag = torch.ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.bool)
+    return frl.Transition(one, one, torch.full((1, 1), reward), flag, one, flag)
+
+
+def on_a_replay(name, kind, edit, field="reward"):
+    def make():
+        replay = kind(step_of(0.0), 4, n_step=2)
+        for reward in (1.0, 2.0, 3.0):
+            replay.add(step_of(reward))
+        if kind is frl.data.PrioritizedReplay:
+            replay.set_priorities(torch.tensor([0]), torch.tensor([3.0]).double())
+        sample = replay.sample
+        return lambda x: getattr(sample(frl.key(0)[None], (9,)), field).flatten(), lambda: edit(replay)
+
+    make.__name__ = f"replay_given_{name}"
+    change(make)
+
+
+class OwnReplay(frl.data.Replay):
+    pass
+
+
+def new_rewards(replay):
+    replay.storage = replay.storage._replace(reward=torch.full((4,), 9.0))
+
+
+on_a_replay("a_column", frl.data.Replay, new_rewards)
+on_a_replay("a_column_in_a_subclass", OwnReplay, new_rewards)
+on_a_replay("sizes", frl.data.Replay, lambda replay: setattr(replay, "sizes", torch.tensor([1])))
+on_a_replay("more_steps", frl.data.Replay, lambda replay: setattr(replay, "n_step", 3), "steps")
+on_a_replay("a_beta", frl.data.PrioritizedReplay, lambda replay: setattr(replay, "beta", 1.0), "weight")
+
+
+@change
+def data_set_given_a_column():
+    data = frl.data.Dataset(frl.tree.take(step_of(1.0), 0), None, None, None)
+    sample = data.sample
+    return (
+        lambda x: sample(frl.key(0)[None], (2,)).reward,
+        lambda: setattr(data, "transitions", frl.tree.take(step_of(2.0), 0)),
+    )
+
+
 @pytest.mark.parametrize("make", CHANGES, ids=lambda make: make.__name__)
 def test_a_changed_value_is_seen(make, compiles):
     fn, edit = make()
@@ -364,3 +442,71 @@ def test_a_file_beside_the_package_is_the_users():
     folder = frl.__path__[0]
     assert guards._is_users(f"{folder}_experiment.py")
     assert not guards._is_users(frl.__file__)
+
+
+def test_a_changed_value_that_leaves_the_trace_alone_does_not_compile_again(compiles):
+    counter = types.SimpleNamespace(step=0)
+    jitted = frl.jit(lambda x: x * 2 if counter.step < 15 else x)
+    with pytest.warns(UserWarning, match="16 times, this time because 'step' changed"):
+        assert [jitted(X)[1].item() for counter.step in range(17)] == [4] * 15 + [2] * 2
+    assert len(compiles) == 2
+
+
+def test_a_flag_that_comes_back_is_neither_traced_nor_compiled_again():
+    traces, model = [], nn.Sequential(nn.LeakyReLU())
+    jitted = frl.jit(lambda x: traces.append(None) or model(x))
+    assert [jitted(X)[0].item() for model[0].negative_slope in (0.5, 0.25) * 3] == [-0.5, -0.25] * 3
+    assert len(traces) == 2
+
+
+def test_a_replaced_tensor_is_let_go_and_needs_no_compiling(compiles):
+    held = {"table": torch.ones(2)}
+    jitted, old = frl.jit(lambda x: x * held["table"]), weakref.ref(held["table"].untyped_storage())
+    jitted(X)
+    held["table"] = torch.full((2,), 3.0)
+    assert jitted(X).tolist() == [-3, 6] and len(compiles) == 1
+    gc.collect()
+    assert old() is None
+
+
+def test_adding_to_a_replay_does_not_trace_its_sampling_again():
+    replay, traces = frl.data.PrioritizedReplay(step_of(0.0), 4), []
+    sample = frl.jit(lambda keys: traces.append(None) or replay.sample(keys, (50,)).reward.max())
+    for reward in (1.0, 2.0, 3.0):
+        replay.add(step_of(reward))
+        assert sample(frl.key(0)[None]) == reward
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda x, value: x * value, "other operations"),
+        (lambda x, value: x * torch.tensor([value, 1.0]), "other constants"),
+        (lambda x, value: (x, value), "other Python values"),
+        (lambda x, value: frl.scan(lambda c, _: (c * 2, None), x, length=int(value))[0], "other operations"),
+    ],
+)
+def test_check_jit_finds_a_change_that_the_guards_miss(monkeypatch, use, cause):
+    monkeypatch.setenv("HIDDEN_SCALE", "2")
+    jitted = frl.jit(lambda x: use(x, float(os.getenv("HIDDEN_SCALE"))))
+    with frl.check_jit():
+        first = jitted(X)
+        torch.testing.assert_close(jitted(X), first)
+        monkeypatch.setenv("HIDDEN_SCALE", "3")
+        with pytest.raises(frl.InputError, match=cause):
+            jitted(X)
+    torch.testing.assert_close(jitted(X), first)
+
+
+def test_the_testing_kit_checks_traces():
+    def drifting(x):
+        # The results agree, so only the trace shows it.
+        return x.clamp(max=time.time())
+
+    with pytest.raises(AssertionError, match="traced again"):
+        frl.testing.assert_compiled_equals_eager(drifting, X)
+    compiled = frl.testing.Variant("compiled")(drifting)
+    compiled(X)
+    with pytest.raises(frl.InputError, match="traced again"):
+        compiled(X)

@@ -5,11 +5,11 @@ import functools
 
 import pytest
 import torch
+from torch._inductor import config
 from torch.testing import assert_close
 
 import functional_rl as frl
-from functional_rl import _torch
-from functional_rl._compiler import building, program
+from functional_rl._compiler import program
 from functional_rl._compiler.cpu import native, tape
 
 pytestmark = pytest.mark.inductor
@@ -38,13 +38,13 @@ def expected(states, finish=finish):
 
 @pytest.fixture
 def tapes(monkeypatch):
-    """The `members` of each tape that is made, with two threads."""
+    """The lengths of the parallel loops in each tape that is made, with two threads."""
     made, threads = [], torch.get_num_threads()
 
     class Noted(tape.Tape):
-        def __init__(self, recording, members=None):
-            made.append(members)
-            super().__init__(recording, members)
+        def __init__(self, recording):
+            made.append([x.length for x in recording.instructions if getattr(x, "parallel", False)])
+            super().__init__(recording)
 
     monkeypatch.setattr(tape, "Tape", Noted)
     torch.set_num_threads(2)
@@ -56,21 +56,31 @@ def tapes(monkeypatch):
 def test_a_population_is_one_tape_played_for_each_member(tapes, donate):
     step, states = frl.jit(population_step(finish), donate=donate), STATES.clone()
     assert_close(step(step(states, BATCHES), BATCHES), expected(expected(STATES)))
-    assert tapes == [4] and torch.equal(states, STATES)
+    assert tapes == [[4]] and torch.equal(states, STATES)
 
 
-def test_a_loop_too_long_to_record_plays_a_tape_for_each_update(tapes, monkeypatch):
-    monkeypatch.setattr(tape, "_MOST_CALLS", 3)
-    assert_close(frl.jit(population_step(finish))(STATES, BATCHES), expected(STATES))
-    assert tapes == [4, 4]
+def test_a_population_whose_step_is_a_plain_function_runs_by_member_too(tapes):
+    step = frl.population(frl.Agent(None, update, None, None, updates_per_call=1)).train_step
+    assert_close(frl.jit(lambda s, b: step(s, b[:, 0]))(STATES, BATCHES), STATES * SCALE + BATCHES[:, 0])
+    assert tapes == [[4]]
+
+
+def test_a_scan_of_any_length_is_one_tape_of_the_same_size(tapes):
+    for length in (10, 10_000):
+        rows = torch.ones(length, 3)
+        total, sums = frl.jit(lambda xs: frl.scan(lambda c, x: (c + x, c[0]), xs[0], xs))(rows)
+        assert total.tolist() == [length + 1] * 3 and sums.tolist() == list(range(1, length + 1))
+    assert tapes == [[], []]
 
 
 def test_code_cached_for_another_vector_width_is_not_served(monkeypatch):
     sources = []
     monkeypatch.setattr(native.Library, "start", lambda library: sources.append(library._source()))
-    for bits in (_torch.vector_bits(), 0):
-        monkeypatch.setattr(_torch, "vector_bits", lambda bits=bits: bits)
-        program.build(lambda x: x * 5, (torch.ones(64),), donate=False)
+    monkeypatch.setattr(program, "get_ready", lambda device: None)
+    monkeypatch.setattr(tape, "Tape", lambda recording: lambda x: [x])
+    for bits in (None, 0):
+        with config.patch({"cpp.simdlen": bits}):
+            frl.jit(lambda x: x * 5)(torch.ones(64))
     assert "Vectorized" not in sources[1] and sources[0] != sources[1]
 
 
@@ -79,7 +89,7 @@ def test_a_part_that_torch_must_run_leaves_the_other_a_tape(tapes):
         return (state - row).cumprod(0).sort().values
 
     assert_close(frl.jit(population_step(sorting))(STATES, BATCHES), expected(STATES, sorting))
-    assert tapes == [None]
+    assert tapes == [[]]
 
 
 def test_a_wrapper_that_mixes_members_sees_them_all(tapes):
@@ -92,7 +102,7 @@ def test_a_wrapper_that_mixes_members_sees_them_all(tapes):
 
     result = frl.jit(dataclasses.replace(step, finish=centred))(STATES, BATCHES)
     assert_close(result, expected(STATES) - expected(STATES).mean(0))
-    assert tapes == [None, None]
+    assert tapes == [[]]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="Inductor in torch 2.11 does not check divisors")
@@ -109,4 +119,14 @@ def test_a_member_that_divides_by_zero_raises(tapes):
 )
 def test_members_get_a_thread_each_when_that_keeps_most_threads_busy(monkeypatch, members, threads, fills):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    assert building._fills_threads(members) == fills
+    assert program.fills_threads(members) == fills
+
+
+def test_a_torch_newer_than_any_tested_is_announced_once(monkeypatch, recwarn):
+    program.get_ready(torch.device("meta"))
+    assert not recwarn
+    monkeypatch.setattr(program, "_has_warned", False)
+    monkeypatch.setattr(torch, "__version__", "2.15.0a0+git1234")
+    for _ in range(2):
+        program.get_ready(torch.device("meta"))
+    assert ["up to torch 2.14" in str(x.message) for x in recwarn] == [True]

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import _threefry, _torch, random
-from functional_rl._compiler import rewrites
+from functional_rl import _torch, random
+from functional_rl._compiler import pruning, rewrites
 
 
 def sped_up(fn, *examples):
     module = _torch.trace(fn, examples)
-    rewrites.speed_up(module)
+    rewrites.speed_up(module, torch.device("cpu"))
     return module
 
 
@@ -29,27 +29,42 @@ def test_rewritten_products_equal_torchs(m, k, n, dtype):
         for i, s in enumerate([(m, k), (k, n)])
     )
     module = sped_up(products, a, b)
-    module.recompile()
     torch.testing.assert_close(module(a, b), products(a, b))
 
 
-def test_off_the_cpu_threefry_becomes_tensor_operators_with_the_same_bits():
-    def draws(keys):
-        return [torch.vmap(frl.split)(keys), random.integers(frl.fold_in(keys, 3), (5,), 0, 1000)]
+@pytest.mark.inductor
+def test_a_product_with_zero_keeps_a_nan():
+    def products(x, counts):
+        return x * 0, 0 * x, x * False, x.clone().mul_(0), x * 0.0, x * torch.zeros_like(x), x - x, counts * 0
 
-    keys = frl.split(frl.key(0), 3)
-    module = sped_up(draws, keys.to("meta"))
-    for node in module.graph.nodes:
-        assert node.target is not _threefry.threefry
-        if "device" in node.kwargs:
-            node.update_kwarg("device", torch.device("cpu"))
-    module.recompile()
-    torch.testing.assert_close(module(keys), draws(keys))
+    given = torch.tensor([torch.nan, torch.inf, -1.0]), torch.tensor([3])
+    torch.testing.assert_close(frl.jit(products)(*given), products(*given), equal_nan=True)
+
+
+@pytest.mark.inductor
+def test_a_negative_index_raises_wherever_torch_refuses_one():
+    table = torch.arange(6.0).view(3, 2)
+    uses = [
+        lambda i: table.index_select(-2, i),
+        lambda i: torch.nn.functional.embedding(i, table),
+        lambda i: table.index_add(0, i, table[:1], alpha=2),
+        lambda i: table.clone().index_copy_(0, i, table[:1]),
+        lambda i: table.gather(0, i[None]),
+        lambda i: table.scatter(0, i[None], 7.0),
+    ]
+    compiled = frl.jit(lambda rows: [use(row) for use, row in zip(uses, rows, strict=True)])
+    good = torch.full((len(uses), 1), 2)
+    torch.testing.assert_close(compiled(good), compiled.fn(good))
+    for position, use in enumerate(uses):
+        with pytest.raises((IndexError, RuntimeError)):
+            use(torch.tensor([-1]))
+        with pytest.raises(RuntimeError, match="index out of bounds"):
+            compiled(frl.tree.put(good, position, -1))
 
 
 def merged(fn, *examples):
     module = _torch.trace(fn, examples)
-    rewrites.merge_repeats(module)
+    pruning.merge_repeats(module.graph)
     module.recompile()
     return module
 
@@ -68,11 +83,3 @@ def test_operations_are_not_merged_across_a_write():
         return [before, first * 2, second]
 
     torch.testing.assert_close(merged(writes, torch.ones(2))(torch.zeros(2)), writes(torch.zeros(2)))
-
-
-def test_a_write_to_a_tensor_from_outside_is_refused():
-    total = torch.zeros(2)
-    for fn in (lambda x: total.add_(x) + 1, lambda x: total[:1].add_(x[:1]) + 1):
-        with pytest.raises(frl.InputError, match="from outside"):
-            frl.jit(fn)(torch.ones(2))
-    assert not total.any()

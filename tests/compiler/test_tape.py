@@ -31,9 +31,18 @@ def add(a, b, out=None):
     return out
 
 
-def taped(run, inputs=1, constants=(), members=None):
-    examples = [torch.empty(1, 4) for _ in range(inputs)]
-    return tape.Tape(tape.Recording(run, examples, constants), members)
+def taped(run, inputs=1, members=None):
+    """With `members`, `run` is for one row, and the tape runs it on each in parallel."""
+
+    def for_each(*stacks):
+        out = torch._C._dynamo.guards._empty_strided_cpu((members, 4), (4, 1), torch.float32)
+        rows = [x.unsqueeze(1) for x in (out, *stacks)]
+        tape.repeat(lambda rows: tape.copy(rows[:1], run(rows[1:])), rows, members, True)
+        return [out]
+
+    examples = [torch.empty(members or 1, 4, device="meta") for _ in range(inputs)]
+    play = tape.Tape(tape.Recording(for_each if members else lambda *xs: run(xs), examples))
+    return lambda xs: play(*xs)
 
 
 @pytest.fixture(autouse=True)
@@ -45,20 +54,9 @@ def three_threads():
 
 
 def test_each_member_gets_its_own_rows_and_results_are_fresh():
-    play = taped(lambda xs: [add(add(*xs), xs[0]), xs[1]], inputs=2, members=5)
-    tens = 10 * ROWS
-    (first, passed), (second, _) = play([ROWS, tens]), play([tens, ROWS])
-    assert torch.equal(first, 12 * ROWS) and torch.equal(second, 21 * ROWS) and passed is tens
-
-
-def test_members_share_constants_which_are_read_at_every_call():
-    table = ROWS.clone()
-    second, fourth = table[1:2], table[3:4]
-    play = taped(lambda xs: [add(add(xs[0], second), fourth)], constants=[second, fourth], members=5)
-    assert torch.equal(play([ROWS])[0], ROWS + ROWS[1] + ROWS[3])
-    table.untyped_storage().resize_(1 << 20)
-    table.mul_(2)
-    assert torch.equal(play([ROWS])[0], ROWS + 2 * (ROWS[1] + ROWS[3]))
+    play = taped(lambda xs: [add(add(*xs), xs[0])], inputs=2, members=5)
+    [first], [second] = play([ROWS, 10 * ROWS]), play([10 * ROWS, ROWS])
+    assert torch.equal(first, 12 * ROWS) and torch.equal(second, 21 * ROWS)
 
 
 def test_views_keep_their_offsets_and_an_overwritten_input_counts_as_written():
@@ -66,8 +64,28 @@ def test_views_keep_their_offsets_and_an_overwritten_input_counts_as_written():
         taped(lambda xs: [add(xs[0][0, :2], xs[0][0, 2:], xs[0][0, 2:]), xs[0]][1:], members=5),
         ROWS + 0,
     )
-    assert play([x])[0] is x and x._version == 1
+    assert torch.equal(play([x])[0], x) and x._version == 1
     assert torch.equal(x, torch.cat([ROWS[:, :2], ROWS[:, :2] + ROWS[:, 2:]], 1))
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_what_was_made_before_a_loop_lasts_through_every_round(parallel):
+    def run(table):
+        twice, out = add(table[0], table[0]), add(table, table)
+
+        def round(rows):
+            # Without care, the second sum would take the memory of `twice` once the first has read it.
+            total = add(add(add(rows[0], twice), rows[0]), rows[0])
+            tape.repeat(
+                lambda halves: add(*halves, halves[1]), [total.view(2, 2), rows[1].view(2, 2)], 2, False
+            )
+
+        tape.repeat(round, [table, out], 5, parallel)
+        return [out]
+
+    expected = 5 * ROWS + 2 * ROWS[0]
+    assert torch.equal(run(ROWS)[0], expected)
+    assert torch.equal(tape.Tape(tape.Recording(run, [ROWS.to("meta")]))(ROWS)[0], expected)
 
 
 def tangle(seed):
@@ -113,6 +131,7 @@ def test_blocks_of_any_size_overlap_in_memory_or_in_time_but_not_both():
         (lambda xs: [add(xs[0][:, ::2].contiguous(), xs[0])], "calls aten.clone"),
         (lambda xs: [add(xs[0], OUTSIDE)], "other than a kernel"),
         (lambda xs: [OUTSIDE], "other than a kernel"),
+        (lambda xs: [xs[0]], "shares its memory"),
         (lambda xs: [xs[0].view(4)], "shares its memory"),
         (lambda xs: [add(xs[0], xs[0])[:, 1:]], "shares its memory"),
         (lambda xs: [y := add(xs[0], xs[0]), y.view(4)], "shares its memory"),
@@ -121,11 +140,6 @@ def test_blocks_of_any_size_overlap_in_memory_or_in_time_but_not_both():
 def test_what_a_tape_would_get_wrong_is_refused(run, cause, mode):
     with mode(), pytest.raises(tape.UnrecordableError, match=cause):
         taped(run)
-
-
-def test_an_empty_constant_is_refused():
-    with pytest.raises(tape.UnrecordableError, match="empty constant"):
-        taped(lambda xs: [add(xs[0], ROWS[:1])], constants=[ROWS[:1], ROWS[5:]])
 
 
 def test_a_members_error_reaches_python_and_the_tape_still_plays():

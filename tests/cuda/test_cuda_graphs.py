@@ -159,6 +159,16 @@ def test_closed_over_tensors_outlive_the_capture_and_stay_current():
     assert torch.stack(litter).isnan().all()
 
 
+def test_a_scan_and_its_gradient_replay_as_eager_computes_them():
+    def loss(weight, xs):
+        return frl.scan(lambda h, x: ((h @ weight + x).tanh(), h.sum()), xs[0], xs)[1].square().sum()
+
+    slopes = frl.jit(torch.func.grad(loss))
+    for seed in range(2):
+        weight, xs = (random.normal(key, (3, 3)) / 2 for key in member_keys(seed)[:2])
+        assert_same(slopes(weight, xs), torch.func.grad(loss)(weight, xs), 1e-4)
+
+
 def test_a_graph_captured_in_inference_mode_runs_outside_it():
     double, x = frl.jit(lambda x: 2 * x), torch.ones(2, device=DEVICE)
     with torch.inference_mode():

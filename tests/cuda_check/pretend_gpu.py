@@ -95,7 +95,9 @@ def installed():
 def _accept_the_device():
     """Even indexing a tensor without values makes its device current, which a CPU build of torch cannot."""
     if not torch.backends.cuda.is_built():
-        toolchain.load(toolchain.current(), _DEVICE_GUARD)
+        tools = toolchain.current()
+        command = tools.command._replace(link_flags=(*tools.command.link_flags, "-lc10"))
+        toolchain.load(tools._replace(command=command), _DEVICE_GUARD)
 
 
 def code_written_by(compile_graph):

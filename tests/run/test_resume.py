@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import time
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import functional_rl as frl
+from functional_rl._compiler.cuda import without_garbage_collection
 from functional_rl.testing import assert_trees_equal
 from tests.run.toys import (
     WALK,
@@ -144,6 +146,32 @@ def test_a_signal_saves_the_very_step_and_leaves_the_handlers_as_they_were(tmp_p
     assert signal.getsignal(how) is before
     frl.resume(tmp_path, toy())
     assert "Resuming from step 13." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_the_users_own_handler_is_called_once_the_run_is_saved(tmp_path, how, capsys):
+    seen = []
+    before = signal.signal(how, lambda number, frame: seen.append((number, capsys.readouterr().out)))
+    try:
+        with stopped(13, how):
+            train(tmp_path, quiet=False)
+    finally:
+        signal.signal(how, before)
+    assert [(number, "Saved at step 13." in output) for number, output in seen] == [(how, True)]
+
+
+@pytest.mark.parametrize("options", [{}, {**RICH_REPLAY, "overlap": 1}], ids=["plain", "rich"])
+def test_a_finished_run_frees_its_replay_without_the_garbage_collector(tmp_path, monkeypatch, options):
+    columns, allocate = [], frl.data.Replay._allocate
+
+    def noting(*args):
+        columns.append(weakref.ref((column := allocate(*args)).untyped_storage()))
+        return column
+
+    monkeypatch.setattr(frl.data.Replay, "_allocate", noting)
+    with without_garbage_collection():
+        train(tmp_path, jit=True, **options)
+        assert columns and [column for column in columns if column() is not None] == []
 
 
 @pytest.mark.parametrize(("how", "saved"), [(signal.SIGTERM, 13), (signal.SIGINT, 10)])

@@ -1,8 +1,12 @@
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch._inductor import config
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import functional_rl as frl
@@ -88,6 +92,40 @@ def test_many_compiles_warn_and_never_fall_back(compiles):
     assert len(compiles) == 20
 
 
+def test_first_calls_from_several_threads_compile_once(compiles):
+    def slow(x):
+        time.sleep(0.05)
+        return torch.func.grad(lambda x: torch.nn.Tanh()(x).sum())(x)
+
+    first, second = frl.jit(slow), frl.jit(slow)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda jitted: jitted(X), [first, second] * 2))
+    assert_close(results, [slow(X)] * 4)
+    assert len(compiles) == 2
+
+
+def test_numpy_arguments_join_the_others_on_their_device():
+    assert frl.jit(torch.add)(X.to("meta"), np.ones(2, np.float32)).is_meta
+
+
+def test_forward_mode_derivatives_pass_through():
+    with forward_ad.dual_level():
+        result = frl.jit(torch.square)(forward_ad.make_dual(X, torch.ones(2)))
+        assert forward_ad.unpack_dual(result).tangent.tolist() == [-2, 4]
+
+
+def test_a_view_changed_in_place_and_a_resized_result_keep_their_meaning():
+    def fn(x):
+        y, out = x.outer(x + 1), torch.empty(0)
+        row = y[0]
+        torch.add(y.t_().unsqueeze_(0), 1, out=out)
+        total = frl.scan(lambda c, r: (c + r * y[0, 1], None), x, out[0])[0]
+        row += total
+        return y, out
+
+    assert_close(frl.jit(fn)(X), fn(X))
+
+
 def test_a_cycle_traces_its_update_once():
     traced = []
 
@@ -115,19 +153,29 @@ def test_disable_jit_runs_python_and_ends_with_its_block():
     [
         (lambda x: x.add_(1), "writes to an input"),
         (lambda x: x[0].zero_() + 1, "writes to an input"),
+        (lambda x: x.data.add_(1), "writes to an input"),
+        (lambda x: x.detach().unbind()[1].mul_(2), "writes to an input"),
+        (lambda x: torch.neg(x, out=x.data), "writes to an input"),
+        (lambda x: x.unsqueeze_(0), "writes to an input"),
+        (lambda x: setattr(x, "data", x + 1), "assigns to a tensor's .data"),
+        (lambda x: X.add_(1) + x, "from outside"),
+        (lambda x: X[:1].add_(x[:1]) + x, "from outside"),
+        (lambda x: X.data.zero_() + x, "from outside"),
         (lambda x: x + torch.randn(2), "generator"),
         (lambda x: torch.nn.functional.dropout(x, 0.5), "generator"),
         (lambda x: x if x.sum() > 0 else -x, "cannot read"),
         (lambda x: x * x[0].item(), "cannot read"),
         (lambda x: x[x > 0], "cannot read"),
+        (lambda x: x * (X * 2)[0].item(), "cannot read"),
+        (lambda x: x * len(f"{X[0]:.1f}"), "cannot read"),
+        (lambda x: x * X.numpy()[0], "NumPy"),
     ],
-    ids=["write", "write-to-a-view", "randn", "dropout", "branch", "item", "mask"],
 )
 def test_an_impure_or_untraceable_function_is_refused(fn, message, mode):
     x, generator = X.clone(), torch.get_rng_state()
     with mode(), pytest.raises(frl.InputError, match=message):
         frl.jit(fn)(x)
-    assert torch.equal(x, X) and torch.equal(torch.get_rng_state(), generator)
+    assert x.tolist() == X.tolist() == [-1, 2] and torch.equal(torch.get_rng_state(), generator)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,10 @@ def load(tools: Toolchain, source: str) -> ctypes.CDLL:
         try:
             return ctypes.CDLL(str(library))
         except OSError as error:
-            raise cache.unusable(folder.parent, f"it cannot be loaded ({error})") from None
+            raise InputError(
+                f"jit cannot load what it compiled ({error}). Point CXX at a compiler that suits this build of "
+                f"torch and TORCHINDUCTOR_CACHE_DIR at a disk that allows programs, {_NO_JIT}"
+            ) from None
 
 
 def _run(command: inductor.Command, *arguments: str) -> str:
