@@ -1,6 +1,7 @@
 """The private or experimental torch APIs that the library uses, apart from Inductor's. Each has a test."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ GENERATOR_ADVICE = (
 )
 # `(shape, strides, dtype)`, as plain tuples, to a new CPU tensor. It takes a quarter of `torch.empty`'s time.
 empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]
+_IS_NESTED = operator.attrgetter("is_nested")
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -73,7 +75,7 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
         raise InputError(advice) from error
     except TypeError as error:
         # Such as a format string that is given a number without a value.
-        if any(kind in str(error) for kind in ("SymFloat", "SymInt", "SymBool")):
+        if any(kind in str(error) for kind in ("SymFloat", "SymInt", "SymBool", "FakeTensor.__format__")):
             raise InputError(advice) from error
         raise
     for node in module.graph.nodes:
@@ -126,7 +128,9 @@ def as_view(op: Any) -> Any:
 def alike(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test for as many tensors of these classes, kinds, shapes, strides, dtypes and devices."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # Asking a nested tensor for its shape would abort the process.
+    return lambda *others: not any(map(_IS_NESTED, others)) and check(*others)
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from functional_rl.errors import InputError
 
 # A subclass may define these, and still compute as a tensor does.
-_HARMLESS = {f"__{name}__" for name in ["module", "doc", "new", "init", "repr", "dict", "weakref", "deepcopy", "reduce_ex"]} | {
+_HARMLESS = {
+    f"__{name}__"
+    for name in ["module", "doc", "new", "init", "repr", "dict", "weakref", "deepcopy", "reduce_ex"]
+} | {
     "__annotations__",
     "__firstlineno__",
     "__static_attributes__",

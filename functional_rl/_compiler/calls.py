@@ -20,8 +20,6 @@ from functional_rl.errors import InputError
 _WARN_AT_TRACE = 16
 # How many of a function's latest shapes, and of the values that it closes over, are recognised at once.
 _RECENT = 8
-# Each is called with the function whenever a jit starts to compile one.
-listeners: list[Callable[[Callable[..., Any]], None]] = []
 # Torch's tracer and compiler keep global state.
 _compiling = threading.RLock()
 
@@ -61,10 +59,12 @@ class _Signature:
 
 
 class Compiled:
-    """A function's programs. With `detach`, its results never refuse a backward pass."""
+    """A function's programs. `announce(fn)` precedes each. With `detach`, no result has a lost gradient."""
 
-    def __init__(self, fn: Callable[..., Any], *, donate: bool, detach: bool) -> None:
-        self.fn, self._donate, self._detach = fn, donate, detach
+    def __init__(
+        self, fn: Callable[..., Any], announce: Callable[[Any], None], *, donate: bool, detach: bool
+    ) -> None:
+        self.fn, self._announce, self._donate, self._detach = fn, announce, donate, detach
         self._signatures: dict[Hashable, _Signature] = {}
         self._recent: dict[Hashable, list[tuple[Callable[..., bool], _Signature]]] = {}
         self._traces = 0
@@ -113,8 +113,7 @@ class Compiled:
         before = guards.snapshot(self.fn, call.layout.static)
         trace = _trace(call, signature)
         if trace.fingerprint not in signature.programs:
-            for listener in listeners:
-                listener(self.fn)
+            self._announce(self.fn)
             try:
                 signature.programs[trace.fingerprint] = _build(call, trace)
             except tape.UnrecordableError:

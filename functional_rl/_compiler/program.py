@@ -24,6 +24,8 @@ _OPTIONS: dict[str, Any] = {
     "size_asserts": False,
     # Padding is chosen by timing, so it would make results differ between processes.
     "shape_padding": False,
+    # It would pass over an index that is out of range.
+    "optimize_scatter_upon_const_tensor": False,
     # A tape records the calls of the Python wrapper.
     "cpp_wrapper": False,
 }

@@ -25,6 +25,9 @@ def free_bytes(place: torch.device | Path) -> int:
 
 def check_fits(what: str, size: int, place: torch.device | Path, advice: str) -> None:
     """Refuse `size` bytes if fewer are free."""
+    if size > free_bytes(place):
+        # The traces of a finished run may still hold its replay.
+        gc.collect()
     if size > (free := free_bytes(place)):
         kind = "disk space" if isinstance(place, Path) else "memory"
         raise InputError(

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from functional_rl import _torch
 from functional_rl._compiler import calls
@@ -15,7 +15,7 @@ R = TypeVar("R")
 _disabled = contextvars.ContextVar("jit_disabled", default=False)
 _checking = contextvars.ContextVar("jit_checking", default=False)
 # Each is called with the function whenever a jit starts to compile one.
-compile_listeners = calls.listeners
+compile_listeners: list[Callable[[Callable[..., Any]], None]] = []
 
 
 def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
@@ -31,12 +31,17 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(fn):
         raise InputError(f"jit takes a function such as agent.train_step, got a {type(fn).__name__}")
-    return _Jitted(fn, donate=donate, detach=False)
+    return _Jitted(fn, _announce, donate=donate, detach=False)
 
 
 def jit_detached(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """`jit` for the library's own loops, which never differentiate a result."""
-    return _Jitted(fn, donate=donate, detach=True)
+    return _Jitted(fn, _announce, donate=donate, detach=True)
+
+
+def _announce(fn: Callable[..., Any]) -> None:
+    for listener in compile_listeners:
+        listener(fn)
 
 
 class _Jitted(calls.Compiled, Generic[P, R]):

@@ -9,7 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import functional_rl as frl
 
 X = torch.tensor([-1.0, 2.0])
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of")
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of|Sparse CSR")
 
 
 class Labelled(torch.Tensor):
@@ -28,6 +28,8 @@ class Halving(torch.Tensor):
         (lambda: TwoTensor(X, -X), "TwoTensor"),
         (lambda: X.as_subclass(Halving), "overrides __mul__"),
         (X.to_sparse, "sparse"),
+        (X[None].to_sparse_csr, "sparse"),
+        (X.to_mkldnn, "sparse"),
         (lambda: torch.nested.nested_tensor([X, X[:1]]), "nested"),
         (lambda: torch._efficientzerotensor(2), "lazy"),
     ],

@@ -89,7 +89,8 @@ def test_a_part_that_torch_must_run_leaves_the_other_a_tape(tapes):
         return (state - row).cumprod(0).sort().values
 
     assert_close(frl.jit(population_step(sorting))(STATES, BATCHES), expected(STATES, sorting))
-    assert tapes == [[]]
+    # The minibatches are put in order, and then comes the loop.
+    assert tapes == [[], []]
 
 
 def test_a_wrapper_that_mixes_members_sees_them_all(tapes):

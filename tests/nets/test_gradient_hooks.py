@@ -113,7 +113,6 @@ def test_it_is_honoured_or_refused_by_name(name, sequential, differentiate):
     variables = nets.init(frl.key(0))
     alone.load_state_dict(frl.tree.take(variables.params, 1))
     alone(X).sum().backward()
-    assert_close(nets.apply(variables, X)[1], alone(X).detach())
     try:
         found = differentiate(lambda p: nets.apply(variables._replace(params=p), X).sum(), variables.params)
     except frl.InputError as error:
@@ -125,6 +124,15 @@ def test_it_is_honoured_or_refused_by_name(name, sequential, differentiate):
 def slopes(nets):
     variables = nets.init(frl.key(0))
     return by_func(lambda p: nets.apply(variables._replace(params=p), X).sum(), variables.params)
+
+
+@pytest.mark.parametrize(
+    "name", ["register_full_backward_hook", "register_hook put on 0.weight", "checkpointing"]
+)
+def test_a_pass_without_a_gradient_is_not_refused(name):
+    modules = [MODULES[name](), MODULES[name]()]
+    nets = frl.ensemble(modules)
+    assert_close(nets.apply(nets.init(frl.key(0)), X), torch.stack([m(X) for m in modules]).detach())
 
 
 def test_a_hook_on_every_module_is_refused():
@@ -190,7 +198,6 @@ def test_bootstrapped_dqn_takes_a_sequential_ensemble_of_layers_that_vmap_cannot
     )
     before, after = state.variables["critic"], agent.train_step(state, batch).variables["critic"]
     assert_close(after.buffers, before.buffers)
-    assert (
-        after.buffers
-        and (after.params["trained.bias_ih_l0"] != before.params["trained.bias_ih_l0"]).any(1).all()
+    assert after.buffers and all(
+        frl.tree.leaves(frl.tree.map(lambda a, b: (a != b).any(), after.params, before.params))
     )

@@ -10,9 +10,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import torch
 
 import functional_rl as frl
 from functional_rl._compiler.cuda import without_garbage_collection
+from functional_rl.data.memory import check_fits
 from functional_rl.testing import assert_trees_equal
 from tests.run.toys import (
     WALK,
@@ -160,8 +162,9 @@ def test_the_users_own_handler_is_called_once_the_run_is_saved(tmp_path, how, ca
     assert [(number, "Saved at step 13." in output) for number, output in seen] == [(how, True)]
 
 
+@pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("options", [{}, {**RICH_REPLAY, "overlap": 1}], ids=["plain", "rich"])
-def test_a_finished_run_frees_its_replay_without_the_garbage_collector(tmp_path, monkeypatch, options):
+def test_a_finished_run_frees_its_replay(tmp_path, monkeypatch, options, jit):
     columns, allocate = [], frl.data.Replay._allocate
 
     def noting(*args):
@@ -170,7 +173,11 @@ def test_a_finished_run_frees_its_replay_without_the_garbage_collector(tmp_path,
 
     monkeypatch.setattr(frl.data.Replay, "_allocate", noting)
     with without_garbage_collection():
-        train(tmp_path, jit=True, **options)
+        train(tmp_path, jit=jit, **options)
+        if jit:
+            # The tracer's graphs hold cycles, so a check of free memory collects first.
+            with pytest.raises(frl.InputError):
+                check_fits("all", 1 << 60, torch.device("cpu"), "")
         assert columns and [column for column in columns if column() is not None] == []
 
 
