@@ -12,7 +12,7 @@ BENCHMARKS = {
     fn.__name__.replace("_", "-"): fn
     for fn in (
         *(updates.small, updates.paper, updates.family, ensembles.ensembles),
-        *(scaling.members_and_rows, scaling.priorities, scaling.critics, scaling.memory),
+        *(scaling.members_and_rows, scaling.priorities, scaling.scan, scaling.critics, scaling.memory),
         *(commands.startup, commands.overlap, commands.td3_command, commands.ppo_command),
     )
 }

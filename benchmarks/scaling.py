@@ -1,6 +1,9 @@
 """How time and memory grow with members, replay and critics."""
 
 import itertools
+import os
+import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -40,6 +43,25 @@ def priorities() -> Iterator[Figure]:
         {f"{rows:,} rows": partial(_sampler, rows) for rows in (10_000, 1_000_000)}
     ).values()
     yield Figure("prioritized sampling, 1M rows / 10k", long.micros / short.micros, 3, at_most=True)
+
+
+def _seconds_to_compile(length: int) -> float:
+    def loss(weight: torch.Tensor, xs: torch.Tensor) -> torch.Tensor:
+        return frl.scan(lambda h, x: ((h @ weight + x).tanh(), h.sum()), xs[0], xs)[1].mean()
+
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        # The first function of a process also pays for imports and the C++ header.
+        frl.jit(torch.sin)(torch.ones(3))
+        start = time.perf_counter()
+        frl.jit(torch.func.grad(loss))(torch.eye(16), torch.ones(length, 8, 16))
+        return time.perf_counter() - start
+
+
+def scan() -> Iterator[Figure]:
+    """The first call of the gradient of a recurrent layer, from an empty cache."""
+    short, long = (in_new_process(_seconds_to_compile, length) for length in (10, 10_000))
+    print(f"  {short:.1f} s for 10 steps, and {long:.1f} s for 10,000")
+    yield Figure("compiling a scan, 10,000 steps / 10", long / short, 1.25, at_most=True)
 
 
 def _used_bytes(case: Case, seconds: float) -> tuple[int, int, int]:

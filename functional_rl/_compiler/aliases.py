@@ -41,7 +41,7 @@ def lineage(node: Any, known: Container[fx.Node]) -> list[fx.Node]:
 def memory_order(x: Tensor) -> list[int]:
     """The axes, from the slowest in memory to the fastest."""
     axes = list(range(x.ndim))
-    return axes if x.is_contiguous() else sorted(axes, key=lambda axis: -x.stride(axis))
+    return axes if x.is_contiguous() else sorted(axes, key=lambda axis: -x.stride()[axis])
 
 
 def is_addressable(node: fx.Node) -> bool:

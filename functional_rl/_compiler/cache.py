@@ -26,8 +26,8 @@ _root_meanwhile: Path | None = None
 
 def unusable(place: object, cause: object) -> InputError:
     return InputError(
-        f"jit cannot keep compiled code in {place}: {cause}. Make room there, point TORCHINDUCTOR_CACHE_DIR at "
-        "another folder, or run without compiling (--no-jit, or frl.disable_jit() in Python)"
+        f"jit cannot keep compiled code in {place}: {cause}. Make room there, point TORCHINDUCTOR_CACHE_DIR "
+        "at another folder, or run without compiling (--no-jit, or frl.disable_jit() in Python)"
     )
 
 

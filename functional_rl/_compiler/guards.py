@@ -1,9 +1,9 @@
 """Notices when a Python value that a traced function can reach has changed since the trace.
 
 This is a best effort: the rule is that such values are read when the function is traced, and `check_jit`
-finds what the search misses. The search follows closures, containers, and the globals and attributes that the user's own code
-names. Tensors found this way are read by reference, so only replacing one, or its memory, counts
-as a change. The globals of installed packages are taken to be constant.
+finds what the search misses. The search follows closures, containers, and the globals and attributes that
+the user's own code names. Tensors found this way are read by reference, so only replacing one, or its
+memory, counts as a change. The globals of installed packages are taken to be constant.
 """
 
 import collections

@@ -209,14 +209,14 @@ def _vector_instructions(compiler: str) -> list[Any]:
 
 
 def lower(op: Any, lowering: Callable[..., Any]) -> None:
-    """Have Inductor turn one of our operators into code by `lowering`, which is made by the functions below."""
+    """Have Inductor turn one of our operators into code by `lowering`, such as those below."""
     from torch._inductor.lowering import register_lowering
 
     register_lowering(op, type_promotion_kind=None)(lowering)
 
 
 def as_call(name: str, kernel: Callable[..., Any], *, contiguous: bool = False) -> Callable[..., Any]:
-    """The generated code calls `kernel(*tensors, out=contiguous_buffer)`. With `contiguous`, so are the tensors."""
+    """The code calls `kernel(*tensors, out=contiguous_buffer)`. With `contiguous`, so are the tensors."""
     from torch._inductor import ir, select_algorithm, utils
     from torch._inductor.virtualized import V
 
@@ -242,7 +242,7 @@ def as_stored(x: Any) -> Any:
 
 
 def as_cipher(encrypt: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Callable[..., Any]:
-    """One kernel for `(key, start, count)`, from `encrypt(first_word, second_word, counter)` on int64 values."""
+    """One kernel for `(key, start, count)`, from `encrypt(first, second, counter)` on int64 values."""
     import sympy
     from torch._inductor import ir
     from torch._inductor.virtualized import ops
@@ -270,9 +270,9 @@ def as_cipher(encrypt: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Callable[.
 
         def element(index: Any) -> Any:
             *batch, half, position = index
-            words = (Word(load_key([*batch, sympy.Integer(i)])) for i in range(2))
+            first, second = (Word(load_key([*batch, sympy.Integer(i)])) for i in range(2))
             x, y = encrypt(
-                *words, Word(load_start(batch)).apply("add", Word(ops.index_expr(position, torch.int64)))
+                first, second, Word(ops.add(load_start(batch), ops.index_expr(position, torch.int64)))
             )
             is_first = ops.eq(ops.index_expr(half, torch.int64), ops.constant(0, torch.int64))
             return ops.where(is_first, x.value, y.value)

@@ -25,7 +25,8 @@ class _Lost(torch.autograd.Function):
 
 def mark(results: list[Tensor], positions: Sequence[int], parameters: Iterable[Tensor]) -> list[Tensor]:
     """Make a backward pass from the results at `positions` to any of the `parameters` raise."""
-    marked = _Lost.apply([results[i] for i in positions], *{id(x): x for x in parameters}.values())
+    distinct = {id(x): x for x in parameters}.values()
+    marked = _Lost.apply([results[i] for i in positions], *distinct)  # type: ignore[no-untyped-call, unused-ignore]
     replaced = dict(zip(positions, marked, strict=True))
     return [replaced.get(i, x) for i, x in enumerate(results)]
 

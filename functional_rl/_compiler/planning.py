@@ -4,7 +4,6 @@ The aim is to copy nothing. A loop overwrites its carry, and a value that will e
 the donated state, is written there as soon as that place's old value is no longer needed.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ Part = Loop | list[fx.Node]
 
 @dataclass
 class Site:
-    """What all blocks of a program share. `compile(graph, inputs, alone)` is `alone` for one member's code."""
+    """What a program's blocks share. `compile(graph, inputs, alone)` is `alone` for one member's code."""
 
     device: torch.device
     compile: Callable[[fx.GraphModule, list[Place], bool], _torch.FlatFn]
@@ -146,7 +145,7 @@ class _Planner:
     def wished_for(self, node: fx.Node, index: int) -> Place | None:
         """Where the node will end up, if nothing after the part `index` needs what is there now."""
         place = self.wishes.get(node)
-        holder = place and self.holders.get(place)
+        holder = self.holders.get(place) if place else None
         return place if holder is None or self.last_use.get(holder, -1) <= index else None
 
     def put(self, node: fx.Node, place: Place, index: int) -> None:
@@ -165,8 +164,13 @@ class _Planner:
 def _parts(steps: Steps) -> list[Part]:
     """The last is always a segment, which moves the results into place."""
     parts: list[Part] = []
-    for is_loop, group in itertools.groupby(steps, lambda step: isinstance(step, Loop)):
-        parts += list(group) if is_loop else [list(group)]  # type: ignore[arg-type, list-item]
+    for step in steps:
+        if isinstance(step, Loop):
+            parts.append(step)
+        elif parts and isinstance(parts[-1], list):
+            parts[-1].append(step)
+        else:
+            parts.append([step])
     return parts if parts and not isinstance(parts[-1], Loop) else [*parts, []]
 
 

@@ -56,7 +56,7 @@ def make_operands_addressable(graph: fx.Graph) -> None:
         for operand in mark.all_input_nodes:
             if not aliases.is_addressable(operand):
                 with graph.inserting_before(mark):
-                    whole = {"memory_format": torch.contiguous_format}
+                    whole: dict[str, Any] = {"memory_format": torch.contiguous_format}
                     copy = graph.call_function(torch.ops.aten.clone.default, (operand,), whole)
                 value = aliases.example(operand)
                 copy.meta["val"] = value.new_empty(value.shape)

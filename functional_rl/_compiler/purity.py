@@ -50,8 +50,8 @@ def refuse_leaks(steps: Steps, given: Iterable[fx.Node], results: Iterable[fx.No
     def require(nodes: Iterable[fx.Node]) -> None:
         if not visible.issuperset(map(aliases.root, nodes)):
             raise InputError(
-                "a tensor that was made inside the body of a scan, or the update of a Cycle, is used after it. "
-                "jit runs that Python once for all steps, so return the tensor in the carry or as a y"
+                "a tensor that was made inside the body of a scan, or the update of a Cycle, is used after "
+                "it. jit runs that Python once for all steps, so return the tensor in the carry or as a y"
             )
 
     for step in steps:

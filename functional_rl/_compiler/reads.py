@@ -20,7 +20,7 @@ _READ_WITHOUT_OPERATORS = {"tolist", "__repr__", "__dlpack__"}
 
 
 class Reads:
-    """The closed-over tensors whose values were `read`, and the tensors `made` from Python's numbers, by id."""
+    """By id, the closed-over tensors whose values were `read`, and those `made` from Python's numbers."""
 
     def __init__(self) -> None:
         self.read: dict[int, Tensor] = {}

@@ -1,5 +1,6 @@
 """Edits to a segment's graph before Inductor sees it."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -32,11 +33,11 @@ def is_left_to_torch(node: fx.Node, device: torch.device) -> bool:
 def speed_up(module: fx.GraphModule, device: torch.device) -> None:
     """Swap operators for equivalents that are faster, or that Inductor does not get wrong."""
     graph = module.graph
-    tracer = fx.proxy.GraphAppendingTracer(graph)
+    as_proxy: Any = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     for node in list(graph.nodes):
         if replacement := _faster(node, device) or _safer(node, device):
             with graph.inserting_before(node):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fx.Proxy(x, tracer))
+                args, kwargs = fx.map_arg((node.args, node.kwargs), as_proxy)
                 result = replacement(*args, **kwargs).node
             result.meta.update(node.meta)
             node.replace_all_uses_with(result)

@@ -39,7 +39,7 @@ class Segment:
         self._store(self._value(node), tuple(aliases.example(node).shape), place)
 
     def finish(self, new: list[Place]) -> tuple[fx.GraphModule, list[Place]]:
-        """Return the graph and the places that it takes. It returns the `new` ones, and overwrites the rest."""
+        """The graph and the places that it takes. It returns the `new` ones, and overwrites the rest."""
         # Last, when everything has been read.
         for place, value in self._stored.items():
             if place not in new:
@@ -48,7 +48,7 @@ class Segment:
         return fx.GraphModule(torch.nn.Module(), self._graph), list(self._inputs)
 
     def _store(self, value: fx.Node, shape: tuple[int, ...], place: Place) -> None:
-        whole = {"memory_format": torch.contiguous_format}
+        whole: dict[str, Any] = {"memory_format": torch.contiguous_format}
         value = self._reshaped(value, shape, place.shape)
         self._stored[place] = self._graph.call_function(aten.clone.default, (value,), whole)
 

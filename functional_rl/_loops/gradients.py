@@ -27,7 +27,7 @@ def scan(
     moving = [carry[i] for i in body.moving]
     # An enclosing body gets to swap what this one closes over.
     fixed = [x.to(x.dtype).contiguous() for x in body.fixed]
-    results = _Forwards.apply(body, *moving, *xs, *fixed)
+    results = _Forwards.apply(body, *moving, *xs, *fixed)  # type: ignore[no-untyped-call, unused-ignore]
     lasts = dict(zip(body.moving, results, strict=False))
     return [lasts.get(i, x) for i, x in enumerate(carry)], list(results[len(moving) : len(body.outputs)])
 
@@ -101,7 +101,7 @@ class _Gradients:
             seeds = [_blank(x.shape, x.dtype, x.device, False) for x in outputs]
             self._seeds = list(map(subtrace.node, seeds))
             inputs = {i: x for i, x in enumerate(body.inputs) if x.requires_grad and outputs}
-            found = inputs and torch.autograd.grad(
+            found: Any = inputs and torch.autograd.grad(
                 outputs, list(inputs.values()), seeds, retain_graph=True, allow_unused=True
             )
             self.reached = {i: subtrace.node(x) for i, x in zip(inputs, found, strict=True) if x is not None}
@@ -180,7 +180,8 @@ class _Forwards(torch.autograd.Function):
         body = ctx.body
         gradients = body.gradients([i for i in range(len(body.outputs)) if seeds[i] is not None])
         given = [seeds[i] for i in gradients.sources]
-        found = _Backwards.apply(body, gradients, *ctx.saved_tensors, *given) if gradients.reached else ()
+        run: Any = _Backwards.apply
+        found = run(body, gradients, *ctx.saved_tensors, *given) if gradients.reached else ()
         by_input = dict(zip(gradients.reached, found, strict=True))
         return None, *map(by_input.get, range(len(body.inputs)))
 

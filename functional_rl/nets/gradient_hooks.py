@@ -1,7 +1,7 @@
 """Refuses the ways of changing a module's backward pass that would be lost without a word.
 
 A network runs copies of the module on other tensors, so a hook on a parameter never sees a gradient. In an
-ensemble, vmap hides from a layer that its tensors have gradients, so hooks on layers and activations do not run.
+ensemble, vmap hides from a layer that its tensors have gradients, so its own hooks do not run either.
 """
 
 import itertools

@@ -160,8 +160,8 @@ def _adapt(evaluated: nn.Module, trained: nn.Module) -> None:
     if not trained.training and isinstance(evaluated, nn.MultiheadAttention):
         evaluated.dropout = 0.0
     if isinstance(evaluated, nn.TransformerEncoder):
-        # Its shortcut reads the padding mask in Python, and gives other outputs at the padding than training does.
-        evaluated.use_nested_tensor = trained.use_nested_tensor = False
+        # Its shortcut reads the padding mask in Python, and differs from training at the padding.
+        evaluated.use_nested_tensor = trained.use_nested_tensor = False  # type: ignore[assignment]
     if isinstance(trained, _BATCH_NORMS) and trained.momentum is None and trained.track_running_stats:
         # torch would read the count in Python, which neither vmap nor jit allows.
         trained.register_forward_pre_hook(
@@ -229,8 +229,8 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
         if "setup_context" in str(error):
             name = getattr(frames[-1].f_locals.get("cls"), "__name__", "")
             raise InputError(
-                f"{layer}: its autograd.Function {name} needs a setup_context method, as torch.func requires. "
-                "Also set generate_vmap_rule = True on it"
+                f"{layer}: its autograd.Function {name} needs a setup_context method, as torch.func "
+                "requires. Also set generate_vmap_rule = True on it"
             ) from error
         if any(sign in str(error) for sign in ("random operation", "randomness", "rrelu")):
             raise InputError(f"{layer}: {_torch.GENERATOR_ADVICE}") from error

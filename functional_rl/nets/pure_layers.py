@@ -106,7 +106,7 @@ class PureLayers(TorchFunctionMode):
         if _traced_scans() > self._scans:
             raise InputError(
                 f"it calls {func.__name__} inside frl.scan, where jit would repeat one draw at every step. "
-                "Draw for all steps before the scan, or scan over the network's apply with a key for each step"
+                "Draw for all steps before the scan, or scan over the network's apply with a key for each"
             )
         self._draws += 1
         return random.fold_in(self._key, self._draws - 1)

@@ -31,12 +31,12 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(fn):
         raise InputError(f"jit takes a function such as agent.train_step, got a {type(fn).__name__}")
-    return _Jitted(fn, _announce, donate=donate, detach=False)
+    return _Jitted[P, R](fn, _announce, donate=donate, detach=False)
 
 
 def jit_detached(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """`jit` for the library's own loops, which never differentiate a result."""
-    return _Jitted(fn, _announce, donate=donate, detach=True)
+    return _Jitted[P, R](fn, _announce, donate=donate, detach=True)
 
 
 def _announce(fn: Callable[..., Any]) -> None:
@@ -61,7 +61,7 @@ def disable_jit() -> contextlib.AbstractContextManager[None]:
 def check_jit() -> contextlib.AbstractContextManager[None]:
     """Trace every jitted function again at each call inside the block, and raise if its trace has changed.
 
-    This finds a closed-over Python value whose change `jit` has missed. Each call then takes as long as a trace.
+    This finds a closed-over Python value whose change `jit` has missed. Each call takes as long as a trace.
     """
     return _setting(_checking, True)
 

@@ -46,7 +46,7 @@ def scan(
         result = body(carry, x)
         if not isinstance(result, tuple | list) or len(result) != 2 or hasattr(result, "_fields"):
             raise InputError(
-                f"the body of a scan must return a pair (carry, y), got a {type(result).__name__}; y may be None"
+                f"the body of a scan must return a pair (carry, y or None), got a {type(result).__name__}"
             )
         return like(carry, _tensors(result[0], "carry", device), _RULE), _tensors(result[1], "y", device)
 

@@ -1,4 +1,4 @@
-"""Runs each jitted function as `--device cuda` would compile it, and compares it with the CPU's eager result."""
+"""Runs a function as `jit` would compile it for a GPU, and compares that with the CPU's eager result."""
 
 import dataclasses
 import functools
@@ -47,7 +47,7 @@ class Gpu:
         return run
 
     def jit(self, fn, donate=False):
-        """As `frl.jit` for one signature. It is traced on the CPU, since torch needs a GPU to trace on one."""
+        """As `frl.jit` for one signature. It is traced on the CPU: torch needs a GPU to trace on one."""
         built = []
 
         def call(*args, **kwargs):

@@ -1,4 +1,4 @@
-"""Every way of changing a backward pass gives the gradient that the module has alone, or is refused by name."""
+"""Every way of changing a backward pass gives the module's own gradient, or is refused by name."""
 
 import gymnasium
 import pytest

@@ -10,7 +10,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-import torch
 
 import functional_rl as frl
 from functional_rl._compiler.cuda import without_garbage_collection

@@ -65,8 +65,8 @@ def load(tools: Toolchain, source: str) -> ctypes.CDLL:
             return ctypes.CDLL(str(library))
         except OSError as error:
             raise InputError(
-                f"jit cannot load what it compiled ({error}). Point CXX at a compiler that suits this build of "
-                f"torch and TORCHINDUCTOR_CACHE_DIR at a disk that allows programs, {_NO_JIT}"
+                f"jit cannot load what it compiled ({error}). Point CXX at a compiler that suits this build "
+                f"of torch and TORCHINDUCTOR_CACHE_DIR at a disk that allows programs, {_NO_JIT}"
             ) from None
 
 
