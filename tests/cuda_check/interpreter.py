@@ -61,6 +61,8 @@ def _kernel(launches, name, source, device_str):
     from torch._inductor.codecache import PyCodeCache
 
     plain = re.sub(r"@triton_heuristics\..*?(?=@triton\.jit)", "", source, count=1, flags=re.S)
+    # The interpreter would call `int` on an array of one number, which NumPy no longer allows.
+    plain = re.sub(r"range\(0, r\d_numel", r"\g<0>.handle.data.item()", plain)
     kernel, (blocks, grid) = getattr(PyCodeCache.load(plain), name), launches[name]
 
     def run(*args, stream):
