@@ -66,7 +66,10 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-    advice = "jit cannot read a tensor's values in Python (if, .item(), a boolean mask); use torch.where"
+    advice = (
+        "jit cannot read a tensor's values in Python (if, .item(), a boolean mask, x[i] for one number i); "
+        "use torch.where, or x[i[None]][0]"
+    )
     # Fresh tensors, because the tracer would merge two examples that are the same object.
     blanks = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in examples]
     try:
@@ -98,6 +101,9 @@ def has_values(x: object) -> bool:
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that this call of an ATen operator writes to."""
+    if getattr(op, "_opname", None) in ("native_batch_norm", "cudnn_batch_norm"):
+        # Their schemas hide that training moves the running statistics.
+        return [x for x in args[3:5] if x is not None and args[5]]
     if not hasattr(op, "_schema") or not op._schema.is_mutable:
         return []
     arguments = op._schema.arguments

@@ -1,6 +1,7 @@
 """The private torch APIs for looking under vmap and grad, and for traces inside traces. Each has a test."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,12 +11,24 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from functional_rl.errors import InputError
+
 _functorch: Any = torch._C._functorch
 
 
 def active_transforms() -> list[str]:
     """The running transforms, outermost first: `Vmap`, `Grad`, `Jvp` or `Functionalize`."""
     return [x.key().name for x in _functorch.get_interpreter_stack() or ()]
+
+
+def in_forward_mode() -> bool:
+    """Whether a `dual_level` of `torch.autograd.forward_ad` is open."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, which switches both kinds of AD off."""
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
 def vmap_sizes() -> dict[int, int]:
@@ -91,8 +104,13 @@ class _Swapping(TorchFunctionMode):
         self.swap = swap
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = torch.utils._pytree.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        swapped, kwargs = torch.utils._pytree.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
+        if func is torch.autograd.grad and not all(map(operator.is_, args[1], swapped[1])):
+            raise InputError(
+                "in a scan that is itself differentiated, torch.autograd.grad cannot reach a tensor from "
+                "outside the body; use torch.func.grad"
+            )
+        return func(*swapped, **kwargs)
 
 
 @contextlib.contextmanager
@@ -106,12 +124,18 @@ def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
 
     thread = threading.get_ident()
 
+    def swapped(x: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return swap(x) if isinstance(x, Tensor) and threading.get_ident() == thread else x
+
     def entrance(owner: Any, name: str) -> Any:
         usual = getattr(getattr(owner, name), "usual", getattr(owner, name))
 
-        def wrap(x: Tensor, *args: Any) -> Any:
-            with torch._C.DisableTorchFunction():
-                return usual(swap(x) if threading.get_ident() == thread else x, *args)
+        def wrap(*args: Any, **kwargs: Any) -> Any:
+            return usual(
+                *(type(x)(map(swapped, x)) if type(x) in (tuple, list) else swapped(x) for x in args),
+                **kwargs,
+            )
 
         wrap.usual = usual  # type: ignore[attr-defined]
         return mock.patch.object(owner, name, wrap)
@@ -119,7 +143,7 @@ def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
     before = _replace_modes([])
     try:
         _replace_modes([_Swapping(swap), *(mode for mode in before if not isinstance(mode, _Swapping))])
-        with entrance(vmap, "_add_batch_dim"), entrance(eager_transforms, "_wrap_for_grad"):
+        with entrance(vmap, "_create_batched_inputs"), entrance(eager_transforms, "_wrap_for_grad"):
             yield
     finally:
         _replace_modes(before)

@@ -50,24 +50,34 @@ class _Batchable(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _Transform:
+    """torchopt's pair of functions. It pickles wrongly, so a worker that is sent it builds it anew."""
+
+    def __init__(self, factory: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._arguments = factory, options
+        self.init, self.update = factory(1.0, **options)
+        dummy = [torch.zeros(1)]
+        if not all(isinstance(leaf, Tensor) for leaf in tree.leaves(self.init(dummy))):
+            raise InputError(
+                f"{factory.__name__} keeps Python numbers in its state, which vmap and jit would freeze"
+            )
+        # Momentum keeps a first-call flag in a closure. Spend it, so that every call is alike.
+        self.update(dummy, self.init(dummy), params=dummy, inplace=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Transform, self._arguments
+
+
 def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
     """Wrap a torchopt alias such as `torchopt.adagrad`. Its step must be proportional to the rate."""
     if "lr" in options:
         raise InputError("the rate is no option of an optimizer: pass lr to agent.init, or to update")
     if options.get("dampening"):
         raise InputError("dampening needs a special first step, which torchopt keeps outside its state")
-    # Only its two functions are kept: torchopt's chain would arrive broken in a worker that it is sent to.
-    start, step_once = factory(1.0, **options)
-    # Momentum keeps a first-call flag in a closure. Spend it, so that every call is alike.
-    dummy = [torch.zeros(1)]
-    if not all(isinstance(leaf, Tensor) for leaf in tree.leaves(start(dummy))):
-        raise InputError(
-            f"{factory.__name__} keeps Python numbers in its state, which vmap and jit would freeze"
-        )
-    step_once(dummy, start(dummy), params=dummy, inplace=False)
+    transform = _Transform(factory, options)
 
     def init(params: Tree) -> Tree:
-        return _with_counts(start(tree.leaves(params)), lambda counts: counts[0])
+        return _with_counts(transform.init(tree.leaves(params)), lambda counts: counts[0])
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
         if getattr(lr, "ndim", 0):
@@ -75,7 +85,7 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
         flat, spec = optree.tree_flatten(params)
         state = _with_counts(state, lambda count: [count] * len(flat))
         with _Batchable():
-            steps, state = step_once(spec.flatten_up_to(grads), state, params=flat, inplace=False)
+            steps, state = transform.update(spec.flatten_up_to(grads), state, params=flat, inplace=False)
         moved = spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)])
         return moved, tree.map(_without_subnormals, _with_counts(state, lambda counts: counts[0]))
 

@@ -19,7 +19,9 @@ def test_the_running_transforms_are_listed_from_the_outside_in():
         return x.sum()
 
     vmap(grad(lambda x: vmap(look)(x).sum()))(X)
-    assert seen == [(["Vmap", "Grad", "Vmap"], [2, 3]), []]
+    assert seen == [(["Vmap", "Grad", "Vmap"], [2, 3]), []] and not transforms.in_forward_mode()
+    with torch.autograd.forward_ad.dual_level():
+        assert transforms.in_forward_mode()
 
 
 def test_needs_gradient_sees_through_vmap():
@@ -55,3 +57,14 @@ def test_swapping_tensors_reaches_functions_vmap_and_grad_inside_the_block_only(
     with transforms.swapping_tensors(lambda x: new if x is old else x):
         results = old + 1, vmap(torch.neg)(old), grad(lambda x: x.square().sum())(old)
     assert [x[0].item() for x in (*results, vmap(torch.neg)(old))] == [4, -3, 6, -1]
+
+
+def test_in_custom_function_tells_its_forward_from_no_grad():
+    seen = []
+
+    class Looking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: seen.append(transforms.in_custom_function()) or x + 1)
+
+    Looking.apply(X)
+    with torch.no_grad():
+        assert seen == [True] and not transforms.in_custom_function()

@@ -18,7 +18,7 @@ def example(node: fx.Node) -> Tensor:
 
 def is_view(node: Any) -> bool:
     made_by = node.args[0] if node.target is operator.getitem else node
-    return bool(getattr(made_by.target, "is_view", False))
+    return bool(getattr(made_by.target, "is_view", False)) and isinstance(made_by.args[0], fx.Node)
 
 
 def root(node: Any) -> fx.Node:

@@ -1,6 +1,7 @@
 """Removes from a trace what its results do not need."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def bypass_loops(graph: fx.Graph) -> None:
 
 def merge_repeats(graph: fx.Graph) -> None:
     """Compute equal operations once, unless a loop lies between them or something writes to their tensors."""
-    written = {aliases.root(x) for node in graph.nodes for x in _torch.written_nodes(node)}
+    written = _storages(x for node in graph.nodes for x in _torch.written_nodes(node))
     first: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in (marks.enter, marks.leave):
@@ -38,7 +39,7 @@ def merge_repeats(graph: fx.Graph) -> None:
         elif (
             node.op == "call_function"
             and not node.is_impure()
-            and written.isdisjoint(map(aliases.root, (node, *node.all_input_nodes, *_items(node))))
+            and written.isdisjoint(_storages([node, *node.all_input_nodes]))
             and (kept := first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node))
             is not node
         ):
@@ -46,8 +47,13 @@ def merge_repeats(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _items(node: fx.Node) -> list[fx.Node]:
-    return list(node.users) if isinstance(node.meta.get("val"), tuple | list) else []
+def _storages(nodes: Iterable[fx.Node]) -> set[Any]:
+    """Not roots: the `unsafe_split` in a recurrent layer shares memory without being a view."""
+    return {
+        x.untyped_storage()
+        for x in tree.leaves([node.meta.get("val") for node in nodes])
+        if isinstance(x, Tensor)
+    }
 
 
 def make_operands_addressable(graph: fx.Graph) -> None:

@@ -11,6 +11,10 @@ from functional_rl._loops.regions import Loop, Steps, is_result_of_mark
 from functional_rl.errors import InputError
 
 OUTSIDE_WRITE = "jit needs a pure function, but this one writes to a tensor from outside it"
+LEAK = (
+    "a tensor that was made inside the body of a scan, the update of a Cycle or another trace is used after "
+    "it. jit runs that Python once for all steps, so return the tensor in the carry or as a y"
+)
 
 
 def refuse_effects(graph: fx.Graph) -> None:
@@ -49,10 +53,7 @@ def refuse_leaks(steps: Steps, given: Iterable[fx.Node], results: Iterable[fx.No
 
     def require(nodes: Iterable[fx.Node]) -> None:
         if not visible.issuperset(map(aliases.root, nodes)):
-            raise InputError(
-                "a tensor that was made inside the body of a scan, or the update of a Cycle, is used after "
-                "it. jit runs that Python once for all steps, so return the tensor in the carry or as a y"
-            )
+            raise InputError(LEAK)
 
     for step in steps:
         if isinstance(step, Loop):

@@ -19,6 +19,7 @@ _LEFT_TO_TORCH = {getattr(aten, x) for x in ("mm", "bmm", "addmm", "convolution"
 # of its axis, if it takes one, and of its index.
 _STRICTLY_INDEXED = {
     aten.embedding: (None, 1),
+    aten.gather: (1, 2),
     **dict.fromkeys(
         (aten.index_select, aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_), (1, 2)
     ),

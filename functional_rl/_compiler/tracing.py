@@ -12,6 +12,7 @@ from functional_rl._compiler import aliases, arguments, guards, pruning, purity,
 from functional_rl._layout import Layout, flatten, like
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, Steps, cut
+from functional_rl.errors import InputError
 
 
 class Call(NamedTuple):
@@ -75,6 +76,8 @@ def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
     constants = {node: x for node, x in constants.items() if node in live}
     closed_over = [x for x in constants.values() if id(x) not in seen.made]
     for x in closed_over:
+        if not _torch.has_values(x):
+            raise InputError(purity.LEAK)
         arguments.require_plain(x, "the function closes over")
     # A CUDA graph cannot copy from the host, so it gets its own copy of those.
     frozen = [*seen.read.values(), *(x for x in closed_over if x.device != call.device)]

@@ -14,9 +14,14 @@ from torch import Tensor, fx
 from functional_rl import _torch_transforms as transforms
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, cut
+from functional_rl._torch import has_values
 from functional_rl.errors import InputError
 
 Values = dict[fx.Node, Any]
+
+
+class UnseenUseError(Exception):
+    """The body gave a tensor from outside it to an `autograd.Function`, where no stand-in can replace it."""
 
 
 def scan(
@@ -49,22 +54,32 @@ class _Body:
             captured: dict[int, tuple[Tensor, Tensor]] = {}
 
             def swap(x: Tensor) -> Tensor:
-                if id(x) not in captured and subtrace.node(x) is None:
+                # Python may read the values of a real tensor, which every step shares.
+                if (has_values(x) and not x.requires_grad) or subtrace.node(x) is not None:
+                    return x
+                if transforms.in_custom_function() and transforms.needs_gradient(x):
+                    raise UnseenUseError
+                if id(x) not in captured:
                     captured[id(x)] = x, _blank(x.shape, x.dtype, x.device, transforms.needs_gradient(x))
                     self._nodes[id(captured[id(x)][1])] = subtrace.node(captured[id(x)][1])
-                return captured.get(id(x), (x, x))[1]
+                return captured[id(x)][1]
 
             self._nodes = {id(x): subtrace.node(x) for x in given}
             with transforms.swapping_tensors(swap):
                 new, ys = step(given[: len(carry)], given[len(carry) :])
                 self.moving = [i for i, x in enumerate(new) if x is not given[i]]
                 self.outputs = [x.clone() for x in (*(new[i] for i in self.moving), *ys)]
+                self.differentiable = [x.requires_grad for x in self.outputs]
             still = [(x, given[i]) for i, x in enumerate(carry) if i not in self.moving]
             pairs = [*still, *captured.values()]
             self.fixed = [x for x, _ in pairs]
             self.inputs = [given[i] for i in self.moving] + given[len(carry) :] + [x for _, x in pairs]
 
         self._trace = transforms.Subtrace(trace)
+        module = self._trace.module
+        unseen = (getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr"))
+        if not all(has_values(x) and not x.requires_grad for x in unseen):
+            raise UnseenUseError
         self._steps = cut(self._trace.module.graph.nodes)
 
     def split(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -81,7 +96,7 @@ class _Body:
     def gradients(self, wanted: list[int]) -> "_Gradients":
         """The backward pass from those outputs, and from each carry that it reaches in the step before."""
         while True:
-            found = _Gradients(self, self._trace, [i for i in wanted if self.outputs[i].requires_grad])
+            found = _Gradients(self, self._trace, [i for i in wanted if self.differentiable[i]])
             if not (more := [i for i in found.reached if i < len(self.moving) and i not in wanted]):
                 return found
             wanted = sorted(wanted + more)
@@ -118,8 +133,9 @@ class _Gradients:
 
 
 def _blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device, gradient: bool) -> Tensor:
-    with transforms.outside_transforms():
-        return torch.empty(shape, dtype=dtype, device=device, requires_grad=gradient)
+    with transforms.outside_transforms(), torch.enable_grad():
+        # No leaf, so that a write to it gets jit's refusal and not autograd's.
+        return torch.empty(shape, dtype=dtype, device=device, requires_grad=gradient).clone()
 
 
 def _replay(steps: list[fx.Node | Loop], values: Values, module: fx.GraphModule) -> None:
@@ -170,7 +186,9 @@ class _Forwards(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.body = body = inputs[0]
         starts = output[len(body.outputs) :]
-        constant = [x for x, traced in zip(output, body.outputs, strict=False) if not traced.requires_grad]
+        constant = [
+            x for x, has_gradient in zip(output, body.differentiable, strict=False) if not has_gradient
+        ]
         ctx.mark_non_differentiable(*constant, *starts)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*starts, *inputs[1 + len(body.moving) :])

@@ -45,12 +45,16 @@ def marking(tracing: Tracing) -> Iterator[None]:
 
 
 def _entered(carry: list[Tensor], stacks: list[Tensor], by_member: bool) -> list[Tensor]:
-    rows = [x.new_empty((1,) * by_member + x.shape[1:]) for x in stacks]
-    return [x.new_empty(x.shape) for x in carry] + rows
+    return [_new(x, x.shape) for x in carry] + [_new(x, (1,) * by_member + x.shape[1:]) for x in stacks]
 
 
 def _left(carry: list[Tensor], ys: list[Tensor], length: int, by_member: bool) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in carry] + [y.new_empty((length, *y.shape[by_member:])) for y in ys]
+    return [_new(x, x.shape) for x in carry] + [_new(y, (length, *y.shape[by_member:])) for y in ys]
+
+
+def _new(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    # To the tracer, `new_empty` of a constant would be a constant too.
+    return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
 # The tag keeps the tracer from running them on a carry that starts as a constant.

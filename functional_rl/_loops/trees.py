@@ -1,6 +1,7 @@
 """Loops over trees: in Python, or traced once when `jit` is tracing."""
 
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -58,14 +59,24 @@ def scan(body: Body, carry: Tree, xs: Tree, length: int, rule: str) -> tuple[Tre
         # A parameter that the body closes over shows only now.
         has_gradient = torch.is_grad_enabled() and found["has_gradient"]
     if has_gradient:
-        with marks.marking(inside._replace(splits=None, differentiates=True)):
-            lasts, ys = gradients.scan(step, firsts, stacks, length)
+        try:
+            with marks.marking(inside._replace(splits=None, differentiates=True)):
+                lasts, ys = gradients.scan(step, firsts, stacks, length)
+        except gradients.UnseenUseError:
+            warnings.warn(
+                f"jit compiles each of a scan's {length} steps, because its body passes a tensor from "
+                "outside to an autograd.Function. Pass `x * 1`, or apply the Function before the scan",
+                stacklevel=1,
+            )
+            return in_python(body, carry, xs, length)
     return carry_layout.fill(lasts), found["layout"].fill(ys)
 
 
 def _can_mark() -> bool:
     """The marks have rules for vmap and for first derivatives in reverse mode."""
     tracing, others = marks.current(), [x for x in transforms.active_transforms() if x != "Vmap"]
+    if transforms.in_forward_mode():
+        return False
     return not others or (others == ["Grad"] and not (tracing and tracing.differentiates))
 
 

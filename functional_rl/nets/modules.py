@@ -223,14 +223,14 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
         if isinstance(error, InputError):
             raise InputError(f"{layer}: {error}") from error
         if gradient_hooks.has_checkpointing(frames) and re.search(
-            "saved tensor hooks|setup_context", str(error)
+            "saved tensor hooks|setup_context|_NoopSaveInputs", str(error)
         ):
             raise InputError(f"{layer}: {gradient_hooks.CHECKPOINTING}") from error
         if "setup_context" in str(error):
-            name = getattr(frames[-1].f_locals.get("cls"), "__name__", "")
+            lines = [x.line for x in traceback.extract_tb(error.__traceback__) if "/torch/" not in x.filename]
             raise InputError(
-                f"{layer}: its autograd.Function {name} needs a setup_context method, as torch.func "
-                "requires. Also set generate_vmap_rule = True on it"
+                f"{layer}: the autograd.Function in `{lines[-1]}` needs a setup_context method, as "
+                "torch.func requires. Also set generate_vmap_rule = True on it"
             ) from error
         if any(sign in str(error) for sign in ("random operation", "randomness", "rrelu")):
             raise InputError(f"{layer}: {_torch.GENERATOR_ADVICE}") from error

@@ -1,5 +1,7 @@
 """`scan`: a loop whose body `jit` compiles once, however many steps it takes."""
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._layout import like
+from functional_rl._loops import marks
 from functional_rl._loops import trees as loops
 from functional_rl.errors import InputError, check_count
 from functional_rl.tree import T, Tree
@@ -43,7 +46,13 @@ def scan(
     length = _length(xs, length)
 
     def checked(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
+        before = _tensors_closed_over(body)
         result = body(carry, x)
+        for name, now in _tensors_closed_over(body).items():
+            if before.get(name, now) is not now:
+                raise InputError(
+                    f"jit runs the body of a scan once, so it cannot rebind {name}; put it in the carry"
+                )
         if not isinstance(result, tuple | list) or len(result) != 2 or hasattr(result, "_fields"):
             raise InputError(
                 f"the body of a scan must return a pair (carry, y or None), got a {type(result).__name__}"
@@ -56,6 +65,15 @@ def scan(
         return carry, tree.map(lambda leaf: leaf.new_zeros((0, *leaf.shape)), y)
     carry, ys = loops.scan(checked, carry, _flipped(xs) if reverse else xs, length, _RULE)
     return carry, _flipped(ys) if reverse else ys
+
+
+def _tensors_closed_over(body: Callable[..., Any]) -> dict[str, Tensor]:
+    found = {}
+    if marks.current() and inspect.isfunction(body):
+        for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                found[name] = cell.cell_contents
+    return {name: x for name, x in found.items() if isinstance(x, Tensor)}
 
 
 def _tensors(value: Tree, name: str, device: torch.device | None) -> Any:

@@ -83,3 +83,19 @@ def test_operations_are_not_merged_across_a_write():
         return [before, first * 2, second]
 
     torch.testing.assert_close(merged(writes, torch.ones(2))(torch.zeros(2)), writes(torch.zeros(2)))
+
+
+@pytest.mark.inductor
+def test_running_statistics_move_although_the_normalised_batch_is_unused():
+    def statistics(x):
+        mean, variance = torch.zeros(2), torch.ones(2)
+        torch.nn.functional.batch_norm(x, mean, variance, training=True)
+        return mean, variance
+
+    x = torch.tensor([[1.0, 2.0], [5.0, 0.0]])
+    torch.testing.assert_close(frl.jit(statistics)(x), statistics(x))
+
+
+def test_a_view_of_a_python_number_is_traced():
+    slope, x = torch.func.grad(lambda x: (torch.fft.rfft(x) * 2j).abs().sum()), torch.tensor([1.0, 2.0, 4.0])
+    torch.testing.assert_close(frl.jit(slope)(x), slope(x))

@@ -77,8 +77,11 @@ def test_the_check_catches_an_index_out_of_range(gpu):
 
 
 def test_the_check_catches_a_sum_whose_order_is_chosen_by_timing(gpu, monkeypatch):
-    x = torch.ones(300, 4096)
-    gpu.assert_equals_the_cpu(lambda x: x.sum(0), x)
+    def sums(x):
+        return x.sum(1)
+
+    x = torch.ones(2048, 33)
+    gpu.assert_equals_the_cpu(sums, x)
     monkeypatch.setattr(cuda, "OPTIONS", {})
     with pytest.raises(AssertionError, match="by timing"):
-        gpu.jit(lambda x: x.sum(0))(x)
+        gpu.jit(sums)(x)

@@ -82,9 +82,7 @@ MODULES = {
     ),
     "register_hook": on_an_activation(lambda x: x.register_hook(halve)),
     "grad_fn": on_an_activation(lambda x: x.grad_fn.register_prehook(lambda g: (g[0] / 2,))),
-    "OldHalve needs a setup_context": after_a_layer(
-        lambda layer, x: OldHalve.apply(x) * layer.weight + layer.bias
-    ),
+    "needs a setup_context": after_a_layer(lambda layer, x: OldHalve.apply(x) * layer.weight + layer.bias),
     "never refused": after_a_layer(lambda layer, x: NewHalve.apply(x) * layer.weight + layer.bias),
     "checkpointing": checkpointed(False),
     "activation checkpointing": checkpointed(True),
@@ -131,7 +129,7 @@ def slopes(nets):
 )
 def test_a_pass_without_a_gradient_is_not_refused(name):
     modules = [MODULES[name](), MODULES[name]()]
-    nets = frl.ensemble(modules)
+    nets = frl.ensemble(modules, sequential=name == "checkpointing")
     assert_close(nets.apply(nets.init(frl.key(0)), X), torch.stack([m(X) for m in modules]).detach())
 
 

@@ -1,9 +1,13 @@
 """`scan` against a plain Python loop, under each transform. `test_planning.py` puts it through Inductor."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, vmap
+from torch.nn.functional import batch_norm
 from torch.testing import assert_close
 
 import functional_rl as frl
@@ -51,6 +55,25 @@ def gradient_inside(loop, weight, start, xs):
     return loop(descend, weight, xs)[0].square().sum()
 
 
+class Sign(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.sign())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+SIGN, SCALE = Sign.apply, torch.tensor(2)
+
+
+def closing_over(loop, weight, start, xs):
+    """A real tensor that Python reads, and others that go straight to vmap."""
+
+    def body(h, x):
+        return (h @ SIGN(weight * 1) * SCALE.item() + x * vmap(lambda row: start @ row)(weight)).sin(), None
+
+    return loop(body, start, xs)[0].sum()
+
+
 def gradients(fn):
     return grad(fn, (0, 1, 2))
 
@@ -83,8 +106,14 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("fn", [recurrent, nested, only_ys, gradient_inside])
+@pytest.mark.filterwarnings("error:jit compiles each")
+@pytest.mark.parametrize(
+    ("fn", "transform"),
+    [
+        *itertools.product([recurrent, nested, only_ys, gradient_inside], TRANSFORMS),
+        *itertools.product([closing_over], ["grad", "autograd", "vmap of grad"]),
+    ],
+)
 def test_values_and_gradients_equal_a_python_loops(fn, transform):
     scanned, looped = (TRANSFORMS[transform](lambda *x, by=by: fn(by, *x)) for by in (frl.scan, python_loop))
     expected = looped(WEIGHT, START, XS[:3])
@@ -135,6 +164,33 @@ def test_the_gradient_reaches_a_modules_variables(wrap):
 
     (scanned, params), (looped, _) = slopes(frl.scan), slopes(python_loop)
     assert_close(wrap(scanned)(params), looped(params))
+
+
+class Reversed(Sign):
+    forward = staticmethod(lambda x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@pytest.mark.parametrize("transform", ["grad", "autograd", "vmap of grad"])
+@pytest.mark.parametrize("function", [SIGN, Reversed.apply])
+def test_a_function_of_a_closed_over_tensor_keeps_its_gradient(function, transform):
+    def total(weight, start, xs):
+        return frl.scan(lambda h, x: ((h @ function(weight) + x).sin(), None), start, xs)[0].sum()
+
+    slopes = TRANSFORMS[transform](total)
+    with pytest.warns(UserWarning, match="each of a scan's 5 steps"):
+        assert_close(frl.jit(slopes)(WEIGHT, START, XS), slopes(WEIGHT, START, XS))
+
+
+def test_dual_numbers_keep_their_tangents():
+    def tangent(start):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(start, torch.ones(3))
+            return forward_ad.unpack_dual(
+                frl.scan(lambda c, x: (c * dual + x, None), dual, XS)[0] + dual
+            ).tangent
+
+    assert_close(frl.jit(tangent)(START), tangent(START))
 
 
 def test_an_unused_infinite_slope_does_not_spoil_the_gradient():
@@ -198,7 +254,7 @@ def test_a_cycle_whose_state_changes_form_is_unrolled_with_a_warning():
         (lambda x: frl.scan(lambda c, _: (c, c), x, length=-1), "length"),
         (lambda x: frl.scan(lambda c, _: (c, c), x, x, 4), "length is 4, but .* 3 rows"),
         (lambda x: frl.scan(lambda c, _: (c, c), x, (x, x[:2])), "xs of a scan"),
-        (lambda x: frl.scan(lambda c, _: c, x, x), r"a pair \(carry, y\)"),
+        (lambda x: frl.scan(lambda c, _: c, x, x), r"a pair \(carry, y or None\)"),
         (lambda x: frl.scan(lambda c, row: (c + row, c), 0, x), "int64.*float32"),
         (lambda x: frl.scan(lambda c, _: ({"a": c["a"][1:]}, None), {"a": x}, x), "'a' went from"),
         (lambda x: frl.scan(lambda c, _: (c, "text"), x, x), "got a str"),
@@ -212,7 +268,7 @@ def test_bad_use_is_named(wrap, call, message):
 def leaking(x):
     kept = []
     frl.scan(lambda c, row: (kept.append(c + row) or kept[-1], None), x, x)
-    return kept[-1]
+    return kept[-1] * x
 
 
 def accumulating(x):
@@ -220,17 +276,51 @@ def accumulating(x):
     return frl.scan(lambda c, row: (c, total.add_(row) + 0), x, x)
 
 
+def rebinding(x):
+    def body(carry, row):
+        nonlocal x
+        x = x + row
+        return carry, x
+
+    return frl.scan(body, (), x)[1]
+
+
+def normalising(x):
+    mean, variance = torch.zeros(1), torch.ones(1)
+    rows = x.expand(2, 3)[..., None]
+    return frl.scan(lambda c, row: (c, batch_norm(row, mean, variance, training=True)), (), rows)[1] + mean
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda fn: fn, lambda fn: grad(lambda x: tree.leaves(fn(x))[-1].sum())]
+)
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
         (leaking, "is used after it"),
         (accumulating, "from outside"),
-        (lambda x: frl.scan(lambda c, row: (c.add_(row), None), x + 1, x), "writes to an input"),
+        (normalising, "from outside"),
+        (rebinding, "cannot rebind x"),
+        (lambda x: frl.scan(lambda c, row: (c.add_(row), None), x + 1, x), "needs a pure function"),
+        (lambda x: frl.scan(lambda i, _: (i + 1, x[i]), 0, length=3), r"x\[i\[None\]\]\[0\]"),
     ],
 )
-def test_a_body_with_an_effect_is_refused_by_jit(fn, message):
+def test_a_body_with_an_effect_is_refused_by_jit(fn, message, transform):
     with pytest.raises(frl.InputError, match=message):
-        frl.jit(fn)(START)
+        frl.jit(transform(fn))(START)
+
+
+def test_a_second_derivative_through_what_the_body_closes_over_is_refused():
+    def total(w):
+        v = w * 2
+
+        def body(c, x):
+            return c + torch.autograd.grad((v * x * w).sum(), w, create_graph=True)[0], None
+
+        return frl.scan(body, START, XS)[0].sum()
+
+    with pytest.raises(frl.InputError, match=r"use torch\.func\.grad"):
+        frl.jit(grad(total))(START)
 
 
 def test_dropout_inside_a_modules_scan_is_refused_by_jit():
