@@ -15,9 +15,11 @@ import gymnasium as gym
 import functional_rl as frl
 from benchmarks.contenders import ours
 from benchmarks.harness import Case, Figure, Stepper, interleave
+from functional_rl.run.description import Description
+from functional_rl.run.loops.common import Start
+from functional_rl.run.loops.off_policy import OffPolicyLoop
+from functional_rl.run.loops.overlapped import OverlappedLoop
 from functional_rl.run.members import root_keys
-from functional_rl.run.off_policy import OffPolicyLoop
-from functional_rl.run.overlapped import OverlappedLoop
 from functional_rl.run.plan import make_plan
 
 _SEEDS = 16
@@ -119,10 +121,12 @@ def _loop(case: Case, wait: float, overlap: int) -> Stepper:
         "batch_size": case.batch,
         "overlap": overlap,
     }
-    plan = make_plan(frl.Recipe("td3"), partial(_Waiting, wait), None, {}, options)
+    plan = make_plan(Description(frl.Recipe("td3"), partial(_Waiting, wait), None, {}, options))
     keys, envs = root_keys(plan.members, "cpu"), frl.envs.Environments(plan.env, range(case.members))
     kind = OverlappedLoop if overlap else OffPolicyLoop
-    loop = kind(frl.population(plan.agent), plan.initial_state(keys), keys, envs, plan.options, case.rows)
+    many = frl.population(plan.agent)
+    collector = frl.envs.Collector(many, envs, keys)
+    loop = kind(Start(many, plan.initial_state(keys), keys, collector, plan.options, case.rows))
     return Stepper(lambda: [loop.advance() for _ in range(16 // loop.stride)], 16)
 
 

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
         tree,
     )
     from functional_rl.errors import InputError
+    from functional_rl.exporting import export
     from functional_rl.nets import Network, ensemble, from_module
     from functional_rl.random import fold_in, key, split
-    from functional_rl.run.exporting import export
+    from functional_rl.reports import report
     from functional_rl.run.recipes import Recipe
-    from functional_rl.run.reports import report
-    from functional_rl.run.sweeps.sweeping import sweep
     from functional_rl.run.training import load_run, resume, train
     from functional_rl.settings import Setting, declare
+    from functional_rl.sweeps.sweeping import sweep
     from functional_rl.transforms.evolution import exploit_and_explore
     from functional_rl.transforms.jit import check_jit, disable_jit, jit
     from functional_rl.transforms.population import population
@@ -59,10 +59,10 @@ _HOMES = {
     "errors": ("InputError",),
     "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
-    "run.exporting": ("export",),
+    "exporting": ("export",),
     "run.recipes": ("Recipe",),
-    "run.reports": ("report",),
-    "run.sweeps.sweeping": ("sweep",),
+    "reports": ("report",),
+    "sweeps.sweeping": ("sweep",),
     "run.training": ("load_run", "resume", "train"),
     "settings": ("Setting", "declare"),
     "transforms.evolution": ("exploit_and_explore",),

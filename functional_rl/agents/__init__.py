@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from functional_rl.agents.assembly import assemble, with_defaults
 from functional_rl.agents.deterministic import ddpg, td3
-from functional_rl.agents.normalization import normalize_observations, normalize_rewards
 from functional_rl.agents.offline import cql, edac, iql, sac_n, td3_bc
 from functional_rl.agents.on_policy import a2c, ppo, reinforce
-from functional_rl.agents.precision import with_bfloat16
 from functional_rl.agents.soft import crossq, droq, redq, sac, tqc
 from functional_rl.agents.value_based import bootstrapped_dqn, dqn
+from functional_rl.agents.wrappers.normalization import normalize_observations, normalize_rewards
+from functional_rl.agents.wrappers.precision import with_bfloat16
+from functional_rl.phases.assembly import assemble, with_defaults
 from functional_rl.types import Agent
 
 _ONLINE = (td3, ddpg, sac, redq, droq, tqc, crossq, dqn, bootstrapped_dqn, ppo, a2c, reinforce)

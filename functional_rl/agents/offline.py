@@ -9,11 +9,10 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases, random, schedules
-from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.deterministic import td3
-from functional_rl.agents.normalization import normalize_observations
 from functional_rl.agents.soft import sac
 from functional_rl.agents.variants import variant
+from functional_rl.agents.wrappers.normalization import normalize_observations
 from functional_rl.errors import check_count
 from functional_rl.exploration import Choice, Exploration, sampled
 from functional_rl.nets import Network, default_network
@@ -22,6 +21,7 @@ from functional_rl.nets.ensembles import as_ensemble
 from functional_rl.ops.reductions import Reduction
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
+from functional_rl.phases.assembly import assemble, with_known_defaults
 from functional_rl.phases.critic import CriticLoss
 from functional_rl.phases.implicit import value_and_actor_update, value_backup
 from functional_rl.phases.policies import bounded_mean_head

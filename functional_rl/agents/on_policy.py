@@ -8,17 +8,17 @@ import torch
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import with_known_defaults
-from functional_rl.agents.rollouts import assemble_on_policy
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import Network, combine, default_network, orthogonal_init
 from functional_rl.nets.defaults import gsde_actor, with_log_std
 from functional_rl.optim import Optimizer
+from functional_rl.phases.assembly import with_known_defaults
 from functional_rl.phases.critic import CriticLoss
 from functional_rl.phases.policies import categorical_head, gaussian_head
 from functional_rl.phases.policy_gradient import Advantage, PolicyObjective, policy_gradient_update
+from functional_rl.phases.rollouts import assemble_on_policy
 from functional_rl.spaces import Actions, BoxActions, Observations, actions_of
 from functional_rl.types import Agent
 

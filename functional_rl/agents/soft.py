@@ -6,7 +6,6 @@ from typing import Any
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, sampled
@@ -17,6 +16,7 @@ from functional_rl.ops.reductions import Reduction
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.actor import ActorObjective
+from functional_rl.phases.assembly import assemble, with_known_defaults
 from functional_rl.phases.critic import CriticLoss, Penalty
 from functional_rl.phases.policies import NextAction
 from functional_rl.phases.targets import TargetRule

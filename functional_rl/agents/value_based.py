@@ -8,13 +8,13 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.assembly import assemble, with_known_defaults
 from functional_rl.agents.variants import variant
 from functional_rl.errors import InputError
 from functional_rl.exploration import Exploration, epsilon_greedy, member_per_episode
 from functional_rl.nets import Ensemble, Network, default_network, ensemble, with_prior
 from functional_rl.nets.ensembles import as_ensemble
 from functional_rl.optim import Optimizer
+from functional_rl.phases.assembly import assemble, with_known_defaults
 from functional_rl.phases.critic import CriticLoss
 from functional_rl.phases.q_learning import GreedyRule, greedy_policy, q_target, q_update, taken_values
 from functional_rl.phases.targets import TargetRule

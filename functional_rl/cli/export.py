@@ -1,25 +1,21 @@
 """`functional-rl export`."""
 
-import argparse
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from functional_rl import tree
+from functional_rl.cli.flags import new_parser
 from functional_rl.errors import InputError
-from functional_rl.run import folder
-from functional_rl.run.exporting import check_destination, example, export, named_inputs
-from functional_rl.run.reports.evaluations import read_evaluations
-from functional_rl.run.reports.populations import counted, populations
+from functional_rl.exporting import check_destination, example, export, named_inputs
+from functional_rl.reports.evaluations import read_evaluations
+from functional_rl.reports.populations import counted, populations
+from functional_rl.run.store import folder
 from functional_rl.run.training import load_run
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="functional-rl export",
-        allow_abbrev=False,
-        description="Write one member's greedy policy, as of the run's latest evaluation.",
-    )
+    parser = new_parser("export", "Write one member's greedy policy, as of the run's latest evaluation.")
     parser.add_argument("out", type=Path, metavar="DIR", help="the folder of a run or a sweep")
     parser.add_argument("--member", type=int, required=True, metavar="I", help="its number in eval.csv")
     parser.add_argument("--to", type=Path, required=True, metavar="FILE", help="a new .pt2 or .onnx file")
@@ -30,7 +26,7 @@ def run(argv: Sequence[str]) -> int:
     described = folder.read_json(out / folder.DESCRIPTION)
     if not (out / folder.STATE).exists():
         raise InputError(f"{out} has no {folder.STATE}, which a run writes at each evaluation")
-    trained = load_run(out, dataset=given.dataset)
+    trained = load_run(out, dataset=vars(given).get("dataset"))
     numbers = [member.number for member in trained.members]
     if given.member not in numbers:
         raise InputError(f"{out} has no member {given.member}, only {counted('member', numbers)}")

@@ -1,76 +1,163 @@
-"""The flags that commands share: a run's options, a recipe's arguments and the numeric settings."""
+"""Reads the fields of a run from the flags and the TOML file of `train` or `sweep`."""
 
 import argparse
-import collections
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gymnasium.spaces import Box, Discrete
 
+from functional_rl.agents import RECIPES
+from functional_rl.cli import files
 from functional_rl.errors import InputError
 from functional_rl.run import recipes
-from functional_rl.run.options import OPTIONS
+from functional_rl.run.fields import Field
+from functional_rl.run.options import OPTIONS, SOURCES
+from functional_rl.settings import check_names
 from functional_rl.types import Agent
+
+Values = dict[str, list[Any]]
+_SETTING = "setting "
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def new_parser(command: str) -> argparse.ArgumentParser:
+def new_parser(command: str, about: str = "") -> argparse.ArgumentParser:
     """A parser whose result holds only the flags that were given."""
     return argparse.ArgumentParser(
-        prog=f"functional-rl {command}",
+        f"functional-rl {command}",
+        description=about,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog=f"functional-rl {command} NAME --help lists the arguments and numeric settings of NAME.",
     )
 
 
-def add_run_flags(parser: argparse.ArgumentParser, algorithm: str | None, *, several: bool = False) -> None:
-    """Add the sources, options and recipe arguments. With `several`, each flag gathers a list of values."""
+def read(
+    parser: argparse.ArgumentParser, argv: Sequence[str], own: Mapping[str, Field], *, several: bool
+) -> tuple[str, Values, Values, dict[str, Any]]:
+    """The algorithm, and the values of its fields, of its numeric settings and of the command's `own` flags.
 
-    def add(group: Any, name: str, kind: Any, help: str, **more: Any) -> None:
-        if kind is bool:
-            more["action"] = _Switches if several else argparse.BooleanOptionalAction
-        elif kind is list:
-            more |= {"type": int, "nargs": "+", "metavar": "N", "action": "append" if several else "store"}
+    With `several`, a field's flag gathers values. Otherwise its last one counts.
+    """
+    path, algorithm, words = _positionals(argv, {**own, **SOURCES, **OPTIONS})
+    written = files.read(path) if path else {}
+    single = {name: written.pop(name) for name in ("algorithm", *own) if name in written}
+    for name, value in single.items():
+        if not (isinstance(value, str) or (name == "memory" and type(value) is int)):
+            raise InputError(f"{path}: {name} must be one piece of text in quotes, got {value!r}")
+    algorithm = algorithm or single.get("algorithm", "")
+    fields = {**SOURCES, **OPTIONS, **(recipes.arguments(algorithm) if algorithm else {})}
+    parser.usage = "%(prog)s [FILE.toml] [NAME] [flags] --out DIR"
+    for name, field in own.items():
+        parser.add_argument(flag(name), help=field.help, metavar="DIR" if name == "out" else "SIZE")
+    wants_help = algorithm and {"-h", "--help"} & {*words}
+    _add_fields(parser, fields, algorithm, several, sample_agent(algorithm) if wants_help else None)
+    controls = {name: single[name] for name in own if name in single} | _parse(parser, words)
+    if not algorithm:
+        misspelt = [name for name, x in written.items() if name not in fields and str(x) in RECIPES]
+        check_names("key", misspelt, ["algorithm"])
+        raise InputError(f'name an algorithm: {parser.prog} td3 ..., or algorithm = "td3" in a file')
+    given = {n: controls.pop(n) if several else [controls.pop(n)] for n in fields if n in controls}
+    typed = {n.removeprefix(_SETTING): controls.pop(n) for n in list(controls) if n.startswith(_SETTING)}
+    # A part may bring settings of its own, so an unknown name with numbers is left for the run to judge.
+    try:
+        settings = {name: _numbers(name, values) for name, values in typed.items()}
+        for name in [name for name in written if name not in (*given, *settings)]:
+            kind = fields[name].kind if name in fields else float
+            (given if name in fields else settings)[name] = files.values(path, name, written[name], kind)
+        for name in sorted({"steps", "out"} - {*given, *controls}):
+            raise InputError(f"{parser.prog} needs {flag(name)}, or the key {name} in a file")
+    except InputError:
+        known = {*fields, *own, *getattr(sample_agent(algorithm), "settings", ())}
+        check_names("key", written, known)
+        check_names("flag", typed, known)
+        raise
+    return algorithm, given, settings, controls
+
+
+def _positionals(argv: Sequence[str], fields: Mapping[str, Field]) -> tuple[Path | None, str, list[str]]:
+    """Take out the file and the algorithm, on which the other flags depend."""
+    path, algorithm, take_text = None, "", [flag(name) for name, x in fields.items() if x.kind is str]
+    words: list[str] = []
+    for word in argv:
+        leading = not words and not word.startswith("-")
+        free = not word.startswith("-") and not (words and words[-1] in take_text)
+        is_file = word.lower().endswith(".toml") or (leading and ("." in word or "/" in word))
+        if free and is_file and path is None:
+            path = Path(word)
+        elif free and not is_file and not algorithm and (leading or word in RECIPES):
+            algorithm = word
         else:
-            more.setdefault("metavar", None if "choices" in more else {int: "N", float: "X"}.get(kind))
-            more |= {"type": kind, **({"nargs": "+", "action": "extend"} if several else {})}
-        group.add_argument(flag(name), help=help, **more)
+            words.append(word)
+    return path, algorithm, words
 
-    add(parser, "env", str, "what gymnasium.make takes, module:Id included", metavar="ID")
-    known = recipes.arguments(algorithm) if algorithm else {}
-    sample = sample_agent(algorithm) if algorithm else None
-    about = (
-        argparse.SUPPRESS
-        if sample and sample.learns_from != "dataset"
-        else "what an offline agent learns from"
+
+def _add_fields(
+    parser: argparse.ArgumentParser,
+    fields: Mapping[str, Field],
+    algorithm: str,
+    several: bool,
+    sample: Agent | None,
+) -> None:
+    """A `sample` agent tells the help which options apply, and their defaults."""
+    own, arguments = (
+        parser.add_argument_group(f"arguments of {algorithm}"),
+        algorithm and recipes.arguments(algorithm),
     )
-    add(parser, "dataset", str, about, metavar="PATH_OR_MINARI_ID")
-    for name, field in OPTIONS.items():
-        if name in known:
-            continue
-        default = (sample.run_defaults if sample else {}).get(name, field.default)
-        about = field.metadata["help"] + (
-            "" if name == "steps" or default == "" else f" (default: {default})"
-        )
-        if sample and sample.learns_from not in field.metadata["loops"]:
-            about = argparse.SUPPRESS
-        add(parser, name, field.type, about, required=name == "steps" and not several)
-    group = parser.add_argument_group(f"arguments of {algorithm}")
-    for name, argument in known.items():
-        choices = {"choices": argument.choices} if argument.choices else {}
-        add(group, name, argument.kind, "" if choices else f"(default: {argument.default})", **choices)
+    for name, field in fields.items():
+        default = (sample.run_defaults if sample and name not in arguments else {}).get(name, field.default)
+        about = field.help + ("" if name == "steps" or default in ("", None) else f" (default: {default})")
+        form: dict[str, Any] = {
+            "help": argparse.SUPPRESS if sample and sample.learns_from not in field.loops else about
+        }
+        if field.kind is bool:
+            form["action"] = _Switches if several else argparse.BooleanOptionalAction
+        elif field.kind is list:
+            form |= {"type": int, "nargs": "+", "metavar": "N", "action": "append" if several else "store"}
+        else:
+            form |= {
+                "type": field.kind,
+                "choices": field.choices or None,
+                "metavar": {int: "N", float: "X"}.get(field.kind),
+            }
+            form |= {"nargs": "+", "action": "extend"} if several else {}
+        (own if name in arguments else parser).add_argument(flag(name), **form)
+    parser.epilog = f"NAME is one of: {', '.join(RECIPES)}.\nWith a NAME, --help lists its own flags."
     if sample:
         lines = (
-            f"  {flag(name)} X [X ...]\n      {x.help} (default: {x.default:g})"
-            for name, x in sample.settings.items()
+            f"  {flag(n)} X [X ...]\n      {x.help} (default: {x.default:g})"
+            for n, x in sample.settings.items()
         )
         parser.epilog = "numeric settings (several values make a grid with the seeds):\n" + "\n".join(lines)
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> dict[str, Any]:
+    """Every flag that the parser does not know is taken for a numeric setting."""
+    # Before Python 3.14, argparse takes -1e-3 for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    for unknown in dict.fromkeys(word.partition("=")[0] for word in parser.parse_known_args(words)[1]):
+        if unknown.startswith("--") and unknown.strip("-"):
+            parser.add_argument(
+                unknown, nargs="*", action="extend", dest=_SETTING + unknown[2:].replace("-", "_")
+            )
+    parsed, rest = parser.parse_known_args(words)
+    for word in rest:
+        raise InputError(
+            f"unexpected argument {word!r}; only numeric settings take several values, or any flag in a sweep"
+        )
+    return vars(parsed)
+
+
+def _numbers(name: str, words: Sequence[str]) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if words:
+            return [float(word) for word in words]
+    raise InputError(f"{flag(name)} needs one or more numbers, got {' '.join(words)!r}. See --help")
 
 
 class _Switches(argparse.BooleanOptionalAction):
@@ -81,58 +168,16 @@ class _Switches(argparse.BooleanOptionalAction):
         setattr(namespace, self.dest, [*earlier, option_string == self.option_strings[0]])
 
 
-def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that say where a sweep's populations run."""
-    group = parser.add_argument_group("where a sweep runs")
-    group.add_argument("--shard", metavar="K/N", help="run every Nth population from the Kth; K is 1 to N")
-    group.add_argument(
-        "--ray",
-        nargs="?",
-        const=True,
-        type=lambda word: int(word) if word.isdecimal() else word,
-        metavar="WORKERS_OR_ADDRESS",
-        help="run on Ray: this many local workers (default: all that fit), or a cluster, auto or HOST:PORT",
-    )
+def sample_agent(algorithm: str) -> Agent | None:
+    """The algorithm on stand-in spaces, to list its defaults."""
+    for actions in (Box(-1, 1, (1,)), Discrete(2)):
+        with contextlib.suppress(InputError):
+            return recipes.Recipe(algorithm).build(Box(-1, 1, (1,)), actions)
+    return None
 
 
-def sample_agent(algorithm: str) -> Agent:
-    """The algorithm on a stand-in space, to list its defaults."""
-    recipe, box = recipes.Recipe(algorithm), Box(-1, 1, (1,))
-    with contextlib.suppress(InputError):
-        return recipe.build(box, box)
-    return recipe.build(box, Discrete(2))
-
-
-def remaining_flags(argv: Sequence[str], rest: Sequence[str]) -> dict[str, list[str]]:
-    """Group what the parser left of `argv` into names and values. Which names exist depends on the agent."""
-    groups: dict[str, list[str]] = {}
-    unclaimed, values = collections.Counter(rest), None
-    # By their place in `argv`: in `rest`, a known flag's surplus value would seem to follow an unknown flag.
-    for word in argv:
-        if word.startswith("--"):
-            name, *attached = word[2:].split("=", 1)
-            values = groups.setdefault(name.replace("-", "_"), []) if word in rest else None
-        else:
-            attached = [word]
-        if values is not None:
-            values += attached
-            unclaimed[word] -= 1
-    for word in +unclaimed:
-        raise InputError(
-            f"unexpected argument {word!r}; only numeric settings take several values, or any flag in a sweep"
-        )
-    return groups
-
-
-def numbers(name: str, words: Sequence[str]) -> list[float]:
-    """The values of a numeric setting's flag."""
-    values = []
-    for word in words:
-        try:
-            values.append(float(word))
-        except ValueError:
-            raise InputError(
-                f"{flag(name)} is no option of this algorithm that takes {word!r}; "
-                "a numeric setting takes numbers. See --help"
-            ) from None
-    return values
+def split(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """One value for each field, as the arguments of `train` or `sweep`."""
+    own = recipes.arguments(algorithm)
+    recipe = recipes.Recipe(algorithm, {name: x for name, x in given.items() if name in own})
+    return {"agent": recipe, **{name: x for name, x in given.items() if name not in own}}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from functional_rl.errors import InputError
-from functional_rl.run.reports import report
+from functional_rl.reports import report
 
 
 def run(argv: Sequence[str]) -> int:

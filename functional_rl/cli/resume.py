@@ -1,24 +1,21 @@
 """`functional-rl resume`."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from functional_rl.cli import flags, sweep, train
 from functional_rl.errors import InputError
-from functional_rl.run import folder
-from functional_rl.run.sweeps.sweeping import resume_sweep
+from functional_rl.run.store import folder
 from functional_rl.run.training import resume
+from functional_rl.sweeps.sweeping import resume_sweep
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="functional-rl resume", argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
+    parser = flags.new_parser("resume")
     parser.add_argument("out", metavar="DIR", help="the folder of a run or a sweep")
     parser.add_argument("--steps", type=int, metavar="N", help="extend the run to this many steps")
     parser.add_argument("--dataset", metavar="PATH", help="where the data set is now, if it has moved")
-    flags.add_sweep_flags(parser)
+    sweep.add_places(parser)
     given = vars(parser.parse_args(argv))
     if (Path(given["out"]) / folder.SWEEP).exists():
         return sweep.exit_status(resume_sweep(**given))

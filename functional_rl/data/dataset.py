@@ -81,3 +81,11 @@ class Dataset:
             files.NOTES: notes.encode(known),
         }
         files.write_file(Path(path).expanduser(), columns)
+
+
+def reward_scale(dataset: Dataset) -> float:
+    """The factor that makes the episodes' returns span 1000 (Kostrikov et al., 2022)."""
+    spread = float(dataset.episode_returns.max() - dataset.episode_returns.min())
+    if spread == 0:
+        raise InputError("normalize_rewards needs episodes whose returns differ")
+    return 1000.0 / spread

@@ -1,6 +1,6 @@
 """`PrioritizedReplay`: proportional prioritized replay (Schaul et al., 2016)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from functional_rl.types import Transition
 
 _BRANCHES = 32
 _SMALLEST_ERROR = 1e-6
+# For each row: its priority, and whether that has changed since the last snapshot.
+PRIORITY_BYTES = 9
 
 
 class PrioritizedReplay(Replay):
@@ -23,7 +25,7 @@ class PrioritizedReplay(Replay):
 
     A new row gets its member's highest priority so far. A batch's `weight` is
     `(size * probability) ** -beta`, divided by the largest in its minibatch. `beta` is a tensor:
-    anneal it in place, with `replay.beta.fill_(value)`.
+    change it in place, with `anneal` or `replay.beta.fill_(value)`.
     """
 
     _READ_WHEN_TRACED = (*Replay._READ_WHEN_TRACED, "beta", "_levels")
@@ -41,13 +43,14 @@ class PrioritizedReplay(Replay):
         if not (0 <= alpha <= 1 and 0 <= beta <= 1):
             raise InputError(f"alpha and beta must be in [0, 1], got {alpha} and {beta}")
         super().__init__(example, capacity, n_step=n_step, directory=directory)
-        self.alpha = alpha
+        self.alpha, self._first_beta = alpha, beta
         self.beta = torch.tensor(float(beta), device=self.device)
         self.highest = torch.ones(self.members, dtype=torch.float64, device=self.device)
         # A wide sum tree per member, leaves first. Each level is [P, nodes, branches].
         self._levels: list[Tensor] = []
-        size = self.members * capacity * self.highest.element_size()
+        size = self.members * capacity * PRIORITY_BYTES
         check_fits("the replay's table of priorities", size, self.device, "lower the replay size")
+        self._reprioritized = torch.zeros(self.members * capacity, dtype=torch.bool, device=self.device)
         nodes = capacity
         while nodes > 1:
             nodes = -(-nodes // _BRANCHES)
@@ -71,12 +74,17 @@ class PrioritizedReplay(Replay):
         self.highest.scatter_reduce_(0, rows.flatten() // self.capacity, priorities.flatten(), "amax")
         self.set_priorities(rows.flatten(), priorities.flatten())
 
+    def anneal(self, progress: float) -> None:
+        """Move `beta` in a straight line from its first value to 1, as `progress` goes from 0 to 1."""
+        self.beta.fill_(self._first_beta + (1 - self._first_beta) * min(progress, 1.0))
+
     def priorities(self, rows: Tensor) -> Tensor:
         """The priorities of `rows`, which already include the exponent."""
         return self._levels[0].flatten(1)[rows // self.capacity, rows % self.capacity]
 
     def set_priorities(self, rows: Tensor, priorities: Tensor) -> None:
         """The inverse of `priorities`, for flat `rows`."""
+        self._reprioritized.index_fill_(0, rows, True)
         member, place = rows // self.capacity, rows % self.capacity
         for level in self._levels:
             slots = member * level[0].numel() + place
@@ -109,3 +117,15 @@ class PrioritizedReplay(Replay):
         lowest = priorities.amin(-1, keepdim=True) if rows.ndim > 1 else priorities
         weight = (lowest / priorities).float() ** self.beta
         return super().gather(rows)._replace(weight=weight)
+
+    def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
+        rows = self._reprioritized.nonzero()[:, 0]
+        self._reprioritized.zero_()
+        own = {"priority": [rows, self.priorities(rows)], "highest": [self.highest]}
+        return super()._changes(new, continued) | own
+
+    def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
+        super()._apply(changes, moved)
+        self.set_priorities(moved(changes["priority/0"]), changes["priority/1"].to(self.device))
+        self.highest.copy_(changes["highest/0"])
+        self._reprioritized.zero_()

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,10 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._transfers import to_device
+from functional_rl.data.journal import NO_ROW, Files, Journal
 from functional_rl.data.memory import check_fits
 from functional_rl.errors import InputError, check_count
 from functional_rl.types import Transition, present
-
-NO_ROW = -1
 
 
 class Replay:
@@ -62,11 +61,9 @@ class Replay:
             except OSError as error:
                 raise InputError(f"cannot keep a replay in {directory}: {error.strerror}") from error
         rows = self.members * capacity
-        row_bytes = sum(x[0, 0].numel() * _stored_dtype(x).itemsize for x in tree.leaves(example))
-        row_bytes += (n_step > 1) * torch.int64.itemsize + (self.num_envs > 1) * torch.int32.itemsize
         check_fits(
             f"a replay of {self.members} x {capacity:,} rows",
-            rows * row_bytes,
+            rows * row_bytes(example, n_step),
             self._directory or self.device,
             "lower the replay size or the number of members, or keep it on disk",
         )
@@ -81,6 +78,7 @@ class Replay:
         self.open_rows = np.full((self.members, self.num_envs), NO_ROW)
         # Which of the member's environments each row came from, to untangle their episodes.
         self.origins = self._allocate((rows if self.num_envs > 1 else 0,), torch.int32)
+        self._journal = Journal(self.members)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._directory is None or 0 in shape:
@@ -180,6 +178,33 @@ class Replay:
             later_rewards=torch.stack(later_rewards, -1),
             steps=steps,
         )
+
+    def end_episodes(self, ended: NDArray[Any]) -> None:
+        """Say that the next rows of these environments, [P, N], do not continue their last ones."""
+        self.open_rows[ended] = NO_ROW
+
+    def snapshot(self, files: Files) -> Any:
+        """Save what has changed by `files.write(name, tensors)`. Return JSON with the references it gave."""
+        return self._journal.save(self, files)
+
+    def restore(self, files: Files, snapshot: Any) -> None:
+        """Bring a new replay to a snapshot, by `files.read(reference)`. The capacity may have grown."""
+        self._journal.restore(self, files, snapshot)
+
+    def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
+        """What a snapshot holds besides the `new` rows."""
+        rows = torch.cat([new, continued]).unique()
+        return {"successor": [rows, self.successor[rows]]} if self.n_step > 1 else {}
+
+    def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
+        if self.n_step > 1:
+            self.successor[moved(changes["successor/0"])] = moved(changes["successor/1"])
+
+
+def row_bytes(example: Transition, n_step: int) -> int:
+    """What a replay stores for one transition. `example` leads with [P, N]."""
+    links = (n_step > 1) * torch.int64.itemsize + (example.reward.shape[1] > 1) * torch.int32.itemsize
+    return links + sum(x[0, 0].numel() * _stored_dtype(x).itemsize for x in tree.leaves(example))
 
 
 def take_rows(columns: tree.T, rows: Tensor) -> tree.T:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from functional_rl import tree
+from functional_rl.envs import Collector
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
-from functional_rl.run import folder
-from functional_rl.run.loop import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
+from functional_rl.run.store import folder
 from functional_rl.run.tensorboard import Boards
 from functional_rl.tree import Tree
 
@@ -53,11 +53,12 @@ class Logs:
         fixed = {name: [m.settings[name] for m in self._members] for name in varied(self._members)}
         return {**fixed, **{name: _short(state.settings[name].tolist()) for name in self._plan.evolved}}
 
-    def metrics(self, step: int, state: Tree, episodes: Episodes | None) -> None:
+    def metrics(self, step: int, state: Tree, collector: Collector | None) -> None:
         """Log the latest update's metrics, and the training episodes that ended since the last row."""
         self._watch(step, state)
         columns: Columns = {}
-        if episodes is not None:
+        if collector:
+            episodes = collector.episodes
             columns["episodes"] = [len(own) for own in episodes]
             for index, name in enumerate(("episode_return", "episode_length")):
                 columns[name] = [f"{np.mean([e[index] for e in own]):.7g}" if own else "" for own in episodes]

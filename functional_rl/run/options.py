@@ -1,6 +1,7 @@
 """`RunOptions`: how a run is carried out. Each field is also a flag of the command."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 
-from functional_rl.errors import InputError, check_count
+from functional_rl.errors import InputError
+from functional_rl.run.fields import Field
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
 
@@ -16,31 +18,33 @@ _REPLAY, _ROLLOUTS, _DATASET = ("replay",), ("rollouts",), ("dataset",)
 _ONLINE, _ALL = _REPLAY + _ROLLOUTS, _REPLAY + _ROLLOUTS + _DATASET
 
 
-def _option(
-    default: Any, help: str, loops: tuple[str, ...] = _ALL, *, minimum: int = 1, needs: str = ""
-) -> Any:
-    metadata = {"help": help, "minimum": minimum, "loops": loops, "needs": needs}
-    return dataclasses.field(default=default, metadata=metadata)
+def _option(default: Any, help: str, loops: tuple[str, ...] = _ALL, *, minimum: int = 1, **more: Any) -> Any:
+    field = Field(type(default), default, help, (), minimum if type(default) is int else None, loops, **more)
+    return dataclasses.field(default=default, metadata={"field": field})
+
+
+# These leave learning as it is, so a report pools runs that differ in them.
+_neutral = functools.partial(_option, neutral=True)
 
 
 @dataclass(frozen=True)
 class RunOptions:
     """The keyword options of `frl.train`. An agent's `run_defaults` replace the defaults here."""
 
-    steps: int = _option(0, "environment steps of one member; gradient updates when offline")
-    seeds: int = _option(1, "the number of seeds")
-    first_seed: int = _option(0, "the first seed", minimum=0)
-    device: str = _option("cpu", "cpu, cuda or cuda:N")
-    jit: bool = _option(True, "compile the update; turn it off for a debugger")
-    sequential: bool = _option(False, "loop over members, for layers that vmap cannot batch")
+    steps: int = _neutral(0, "environment steps of one member; gradient updates when offline")
+    seeds: int = _neutral(1, "the number of seeds")
+    first_seed: int = _neutral(0, "the first seed", minimum=0)
+    device: str = _neutral("cpu", "cpu, cuda or cuda:N")
+    jit: bool = _neutral(True, "compile the update; turn it off for a debugger")
+    sequential: bool = _neutral(False, "loop over members, for layers that vmap cannot batch")
     bfloat16: bool = _option(False, "make the wide matrix products of updates in bfloat16")
-    eval_every: int = _option(5000, "steps between evaluations")
-    eval_episodes: int = _option(10, "episodes in each evaluation")
-    log_every: int = _option(1000, "steps between rows of metrics.csv")
-    tensorboard: bool = _option(False, "also log to TensorBoard")
-    checkpoint_every: int = _option(25_000, "steps between checkpoints; 0 writes none", minimum=0)
+    eval_every: int = _neutral(5000, "steps between evaluations")
+    eval_episodes: int = _neutral(10, "episodes in each evaluation")
+    log_every: int = _neutral(1000, "steps between rows of metrics.csv")
+    tensorboard: bool = _neutral(False, "also log to TensorBoard")
+    checkpoint_every: int = _neutral(25_000, "steps between checkpoints; 0 writes none", minimum=0)
     num_envs: int = _option(1, "environments per member", _ONLINE)
-    env_workers: bool = _option(False, "run each environment in its own process", _ONLINE)
+    env_workers: bool = _neutral(False, "run each environment in its own process", _ONLINE)
     frame_stack: int = _option(1, "observations stacked into one", _ONLINE)
     normalize_observations: bool = _option(False, "standardise observations by running statistics")
     normalize_rewards: bool = _option(False, "scale rewards by the spread of returns", _ROLLOUTS + _DATASET)
@@ -58,8 +62,8 @@ class RunOptions:
         minimum=0,
     )
     replay_size: int = _option(1_000_000, "rows of replay per member", _REPLAY, minimum=2)
-    replay_dir: str = _option("", "keep the replay in memory-mapped files in this folder", _REPLAY)
-    save_replay: bool = _option(False, "at the end, save each member's replay as a data set", _REPLAY)
+    replay_dir: str = _neutral("", "keep the replay in memory-mapped files in this folder", _REPLAY)
+    save_replay: bool = _neutral(False, "at the end, save each member's replay as a data set", _REPLAY)
     n_step: int = _option(1, "steps of reward in each target", _REPLAY)
     prioritized: bool = _option(False, "sample by TD error", _REPLAY)
     priority_alpha: float = _option(0.6, "the exponent of priorities", _REPLAY, needs="prioritized")
@@ -77,12 +81,8 @@ class RunOptions:
     pbt_factor: float = _option(2.0, "multiplies or divides a copy's settings", needs="pbt_every")
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), type(field.default)
-            if kind is int:
-                check_count(field.name, value, field.metadata["minimum"])
-            elif not isinstance(value, int | float if kind is float else kind):
-                raise InputError(f"{field.name} must be a {kind.__name__}, got {value!r}")
+        for name, field in OPTIONS.items():
+            field.check(name, getattr(self, name))
         if not 0 < self.utd < math.inf:
             raise InputError(f"utd must be above 0, got {self.utd}")
         if self.anneal_lr and self.pbt_every:
@@ -90,24 +90,29 @@ class RunOptions:
         _check_device(self.device)
 
 
-OPTIONS = {field.name: field for field in dataclasses.fields(RunOptions)}
+OPTIONS: dict[str, Field] = {x.name: x.metadata["field"] for x in dataclasses.fields(RunOptions)}
+SOURCES = {
+    "env": Field(str, help="what gymnasium.make takes, module:Id included"),
+    "dataset": Field(str, help="what an offline agent learns from: a path or a Minari id", loops=_DATASET),
+}
 
 
-class StoredOptions(dict[str, Any]):
-    """Options from a run's folder, which lists them all, whether or not they apply."""
+def check_options(agent: Agent, given: Mapping[str, Any]) -> None:
+    """Refuse an option that would have no effect on this agent."""
+    for name in given.keys() & agent.settings.keys():
+        raise InputError(f"{name} is a numeric setting: pass settings={{{name!r}: ...}}")
+    check_names("option", given, OPTIONS)
+    for name in given:
+        if agent.learns_from not in OPTIONS[name].loops:
+            hint = "; give it to the recipe, as in ppo(..., batch_size=64)" if name == "batch_size" else ""
+            raise InputError(f"{name} does not apply to an agent that learns from {agent.learns_from}{hint}")
+        if (needs := OPTIONS[name].needs) and not given.get(needs):
+            raise InputError(f"{name} has no effect without {needs}")
 
 
 def resolve_options(agent: Agent, given: Mapping[str, Any]) -> RunOptions:
-    """Check the given options against the agent's kind of loop, and fill in the rest."""
-    for name in given.keys() & agent.settings.keys():
-        raise InputError(f"{name} is a numeric setting: pass settings={{{name!r}: ...}}")
+    """Fill in the agent's defaults, and then ours."""
     check_names("option", {**agent.run_defaults, **given}, OPTIONS)
-    for name in () if isinstance(given, StoredOptions) else given:
-        if agent.learns_from not in OPTIONS[name].metadata["loops"]:
-            hint = "; give it to the recipe, as in ppo(..., batch_size=64)" if name == "batch_size" else ""
-            raise InputError(f"{name} does not apply to an agent that learns from {agent.learns_from}{hint}")
-        if (needs := OPTIONS[name].metadata["needs"]) and not given.get(needs):
-            raise InputError(f"{name} has no effect without {needs}")
     plain = {name: str(x) if name in ("device", "replay_dir") else x for name, x in given.items()}
     return RunOptions(**{**agent.run_defaults, **plain})
 

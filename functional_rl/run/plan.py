@@ -1,4 +1,4 @@
-"""`Plan`: all that defines one population's run, and its form in run.json."""
+"""`Plan`: the agent, environments, data and members that a description stands for."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import importlib.metadata
 import platform
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,10 @@ from functional_rl.data.columns import fitted, fitted_actions
 from functional_rl.envs.environments import EnvSource, make, spaces_of
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError, check_count
-from functional_rl.run import folder, tensorboard
+from functional_rl.run import tensorboard
+from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.members import Member, grid, varied
-from functional_rl.run.options import RunOptions, StoredOptions, resolve_options
+from functional_rl.run.options import RunOptions, check_options, resolve_options
 from functional_rl.run.recipes import Recipe
 from functional_rl.settings import check_names
 from functional_rl.transforms.evolution import check_round
@@ -87,14 +88,9 @@ class Plan:
         }
 
 
-def make_plan(
-    agent: Agent | Recipe,
-    env: EnvSource | None,
-    dataset: Any,
-    settings: Mapping[str, Any],
-    options: Mapping[str, Any],
-) -> Plan:
-    """Check the arguments of `train`, and work out the members. Nothing is written."""
+def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
+    """Check a description, and build its parts. `static` are the other names that a sweep may vary."""
+    agent, env, dataset, settings, options, members = description
     if not isinstance(agent, Agent | Recipe):
         raise InputError(f"expected an Agent, such as frl.agents.td3(...), got {agent!r}")
     if env is None and dataset is None:
@@ -108,7 +104,7 @@ def make_plan(
         with contextlib.closing(make(env)) as probe:
             spaces, num_envs = spaces_of(probe), getattr(probe, "num_envs", 0)
     if isinstance(dataset, str | Path):
-        sources["dataset"] = str(Path(dataset).resolve() if Path(dataset).exists() else dataset)
+        sources["dataset"] = located(dataset)
     if dataset is not None:
         if not isinstance(dataset, Dataset):
             dataset = load_dataset(dataset, *spaces)
@@ -123,6 +119,8 @@ def make_plan(
         raise InputError(f"an agent that learns from {built.learns_from} {need}")
     if env is not None and not _same_actions(built.action_space, spaces[1]):
         raise InputError(f"the agent acts in {built.action_space}, but the environment in {spaces[1]}")
+    if members is None:
+        check_options(built, options)
     run = resolve_options(built, options)
     if run.bfloat16:
         built = with_bfloat16(built)
@@ -130,50 +128,25 @@ def make_plan(
         built = normalize_observations(built, spaces[0])
     if run.normalize_rewards and built.learns_from == "rollouts":
         built = normalize_rewards(built, num_envs or run.num_envs)
-    members = grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds))
-    plan = Plan(built, env, dataset, spaces, run, members, {"recipe": recipe, **sources})
-    if not isinstance(options, StoredOptions):  # A stored run's members are yet to be filled in.
+    plan = Plan(built, env, dataset, spaces, run, members or [], {"recipe": recipe, **sources})
+    if members is None:
+        check_names("setting", settings, {*built.settings, *static})
+        for name in settings.keys() - built.settings.keys():
+            raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}")
+        plan.members.extend(grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds)))
         _check_can_start(plan, num_envs or run.num_envs)
     return plan
 
 
-def stored_plan(
-    out: Path, agent: Agent | None, env: EnvSource | None, dataset: Any, **changes: Any
-) -> tuple[Plan, dict[str, Any]]:
-    """The plan in a run's folder, with `changes` to its options, and the description that it came from.
-
-    What was given to `train` as a Python object must be given again.
-    """
-    described = folder.read_json(out / folder.DESCRIPTION)
-    try:
-        recipe, members = described["recipe"], [Member(**member) for member in described["members"]]
-        options, trained = {**described["options"], **changes}, members[0].settings.keys()
-        parts = {
-            "agent": (agent or (recipe and Recipe(**recipe)), True),
-            "env": (env or described["env"], described["evaluated"]),
-            "dataset": (
-                described["dataset"] if dataset is None else dataset,
-                "dataset_checksum" in described,
-            ),
-        }
-    except (AttributeError, LookupError, TypeError) as error:
-        raise InputError(f"{out / folder.DESCRIPTION} is damaged: {error!r}") from None
-    for name, (value, wanted) in parts.items():
-        if wanted and value is None:
-            raise InputError(
-                f"{out} was trained with a Python object as its {name}; pass it again, as {name}="
-            )
-    plan = make_plan(parts["agent"][0], parts["env"][0], parts["dataset"][0], {}, StoredOptions(options))
-    if recipe and isinstance(agent, Recipe) and _as_stored(agent) != _as_stored(Recipe(**recipe)):
-        raise InputError(f"{out} was trained with another recipe: {recipe}")
-    if plan.sources.get("dataset_checksum") != described.get("dataset_checksum"):
+def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
+    """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
+    description, stored = read_description(out, **given)
+    plan = make_plan(description._replace(options={**description.options, **changes}))
+    if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
-    if trained != plan.agent.settings.keys():
-        raise InputError(
-            f"{out} was trained with the settings {sorted(trained)}, "
-            f"but this agent has {sorted(plan.agent.settings)}"
-        )
-    return dataclasses.replace(plan, members=members), described
+    if (trained := sorted(plan.members[0].settings)) != (own := sorted(plan.agent.settings)):
+        raise InputError(f"{out} was trained with the settings {trained}, but this agent has {own}")
+    return plan, stored
 
 
 def _check_fits(dataset: Dataset, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
@@ -187,10 +160,6 @@ def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
         # Unlike ==, this lets their dtypes differ.
         return own.shape == other.shape and np.allclose([own.low, own.high], [other.low, other.high])
     return own is None or own == other
-
-
-def _as_stored(recipe: Recipe) -> str:
-    return folder.to_json(recipe.resolved(), sort_keys=True)
 
 
 def _check_can_start(plan: Plan, num_envs: int) -> None:

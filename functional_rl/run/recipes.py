@@ -1,7 +1,6 @@
 """`Recipe`: a built-in algorithm and its arguments as plain data, which a run folder can store."""
 
 import inspect
-import numbers
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from gymnasium import Space
 
 from functional_rl import agents, exploration, ops, optim, phases
 from functional_rl.errors import InputError
+from functional_rl.run.fields import Field
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
 
@@ -30,32 +30,17 @@ PARTS: dict[str, dict[str, Callable[[], Any]]] = {
 }
 _PLAIN: dict[Any, type] = {int: int, float: float, bool: bool, Sequence[int]: list}
 _PLAIN |= {int | None: int, Sequence[int] | None: list}
-_KINDS: dict[type, str] = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list of whole numbers",
-    str: "the name of a part (for a function, call the recipe in frl.agents)",
-}
 
 
-class Argument(NamedTuple):
-    """One argument of a recipe that text can express. `kind` is int, float, bool, list or str."""
-
-    kind: type
-    default: Any
-    choices: tuple[str, ...] = ()
-
-
-def arguments(algorithm: str) -> dict[str, Argument]:
+def arguments(algorithm: str) -> dict[str, Field]:
     """The static arguments that `Recipe` accepts for an algorithm. A named part defaults to None."""
     check_names("algorithm", [algorithm], agents.RECIPES)
     found = {}
     for name, parameter in inspect.signature(agents.RECIPES[algorithm]).parameters.items():
         if _is_named_part(name, parameter.default):
-            found[name] = Argument(str, None, tuple(PARTS[name]))
+            found[name] = Field(str, choices=tuple(PARTS[name]))
         elif isinstance(parameter.annotation, typing.Hashable) and parameter.annotation in _PLAIN:
-            found[name] = Argument(_PLAIN[parameter.annotation], parameter.default)
+            found[name] = Field(_PLAIN[parameter.annotation], parameter.default)
     return found
 
 
@@ -64,14 +49,6 @@ def _is_named_part(name: str, default: Any) -> bool:
     if name == "next_action":
         return default is phases.target_greedy
     return name in PARTS and default is not ops.quantile_huber
-
-
-def _fits(kind: type, value: Any) -> bool:
-    if kind is list:
-        return isinstance(value, list | tuple) and all(isinstance(x, numbers.Integral) for x in value)
-    if kind is int:
-        return isinstance(value, numbers.Integral | None)  # The recipe knows where None has a meaning.
-    return isinstance(value, numbers.Real if kind is float else kind)
 
 
 class Recipe(NamedTuple):
@@ -85,8 +62,8 @@ class Recipe(NamedTuple):
         known = arguments(self.algorithm)
         check_names(f"argument of {self.algorithm}", self.arguments, known)
         for name, value in self.arguments.items():
-            if not _fits(known[name].kind, value):
-                raise InputError(f"{name} must be {_KINDS[known[name].kind]}, got {value!r}")
+            if value is not None or known[name].kind is not int:  # The recipe knows where None has a meaning.
+                known[name].check(name, value)
         defaults = {name: x.default for name, x in known.items() if x.default is not None}
         return Recipe(self.algorithm, {**defaults, **self.arguments})
 

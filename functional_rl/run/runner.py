@@ -11,21 +11,21 @@ import numpy as np
 import torch
 
 from functional_rl import checkpoint, random
-from functional_rl.envs import Environments, evaluate
+from functional_rl.envs import Collector, Environments, evaluate
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
-from functional_rl.run import folder
-from functional_rl.run.checkpoints import Checkpoints, digest
 from functional_rl.run.display import Display
 from functional_rl.run.logs import Logs
-from functional_rl.run.loop import EVOLUTION_STREAM, Loop
+from functional_rl.run.loops.common import ACTING_STREAM, EVOLUTION_STREAM, Loop, Start
+from functional_rl.run.loops.off_policy import OffPolicyLoop
+from functional_rl.run.loops.offline import OfflineLoop
+from functional_rl.run.loops.on_policy import OnPolicyLoop
+from functional_rl.run.loops.overlapped import OverlappedLoop
 from functional_rl.run.members import root_keys
-from functional_rl.run.off_policy import OffPolicyLoop
-from functional_rl.run.offline import OfflineLoop
-from functional_rl.run.on_policy import OnPolicyLoop
-from functional_rl.run.overlapped import OverlappedLoop
 from functional_rl.run.plan import Plan
 from functional_rl.run.signals import Interruptions
+from functional_rl.run.store import folder
+from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.tensorboard import Boards
 from functional_rl.transforms.evolution import exploit_and_explore
 from functional_rl.transforms.jit import disable_jit, jit_detached
@@ -34,6 +34,7 @@ from functional_rl.tree import Tree
 
 # Fixed, so that a member plays the same evaluation episodes in a population of any size.
 _EVALUATION_SLOTS = 10
+_LOOPS: dict[str, Any] = {"replay": OffPolicyLoop, "rollouts": OnPolicyLoop, "dataset": OfflineLoop}
 
 
 class Result(NamedTuple):
@@ -69,11 +70,9 @@ class _Runner:
         self.signals = stack.enter_context(Interruptions())
         if not self.options.jit:
             stack.enter_context(disable_jit())
-        boards = (
-            stack.enter_context(contextlib.closing(Boards(out, plan.members)))
-            if self.options.tensorboard
-            else None
-        )
+        boards = None
+        if self.options.tensorboard:
+            boards = stack.enter_context(contextlib.closing(Boards(out, plan.members)))
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)
         self.act = jit_detached(self.many.act)
@@ -122,23 +121,16 @@ class _Runner:
             self._evolved(state, np.zeros(len(seeds)))  # Refuses a state that it cannot copy, now.
             # The same episodes for all, and none that eval.csv reports: selection would flatter those.
             self.ranking_envs = opened([max(seeds) + 1] * len(seeds), num_envs=slots, evaluation=True)
-        shared = self.many, state, self.keys
-        if (dataset := plan.dataset) is not None:
-            return lambda first_steps: OfflineLoop(*shared, dataset, options)
-        envs = opened(seeds, num_envs=options.num_envs, workers=options.env_workers)
-        if plan.agent.learns_from == "replay":
-            return functools.partial(
-                OverlappedLoop if options.overlap else OffPolicyLoop, *shared, envs, options
-            )
-        return lambda first_steps: OnPolicyLoop(*shared, envs, options)
+        source: Any = plan.dataset
+        if source is None:
+            envs = opened(seeds, num_envs=options.num_envs, workers=options.env_workers)
+            source = Collector(self.many, envs, random.fold_in(self.keys, ACTING_STREAM))
+        kind = OverlappedLoop if options.overlap else _LOOPS[plan.agent.learns_from]
+        return lambda first_steps: kind(Start(self.many, state, self.keys, source, options, first_steps))
 
     def run(self) -> Result:
         options, loop = self.options, self.loop
-        periods = [
-            n
-            for n in (options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every)
-            if n
-        ]
+        periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
         self.signals.holding = bool(options.checkpoint_every)
         self.display.start_clock(loop.step)
         while self.logged < options.steps:
@@ -163,7 +155,7 @@ class _Runner:
             return bool(period) and (last or step % period == 0)
 
         if due(options.log_every):
-            self.logs.metrics(step, loop.state, loop.episodes)
+            self.logs.metrics(step, loop.state, loop.collector)
         if due(options.eval_every):
             checkpoint.save(self.out / folder.STATE, loop.state)
             if self.test_envs:
@@ -217,9 +209,10 @@ class _Runner:
         if saved:
             if saved["logged"] > self.options.steps:
                 raise InputError(f"{self.out} has already reached step {saved['logged']}")
-            loop.state = checkpoint.fill(loop.state, self.store.read(saved["state"]), "the checkpoint")
-            tensors = checkpoint.fill(loop.blank(), self.store.read(saved["tensors"]), "the checkpoint")
-            if lost := loop.restore(self.store, tensors, saved["loop"]):
+            loop.state = self.store.fill(saved["state"], loop.state)
+            if lost := loop.restore(
+                self.store, functools.partial(self.store.fill, saved["tensors"]), saved["loop"]
+            ):
                 warnings.warn(
                     f"{lost} of the environments could not be restored in mid-episode and start a new one, "
                     "so this run will differ from an uninterrupted one",

@@ -10,11 +10,12 @@ from gymnasium import Space
 from functional_rl import checkpoint
 from functional_rl.envs.environments import EnvSource
 from functional_rl.errors import InputError, check_count
-from functional_rl.run import folder
+from functional_rl.run.description import Description
 from functional_rl.run.members import Member, root_keys
 from functional_rl.run.plan import make_plan, stored_plan
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.runner import Result, execute
+from functional_rl.run.store import folder
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
@@ -38,7 +39,7 @@ def train(
     `functional-rl train`, such as `seeds`, `batch_size` and `device`.
     """
     folder.check_unused(out := Path(out).expanduser())
-    plan = make_plan(agent, env, dataset, settings or {}, {"steps": steps, **options})
+    plan = make_plan(Description(agent, env, dataset, settings or {}, {"steps": steps, **options}))
     return execute(plan, out, quiet=quiet)
 
 
@@ -56,7 +57,9 @@ def resume(
     Pass `agent`, `env` or `dataset` only if `train` was given a Python object for it, or it has moved.
     """
     out = Path(out).expanduser()
-    plan, described = stored_plan(out, agent, env, dataset, **({} if steps is None else {"steps": steps}))
+    plan, described = stored_plan(
+        out, {} if steps is None else {"steps": steps}, agent=agent, env=env, dataset=dataset
+    )
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
     if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
@@ -90,6 +93,8 @@ def load_run(
     out: str | Path, agent: Agent | None = None, env: EnvSource | None = None, *, dataset: Any = None
 ) -> TrainedRun:
     """Read a run as of its latest evaluation, onto the CPU. The other arguments are as in `resume`."""
-    plan, _ = stored_plan(out := Path(out).expanduser(), agent, env, dataset, device="cpu")
+    plan, _ = stored_plan(
+        out := Path(out).expanduser(), {"device": "cpu"}, agent=agent, env=env, dataset=dataset
+    )
     state = checkpoint.load(out / folder.STATE, plan.initial_state(root_keys(plan.members, "cpu")))
     return TrainedRun(plan.agent, state, plan.members, *plan.spaces)

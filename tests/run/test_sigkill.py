@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from functional_rl import cli
-from functional_rl.run.checkpoints import Checkpoints
 from functional_rl.run.display import Display
+from functional_rl.run.store.checkpoints import Checkpoints
 from tests.run.toys import columns, results
 
 KILLS = int(os.environ.get("FRL_KILLS", 20))

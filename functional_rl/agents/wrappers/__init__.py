@@ -1,0 +1,1 @@
+"""Functions from an agent to an agent."""

@@ -1,0 +1,169 @@
+"""`assemble`: turns learners and lists of phases into an `Agent`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, settings, tree
+from functional_rl.errors import InputError, check_count
+from functional_rl.exploration import Exploration
+from functional_rl.phases.batches import checked, encoded
+from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.policies import Policy
+from functional_rl.spaces import Actions, Observations
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, Cycle, TrainState, Transition
+
+Value = Callable[[TrainState, Tree, Tensor], Tensor]
+
+
+def assemble(
+    observations: Observations,
+    actions: Actions,
+    learners: Sequence[Learner],
+    policy: Policy,
+    exploration: Exploration,
+    *,
+    update: Sequence[Phase],
+    finish: Sequence[Phase] = (),
+    updates_per_call: int = 1,
+    td_error: Callable[[TrainState, Transition, Tensor], Tensor] | None = None,
+    value: Value | None = None,
+) -> Agent:
+    """Build an agent that learns from transitions.
+
+    Its `train_step` runs the `update` phases on each of `updates_per_call` minibatches, then the
+    `finish` phases on the last. Its settings and metrics are those that its parts declare.
+    `td_error` and `value` see one minibatch as phases do, and become the agent's.
+    """
+
+    def prepare(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
+        return state, checked(batch, Transition, observations, actions, updates_per_call)
+
+    def encode(minibatch: Transition) -> Transition:
+        return encoded(minibatch, observations, actions)
+
+    def errors(state: TrainState, batch: Transition) -> Tensor:
+        assert td_error is not None
+        rows = tree.map(lambda x: x.flatten(0, 1), prepare(state, batch)[1])
+        return td_error(state, encode(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
+
+    check_count("updates_per_call", updates_per_call)
+    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0))
+    agent = from_cycle(observations, actions, learners, policy, exploration, cycle, updates_per_call, value)
+    return dataclasses.replace(agent, td_error=errors if td_error else None)
+
+
+def with_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
+    """Change the defaults of numeric settings, and with `run`, of the options of `frl.train`."""
+    settings.check_names("setting", values, agent.settings)
+    return with_known_defaults(agent, run=run, **values)
+
+
+def with_known_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
+    """For recipes, where a swapped part may have taken its setting with it."""
+    changed = {name: value for name, value in values.items() if name in agent.settings}
+    return dataclasses.replace(
+        agent,
+        init=lambda key, **given: agent.init(key, **changed | given),
+        settings={
+            n: dataclasses.replace(x, default=changed.get(n, x.default)) for n, x in agent.settings.items()
+        },
+        run_defaults={**agent.run_defaults, **(run or {})},
+    )
+
+
+def in_order(
+    phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int
+) -> Callable[[TrainState, Any], TrainState]:
+    """Run phases one after another, each with its own key, and add `steps` to the counter."""
+
+    @settings.declare(*phases)
+    def run(state: TrainState, minibatch: Any) -> TrainState:
+        if phases:
+            batch = encode(minibatch)
+            next_key, *keys = random.split(state.key, len(phases) + 1)
+            for phase, key in zip(phases, keys, strict=True):
+                state = phase(state, batch, key)
+            state = state._replace(key=next_key)
+        return state._replace(step=state.step + steps) if steps else state
+
+    return run
+
+
+def from_cycle(
+    observations: Observations,
+    actions: Actions,
+    learners: Sequence[Learner],
+    policy: Policy,
+    exploration: Exploration,
+    cycle: Cycle,
+    updates_per_call: int,
+    value: Value | None,
+) -> Agent:
+    """Add `init` and acting to a `train_step`."""
+    if len({learner.name for learner in learners}) < len(learners):
+        raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
+    declared = settings.declared(*learners, cycle.prepare, cycle.update, cycle.finish, exploration)
+
+    def init(key: Tensor, **given: Any) -> TrainState:
+        values = settings.resolve(declared.settings, given)
+        state_key, *keys = random.split(key, len(learners) + 1)
+        if key.ndim != 1:
+            raise InputError(
+                f"an agent takes one key, got shape {list(key.shape)}; use frl.population for several"
+            )
+        variables = {x.name: x.network.init(k) for x, k in zip(learners, keys, strict=True)}
+        return TrainState(
+            variables=variables,
+            targets={x.name: tree.map(Tensor.clone, variables[x.name]) for x in learners if x.has_target},
+            optimizers={x.name: x.init_optimizer(variables[x.name]) for x in learners},
+            settings={name: value.to(key.device) for name, value in values.items()},
+            key=state_key.clone(),
+            step=torch.zeros((), dtype=torch.int64, device=key.device),
+            metrics={
+                name: torch.zeros((), dtype=torch.float32, device=key.device) for name in declared.metrics
+            },
+            extras={},
+        )
+
+    def inputs(state: TrainState, obs: Tree) -> Tree:
+        obs = observations.map(lambda _, leaf: torch.as_tensor(leaf, device=state.key.device), obs)
+        observations.check_rows("obs", obs)
+        return observations.encode(obs)
+
+    def distribution(state: TrainState, obs: Tree) -> Any:
+        return policy(state, inputs(state, obs))
+
+    def estimate(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
+        assert value is not None
+        return value(
+            state, inputs(state, obs), actions.from_env(torch.as_tensor(action, device=state.key.device))
+        )
+
+    def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
+        return exploration.init_carry(distribution(state, obs), key)
+
+    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
+        action, extras, carry = exploration.choose(state, distribution(state, obs), carry, key)
+        return actions.to_env(action), extras, carry
+
+    def act(state: TrainState, obs: Tree, key: Tensor | None = None) -> Tensor:
+        if key is None:
+            return actions.to_env(distribution(state, obs).mode())
+        return explore(state, init_carry(state, obs, random.fold_in(key, 0)), obs, key)[0]
+
+    return Agent(
+        init,
+        cycle,
+        act,
+        explore,
+        updates_per_call,
+        declared.settings,
+        init_carry,
+        value=estimate if value else None,
+        action_space=actions.space,
+    )

@@ -1,0 +1,1 @@
+"""One loop for each source of data: a replay, rollouts or a data set."""

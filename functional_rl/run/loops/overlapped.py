@@ -1,0 +1,58 @@
+"""The off-policy loop, with environments that step while the update runs."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from functional_rl.run.loops.common import Start
+from functional_rl.run.loops.off_policy import OffPolicyLoop
+from functional_rl.run.store.checkpoints import Checkpoints
+from functional_rl.transforms.jit import jit_is_disabled
+from functional_rl.tree import Tree
+
+# Python's own 5 ms would keep a simulator that has answered waiting for the update to yield.
+_SWITCH_SECONDS = 1e-4
+
+
+class OverlappedLoop(OffPolicyLoop):
+    """Collects a block of `overlap` steps in a thread, and meanwhile learns from the blocks before it.
+
+    A whole block acts with the state from its start, and nothing is in flight between blocks. The
+    result therefore does not depend on timing, and a checkpoint can be taken after any block.
+    """
+
+    # The thread still reads the state that the update has been given.
+    donates = False
+
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        self.stride *= self.options.overlap
+
+    def advance(self) -> None:
+        acting, collected = self.state, self.step
+
+        def block() -> list[Any]:
+            return [self.collect(acting) for _ in range(self.options.overlap)]
+
+        if jit_is_disabled():
+            # An eager module cannot run in two threads at once.
+            steps = block()
+            self.learn_up_to(collected)
+        else:
+            usual = sys.getswitchinterval()
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            try:
+                with ThreadPoolExecutor(1) as thread:
+                    pending = thread.submit(block)
+                    self.learn_up_to(collected)
+                steps = pending.result()
+            finally:
+                sys.setswitchinterval(usual)
+        for step in steps:
+            self.store(*step)
+
+    def restore(self, store: Checkpoints, fill: Callable[[Tree], Tree], values: dict[str, Any]) -> int:
+        lost = super().restore(store, fill, values)
+        self.calls = self.calls_due(self.step - self.stride)
+        return lost

@@ -1,0 +1,144 @@
+"""Estimates a population's memory from one member's update, run eagerly on the CPU."""
+
+import dataclasses
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl._compiler.cuda import without_garbage_collection
+from functional_rl._torch import TorchDispatchMode
+from functional_rl.data.memory import check_fits
+from functional_rl.data.prioritized import PRIORITY_BYTES
+from functional_rl.data.replay import row_bytes
+from functional_rl.envs import Collector, Environments
+from functional_rl.errors import InputError
+from functional_rl.run.members import root_keys
+from functional_rl.run.plan import Plan
+from functional_rl.transforms.jit import disable_jit
+from functional_rl.transforms.population import population
+from functional_rl.tree import Tree
+from functional_rl.types import Agent, Cycle, Rollout, Transition
+
+# A larger batch is extrapolated, so that estimating it cannot itself run out of memory.
+_MEASURED_ROWS = 256
+# The state itself, the copy that jit's buffers hold, and a checkpoint on its way to disk.
+_STATE_COPIES = 3
+
+
+class Estimate(NamedTuple):
+    """Bytes for each member, and for the data set that all members share."""
+
+    state: int
+    replay: int
+    rollout: int
+    update: int
+    dataset: int
+
+    @property
+    def member(self) -> int:
+        return self.state + self.replay + self.rollout + self.update
+
+    def total(self, members: int) -> int:
+        return self.dataset + members * self.member
+
+
+def parse_bytes(size: int | str) -> int:
+    """Read a number of bytes, or a size such as 8GB (decimal), 8GiB or SLURM's 8G (both binary)."""
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])(IB|B)?|B)?", str(size).strip().upper())
+    if not found or not float(found[1]):
+        raise InputError(f"memory must be a size such as 500MB or 8GiB, got {size!r}")
+    power = "KMGT".index(found[2]) + 1 if found[2] else 0
+    return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** power)
+
+
+def estimate(plan: Plan) -> Estimate:
+    """What a plan needs, apart from its environments. It depends on shapes, not on the machine."""
+    options, one = plan.options, dataclasses.replace(plan, members=plan.members[:1])
+    many, keys = population(plan.agent, sequential=options.sequential), root_keys(one.members, "cpu")
+    state = one.initial_state(keys)
+    sizes = Estimate(_STATE_COPIES * _bytes(state), 0, 0, 0, 0)
+    with disable_jit():
+        if plan.dataset is not None:
+            update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size)
+            return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
+        assert plan.env is not None
+        with Environments(plan.env, [0], num_envs=options.num_envs) as envs:
+            step, count = Collector(many, envs, keys).example(state), envs.shape[1]
+        if plan.agent.learns_from == "rollouts":
+            rows = Rollout(*step[:6], extras=step.extras, valid=torch.ones(1, count, dtype=torch.bool))
+            size = options.rollout_steps * _bytes(rows)
+            check_fits("one member's rollout", size, keys.device, "lower rollout_steps")
+            rollout = tree.map(lambda x: torch.stack([x] * options.rollout_steps, 1), rows)
+            return sizes._replace(rollout=size, update=_update(many, state, rollout))
+        row = tree.map(lambda x: (x.float() if x.is_floating_point() else x)[:, :1], step)
+        capacity = min(options.replay_size, max(options.steps, 2 * count))
+        stored = 0 if options.replay_dir else row_bytes(step, options.n_step)
+        return sizes._replace(
+            replay=capacity * (stored + PRIORITY_BYTES * options.prioritized),
+            update=_batched_update(many, state, row, options.batch_size),
+        )
+
+
+def _bytes(tensors: Tree) -> int:
+    return sum(leaf.nbytes for leaf in tree.leaves(tensors))
+
+
+def _batched_update(many: Agent, state: Tree, row: Transition, batch_size: int) -> int:
+    """The memory of one call, given one transition that leads with [1, 1]."""
+
+    def measured(rows: int) -> int:
+        batch = tree.map(lambda x: x.expand(1, many.updates_per_call, rows, *x.shape[2:]).clone(), row)
+        return _bytes(batch) + _update(many, state, batch)
+
+    if batch_size <= _MEASURED_ROWS:
+        return measured(batch_size)
+    half, whole = measured(_MEASURED_ROWS // 2), measured(_MEASURED_ROWS)
+    return whole + 2 * (whole - half) * (batch_size - _MEASURED_ROWS) // _MEASURED_ROWS
+
+
+def _update(many: Agent, state: Tree, batch: Tree) -> int:
+    def once() -> None:
+        if not isinstance(cycle := many.train_step, Cycle):
+            cycle(state, batch)
+            return
+        # The inner updates reuse one another's memory, so one of them is enough.
+        prepared, minibatches = cycle.prepare(state, batch)
+        first = tree.map(lambda x: x.select(cycle.axis, 0), minibatches)
+        cycle.finish(cycle.update(prepared, first), first)
+
+    once()  # Fills caches, which would otherwise count in a process's first estimate only.
+    return _peak(once, (state, batch))
+
+
+def _peak(work: Callable[[], None], inputs: Tree) -> int:
+    # The collector's timing differs between processes, and shards must agree.
+    with without_garbage_collection(), _Allocations(inputs) as allocations:
+        work()
+    return int(allocations.peak)
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows how many bytes of new tensors are alive."""
+
+    def __init__(self, inputs: Tree) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak = self._alive = 0
+        self._seen = weakref.WeakSet(leaf.untyped_storage() for leaf in tree.leaves(inputs))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for leaf in tree.leaves(result):
+            if isinstance(leaf, Tensor) and (storage := leaf.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, change: int) -> None:
+        self._alive += change
+        self.peak = max(self.peak, self._alive)
