@@ -20,13 +20,14 @@ if TYPE_CHECKING:
         testing,
         tree,
     )
-    from functional_rl.errors import InputError
+    from functional_rl.errors import InputError, check_count
     from functional_rl.exporting import export
     from functional_rl.nets import Network, ensemble, from_module
     from functional_rl.random import fold_in, key, split
     from functional_rl.reports import report
     from functional_rl.run.recipes import Recipe
     from functional_rl.run.training import load_run, resume, train
+    from functional_rl.scoring import evaluate
     from functional_rl.settings import Setting, declare
     from functional_rl.sweeps.sweeping import sweep
     from functional_rl.transforms.evolution import exploit_and_explore
@@ -56,7 +57,7 @@ _MODULES = (
     "tree",
 )
 _HOMES = {
-    "errors": ("InputError",),
+    "errors": ("InputError", "check_count"),
     "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
     "exporting": ("export",),
@@ -64,6 +65,7 @@ _HOMES = {
     "reports": ("report",),
     "sweeps.sweeping": ("sweep",),
     "run.training": ("load_run", "resume", "train"),
+    "scoring": ("evaluate",),
     "settings": ("Setting", "declare"),
     "transforms.evolution": ("exploit_and_explore",),
     "transforms.jit": ("check_jit", "disable_jit", "jit"),

@@ -1,6 +1,7 @@
 """Trees of tensors as safetensors files, with each leaf under its path. Nothing is pickled."""
 
 import os
+import re
 from pathlib import Path
 
 import safetensors
@@ -74,6 +75,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def fill(like: T, stored: dict[str, Tensor], source: object) -> T:
     """Arrange tensors, by path, in the structure of `like`, whose shapes and dtypes they must have."""
     wanted = _named_tensors(like)
+    # A state from before learners had clips of their own was clipped by the shared one.
+    shared = {name: re.sub(r"(?<=settings/)[^/]+_(?=max_grad_norm$)", "", name) for name in wanted}
+    stored = {name: stored[old] for name, old in shared.items() if old in stored} | stored
     for name in {**wanted, **stored}:
         found, expected = (
             f"{x[name].dtype} {list(x[name].shape)}" if name in x else "nothing" for x in (stored, wanted)

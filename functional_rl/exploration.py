@@ -1,5 +1,6 @@
 """How an agent acts while it collects data. Noise is in half-ranges of the action space."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,12 +39,13 @@ class Exploration:
     """Chooses actions from the policy's distribution over N environments.
 
     `choose(state, distribution, carry, key)` returns `(action, extras, carry)`, and `extras` are
-    stored with the transition. `init_carry(distribution, key)` starts N episodes. `on_policy` says
+    stored with the transition. If `choose` also has a parameter named `obs`, it gets the observations, as
+    networks see them. `init_carry(distribution, key)` starts N episodes. `on_policy` says
     that each action follows the distribution, as policy gradients need. `needs_loadings` makes
     recipes build a gSDE actor.
     """
 
-    choose: Callable[[TrainState, Any, Tree, Tensor], Choice]
+    choose: Callable[..., Choice]
     init_carry: Callable[[Any, Tensor], Tree] = _remember_nothing
     on_policy: bool = False
     needs_loadings: bool = False
@@ -51,6 +53,13 @@ class Exploration:
     @property
     def declared(self) -> Declared:
         return declared(self.choose)
+
+
+def choice(
+    exploration: Exploration, state: TrainState, distribution: Any, carry: Tree, key: Tensor, obs: Tree
+) -> Choice:
+    wanted = {"obs": obs} if "obs" in list(inspect.signature(exploration.choose).parameters)[4:] else {}
+    return exploration.choose(state, distribution, carry, key, **wanted)
 
 
 def sampled() -> Exploration:

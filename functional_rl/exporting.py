@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 from functional_rl import _torch, checkpoint, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import ensembles
+from functional_rl.run.store import folder
 from functional_rl.spaces import Observations, torch_dtype
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
@@ -49,13 +50,8 @@ def export(
 
 def check_destination(path: Path) -> None:
     """Refuse a file that could not be written, or would replace another."""
-    if (suffix := path.suffix.lower()) not in (".pt2", ".onnx"):
-        raise InputError(f"{path} must end in .pt2 or .onnx")
-    if path.exists():
-        raise InputError(f"{path} exists; remove it, or choose another name")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+    folder.check_new_file(path, (".pt2", ".onnx"))
+    if path.suffix.lower() == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise InputError("writing ONNX needs the onnx extra: pip install '.[onnx]'")
 
 

@@ -89,7 +89,13 @@ def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
         moved = spec.unflatten([p + lr * step for p, step in zip(flat, steps, strict=True)])
         return moved, tree.map(_without_subnormals, _with_counts(state, lambda counts: counts[0]))
 
+    init.name = getattr(factory, "__name__", None)  # type: ignore[attr-defined]
     return Optimizer(init, update)
+
+
+def name_of(optimizer: object) -> str | None:
+    """The torchopt alias behind an optimizer, if there is one."""
+    return getattr(getattr(optimizer, "init", None), "name", None)
 
 
 def _without_subnormals(moment: Tensor) -> Tensor:

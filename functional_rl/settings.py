@@ -40,6 +40,10 @@ def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) ->
 
     `parts` are the functions that it calls; their declarations carry over. An agent built from the
     function then accepts these settings in `init` and keeps them in `state.settings`.
+
+    >>> @declare(bonus=Setting(0.1, help="added to every reward"))
+    ... def rewarded(state, batch):
+    ...     return batch.reward + state.settings["bonus"]
     """
     for name, setting in settings.items():
         if not isinstance(setting, Setting):
@@ -58,10 +62,17 @@ def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) ->
 def declared(*parts: object) -> Declared:
     """Merge what the parts declare. An undecorated function declares nothing."""
     found = [part.declared for part in map(_unwrapped, parts) if hasattr(part, "declared")]
-    return Declared(
-        {name: setting for part in found for name, setting in part.settings.items()},
-        tuple(dict.fromkeys(name for part in found for name in part.metrics)),
-    )
+    merged: dict[str, Setting] = {}
+    for name, new in (item for part in found for item in part.settings.items()):
+        old, merged[name] = merged.get(name, new), new
+        if (old.default, old.low, old.high) != (new.default, new.low, new.high):
+            was, now = (f"{x.default:g} in [{x.low:g}, {x.high:g}]" for x in (old, new))
+            warnings.warn(
+                f"two parts declare the setting {name}, as {was} and as {now}. They will share one value, "
+                "and the second counts; rename one, or declare them alike",
+                stacklevel=3,
+            )
+    return Declared(merged, tuple(dict.fromkeys(name for part in found for name in part.metrics)))
 
 
 def _unwrapped(part: object) -> object:

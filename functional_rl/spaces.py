@@ -15,7 +15,7 @@ from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.tree import Tree
 
-__all__ = ["BoxActions", "DiscreteActions", "Observations"]
+__all__ = ["BoxActions", "DiscreteActions", "Observations", "actions_of"]
 
 # Some environments write "no bound" as the largest float.
 _NO_BOUND = 1e30

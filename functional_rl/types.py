@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from gymnasium import Space
 from torch import Tensor
 
-from functional_rl import tree
+from functional_rl import random, tree
 from functional_rl._layout import ChangedStateError
 from functional_rl._loops import trees as loops
 from functional_rl.errors import check_count
@@ -121,6 +121,20 @@ def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:
 
 
 @dataclass(frozen=True)
+class Acting:
+    """An agent's `act`, which follows the agent's `explore` when that is replaced."""
+
+    greedy: Callable[[Any, Tree], Tensor]
+    explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    init_carry: Callable[[Any, Tree, Tensor], Tree]
+
+    def __call__(self, state: Any, obs: Tree, key: Tensor | None = None) -> Tensor:
+        if key is None:
+            return self.greedy(state, obs)
+        return self.explore(state, self.init_carry(state, obs, random.fold_in(key, 0)), obs, key)[0]
+
+
+@dataclass(frozen=True)
 class Agent:
     """An algorithm as pure functions over one state. Vary one with `dataclasses.replace`.
 
@@ -151,6 +165,10 @@ class Agent:
     learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
     run_defaults: Mapping[str, Any] = field(default_factory=dict)
     action_space: Space[Any] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.act, Acting):
+            object.__setattr__(self, "act", Acting(self.act.greedy, self.explore, self.init_carry))
 
 
 def present(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Runs every example, and the `python` blocks of every page. Blocks fenced as `py` are fragments."""
 
+import doctest
 import re
 import runpy
 import subprocess
@@ -8,6 +9,9 @@ import types
 from pathlib import Path
 
 import pytest
+
+import functional_rl as frl
+from docs import make_api
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
@@ -71,8 +75,25 @@ def test_the_readmes_first_example_compiles_and_learns():
     assert len(found["result"].returns) == 8 and found["result"].returns.mean() > -400
 
 
-def test_the_ensembling_guide_links_to_real_examples_and_quotes_their_lines():
-    guide = ROOT / "docs" / "ensembling.md"
+def test_the_examples_in_docstrings_give_what_they_show():
+    runner, found = doctest.DocTestRunner(), 0
+    for name, value in make_api.public_names():
+        if name.count(".") == 1 or not hasattr(frl, name.rpartition(".")[2]):
+            names = vars(sys.modules[value.__module__]) if callable(value) else {}
+            test = doctest.DocTestParser().get_doctest(value.__doc__ or "", dict(names), name, None, 0)
+            found += bool(test.examples)
+            assert runner.run(test).failed == 0, name
+    assert found >= 10
+
+
+def test_ppo_with_a_shared_torso_takes_under_25_lines():
+    lines = (ROOT / "examples" / "shared_torso.py").read_text().split("if __name__")[0].splitlines()
+    assert len([line for line in lines if line.strip()]) < 25
+
+
+@pytest.mark.parametrize("name", ["ensembling.md", "tutorial.md"])
+def test_a_guide_links_to_real_examples_and_quotes_their_lines(name):
+    guide = ROOT / "docs" / name
     linked = re.findall(r"\]\((\.\./examples/.*?)\)", guide.read_text())
     source = "\n".join((guide.parent / link).read_text() for link in linked)
     quoted = [line.strip() for block in blocks(guide, "py") for line in block.splitlines()]

@@ -48,7 +48,7 @@ def names_and_methods():
 def surface():
     """One line per function, method or command, with all that it promises."""
     found = {name: [item.replace(" ", "") for item in parameters(x)] for name, x in names_and_methods()}
-    for command in ("resume", "sweep", "report", "export"):
+    for command in ("resume", "sweep", "report", "export", "evaluate"):
         found[f"command:{command}"] = flags_of(command)
     for algorithm in agents.RECIPES:
         found[f"command:train:{algorithm}"] = flags_of("train", algorithm)
@@ -82,6 +82,7 @@ def test_every_public_name_has_a_docstring_of_its_own():
 
 def test_the_api_page_is_current():
     assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "run python -m docs.make_api"
+    assert make_api.RUNS.read_text(encoding="utf-8") == make_api.runs_page(), "run python -m docs.make_api"
 
 
 if __name__ == "__main__":

@@ -7,9 +7,12 @@ from functional_rl.agents.offline import cql, edac, iql, sac_n, td3_bc
 from functional_rl.agents.on_policy import a2c, ppo, reinforce
 from functional_rl.agents.soft import crossq, droq, redq, sac, tqc
 from functional_rl.agents.value_based import bootstrapped_dqn, dqn
+from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.normalization import normalize_observations, normalize_rewards
 from functional_rl.agents.wrappers.precision import with_bfloat16
-from functional_rl.phases.assembly import assemble, with_defaults
+from functional_rl.agents.wrappers.variants import variant
+from functional_rl.phases.assembly import assemble
+from functional_rl.phases.rollouts import assemble_on_policy
 from functional_rl.types import Agent
 
 _ONLINE = (td3, ddpg, sac, redq, droq, tqc, crossq, dqn, bootstrapped_dqn, ppo, a2c, reinforce)
@@ -20,6 +23,7 @@ RECIPES: dict[str, Callable[..., Agent]] = {
 __all__ = [
     "a2c",
     "assemble",
+    "assemble_on_policy",
     "bootstrapped_dqn",
     "cql",
     "crossq",
@@ -38,6 +42,7 @@ __all__ = [
     "td3",
     "td3_bc",
     "tqc",
+    "variant",
     "with_bfloat16",
     "with_defaults",
 ]

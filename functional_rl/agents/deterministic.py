@@ -1,25 +1,35 @@
 """TD3 and DDPG: a deterministic actor that climbs its critics."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.variants import variant
+from functional_rl.agents.wrappers.defaults import with_defaults
+from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, gaussian
-from functional_rl.nets import Network, default_network
-from functional_rl.nets.ensembles import as_ensemble
-from functional_rl.ops.reductions import Reduction
+from functional_rl.nets import (
+    Network,
+    as_ensemble,
+    default_network,
+)
 from functional_rl.optim import Optimizer
-from functional_rl.phases.actor import ActorObjective
-from functional_rl.phases.assembly import assemble, with_known_defaults
-from functional_rl.phases.critic import CriticLoss
-from functional_rl.phases.policies import NextAction
-from functional_rl.phases.targets import TargetRule
+from functional_rl.phases import Learner
+from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import BoxActions, Observations
 from functional_rl.types import Agent
+
+if TYPE_CHECKING:
+    from functional_rl.ops.reductions import Reduction
+    from functional_rl.phases.actor import ActorObjective
+    from functional_rl.phases.critic import CriticLoss
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.policies import NextAction
+    from functional_rl.phases.targets import TargetRule
 
 
 def td3(
@@ -38,12 +48,20 @@ def td3(
     actor_objective: ActorObjective = phases.first_critic_objective,
     target_rule: TargetRule = phases.soft_update,
     exploration: Exploration = gaussian(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
 ) -> Agent:
     """Twin delayed DDPG (Fujimoto et al., 2018).
 
     `actor` maps observations to [B, A] *before* the tanh, which the recipe applies. `critic` maps
     (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times; an
-    ensemble is used as it is.
+    ensemble is used as it is. As in every recipe, `extra_phases` follow each inner update, and may train
+    `extra_learners`.
+
+    >>> from gymnasium.spaces import Box
+    >>> agent = td3(Box(-1, 1, (3,)), Box(-2, 2, (1,)), hidden=(64, 64), critic_loss=ops.huber)
+    >>> agent.updates_per_call, agent.settings["tau"].default
+    (2, 0.005)
     """
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), BoxActions(action_space)
@@ -55,10 +73,10 @@ def td3(
     agent = assemble(
         observations,
         actions,
-        [policy.learner, critics],
+        [policy.learner, critics, *extra_learners],
         policy,
         exploration,
-        update=[phases.critic_update(critics, target, critic_loss)],
+        update=[phases.critic_update(critics, target, critic_loss), *extra_phases],
         finish=[
             phases.actor_update(policy, critics, actor_objective),
             phases.target_update(policy.learner, critics, rule=target_rule),
@@ -67,7 +85,7 @@ def td3(
         td_error=phases.td_error(critics, target),
         value=phases.mean_value(critics),
     )
-    return with_known_defaults(agent, run={"warmup": 25_000})
+    return with_defaults(agent, run={"warmup": 25_000})
 
 
 @variant(td3, num_critics=1, policy_delay=1, next_action=phases.target_action)

@@ -1,9 +1,11 @@
 """Agents that learn from a fixed data set."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
 from torch import Tensor
@@ -11,24 +13,30 @@ from torch import Tensor
 from functional_rl import ops, optim, phases, random, schedules
 from functional_rl.agents.deterministic import td3
 from functional_rl.agents.soft import sac
-from functional_rl.agents.variants import variant
+from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.normalization import normalize_observations
+from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import check_count
-from functional_rl.exploration import Choice, Exploration, sampled
-from functional_rl.nets import Network, default_network
-from functional_rl.nets.defaults import with_log_std
-from functional_rl.nets.ensembles import as_ensemble
-from functional_rl.ops.reductions import Reduction
+from functional_rl.exploration import Exploration, sampled
+from functional_rl.nets import (
+    Network,
+    as_ensemble,
+    default_network,
+    with_log_std,
+)
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
-from functional_rl.phases.assembly import assemble, with_known_defaults
-from functional_rl.phases.critic import CriticLoss
-from functional_rl.phases.implicit import value_and_actor_update, value_backup
-from functional_rl.phases.policies import bounded_mean_head
-from functional_rl.phases.targets import TargetRule
+from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import BoxActions, Observations
-from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
+
+if TYPE_CHECKING:
+    from functional_rl.exploration import Choice
+    from functional_rl.ops.reductions import Reduction
+    from functional_rl.phases.critic import CriticLoss
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.targets import TargetRule
+    from functional_rl.tree import Tree
 
 
 def _offline(agent: Agent) -> Agent:
@@ -66,6 +74,8 @@ def iql(
     critic_loss: CriticLoss = ops.mse,
     reduction: Reduction = ops.minimum,
     target_rule: TargetRule = phases.soft_update,
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
 ) -> Agent:
     """Implicit Q-learning (Kostrikov et al., 2022), on observations standardised by the data's.
 
@@ -78,18 +88,19 @@ def iql(
     critic = critic or default_network(observations, hidden, 1, actions.size)
     baseline = Learner("value", value or default_network(observations, hidden, 1), optimizer)
     decaying = optim.scheduled(optimizer, schedules.cosine(1.0, 0.0, decay_updates))
-    policy = Policy(Learner("actor", actor, decaying), bounded_mean_head)
+    policy = Policy(Learner("actor", actor, decaying), phases.bounded_mean_head)
     critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
     agent = assemble(
         observations,
         actions,
-        [policy.learner, critics, baseline],
+        [policy.learner, critics, baseline, *extra_learners],
         policy,
         sampled(),
         update=[
-            value_and_actor_update(baseline, policy, critics, reduction),
-            phases.critic_update(critics, value_backup(baseline), critic_loss),
+            phases.value_and_actor_update(baseline, policy, critics, reduction),
+            phases.critic_update(critics, phases.value_backup(baseline), critic_loss),
             phases.target_update(critics, rule=target_rule),
+            *extra_phases,
         ],
         value=phases.mean_value(critics),
     )
@@ -117,6 +128,5 @@ def cql(
     """Conservative Q-learning (Kumar et al., 2020): SAC whose critics push down actions outside the data."""
     check_count("num_samples", num_samples)
     penalty = functools.partial(phases.conservative_penalty, num_samples=num_samples)
-    return with_known_defaults(
-        sac_n(observation_space, action_space, critic_penalty=penalty, **options), actor_lr=1e-4
-    )
+    agent = sac_n(observation_space, action_space, critic_penalty=penalty, **options)
+    return with_defaults(agent, actor_lr=1e-4) if "actor_lr" in agent.settings else agent

@@ -1,28 +1,39 @@
 """PPO, A2C and REINFORCE: policy gradients on fresh rollouts."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.variants import variant
-from functional_rl.errors import check_count
+from functional_rl.agents.wrappers.defaults import with_defaults
+from functional_rl.agents.wrappers.variants import variant
+from functional_rl.errors import InputError
 from functional_rl.exploration import Exploration, sampled
-from functional_rl.nets import Network, combine, default_network, orthogonal_init
-from functional_rl.nets.defaults import gsde_actor, with_log_std
+from functional_rl.nets import (
+    Network,
+    combine,
+    default_network,
+    gsde_actor,
+    orthogonal_init,
+    with_log_std,
+)
 from functional_rl.optim import Optimizer
-from functional_rl.phases.assembly import with_known_defaults
-from functional_rl.phases.critic import CriticLoss
-from functional_rl.phases.policies import categorical_head, gaussian_head
-from functional_rl.phases.policy_gradient import Advantage, PolicyObjective, policy_gradient_update
+from functional_rl.phases import Learner, Policy
 from functional_rl.phases.rollouts import assemble_on_policy
-from functional_rl.spaces import Actions, BoxActions, Observations, actions_of
-from functional_rl.types import Agent
+from functional_rl.spaces import BoxActions, Observations, actions_of
+from functional_rl.types import Agent, Variables
 
-_ROLLOUT_STEPS = 2048
+if TYPE_CHECKING:
+    from functional_rl.phases.critic import CriticLoss
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.policy_gradient import Advantage, PolicyObjective
+    from functional_rl.spaces import Actions
+    from functional_rl.tree import Tree
 
 
 def _layers(output_gain: float) -> dict[str, Any]:
@@ -44,6 +55,21 @@ def _actor(
     return with_log_std(actor, actions.size) if continuous else actor
 
 
+def _two_headed(network: Network, actions: Actions, exploration: Exploration) -> Network:
+    def both(calls: Any, obs: Tree) -> tuple[Any, Any]:
+        output = calls["network"](obs)
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise InputError(
+                f"the network must return (logits or means, value), got a {type(output).__name__}"
+            )
+        return calls["head"](output[0]), output[1]
+
+    head = Network(lambda key: Variables({}, {}), lambda variables, inputs, key, training: (inputs[0], {}))
+    if isinstance(actions, BoxActions) and not exploration.needs_loadings:
+        head = with_log_std(head, actions.size)
+    return combine({"network": network, "head": head}, both)
+
+
 def ppo(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -51,6 +77,7 @@ def ppo(
     hidden: Sequence[int] = (64, 64),
     actor: Network | None = None,
     value: Network | None = None,
+    network: Network | None = None,
     epochs: int = 10,
     batch_size: int | None = 64,
     normalize_advantages: bool = True,
@@ -59,38 +86,45 @@ def ppo(
     actor_objective: PolicyObjective = phases.clipped_objective,
     critic_loss: CriticLoss = ops.mse,
     exploration: Exploration = sampled(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
 ) -> Agent:
     """Proximal policy optimisation (Schulman et al., 2017), as in Stable-Baselines3.
 
-    `actor` maps observations to logits or means, [B, A], and `value` to [B] or [B, 1]. A rollout
-    may have any size; `updates_per_call` counts the updates on one of 2048 rows.
+    `actor` maps observations to logits or means, [B, A], and `value` to [B] or [B, 1]. In their place,
+    one `network` may return both, as a pair. A rollout may have any size; `updates_per_call` counts the
+    updates on one of 2048 rows.
     """
-    check_count("epochs", epochs)
-    check_count("batch_size", 1 if batch_size is None else batch_size)
     observations, actions = Observations(observation_space), actions_of(action_space)
-    parts = {
-        "actor": _actor(actor, observations, actions, hidden, exploration),
-        "value": value or default_network(observations, hidden, 1, **_layers(1.0)),
-    }
+    if network is None:
+        parts = {
+            "actor": _actor(actor, observations, actions, hidden, exploration),
+            "value": value or default_network(observations, hidden, 1, **_layers(1.0)),
+        }
+        network = combine(parts, lambda calls, obs: (calls["actor"](obs), calls["value"](obs)))
+    elif actor or value:
+        raise InputError("network stands for both the actor and the value; pass it or those two")
+    else:
+        network = _two_headed(network, actions, exploration)
     # One learner, so that one norm clips both gradients.
-    network = combine(parts, lambda calls, obs: (calls["actor"](obs), calls["value"](obs)))
-    learner = phases.Learner("actor_critic", network, optimizer, max_grad_norm=0.5)
-    head = gaussian_head if isinstance(actions, BoxActions) else categorical_head(actions.size)
-    policy = phases.Policy(learner, lambda output: head(output[0]))
+    learner = Learner("actor_critic", network, optimizer, max_grad_norm=0.5)
+    head = phases.gaussian_head if isinstance(actions, BoxActions) else phases.categorical_head(actions.size)
+    policy = Policy(learner, lambda output: head(output[0]))
+    step = phases.policy_gradient_update(
+        policy, actor_objective, critic_loss, normalize_advantages=normalize_advantages
+    )
     agent = assemble_on_policy(
         observations,
         actions,
+        [learner, *extra_learners],
         policy,
         exploration,
-        advantage,
-        policy_gradient_update(
-            policy, actor_objective, critic_loss, normalize_advantages=normalize_advantages
-        ),
+        update=[step, *extra_phases],
+        advantage=advantage,
         epochs=epochs,
         batch_size=batch_size,
-        updates_per_call=epochs * math.ceil(_ROLLOUT_STEPS / (batch_size or _ROLLOUT_STEPS)),
     )
-    return with_known_defaults(agent, run={"rollout_steps": _ROLLOUT_STEPS})
+    return with_defaults(agent, run={"rollout_steps": 2048})
 
 
 @variant(
@@ -103,7 +137,9 @@ def ppo(
 def a2c(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """Advantage actor-critic (Mnih et al., 2016), as in Stable-Baselines3: one step per short rollout."""
     agent = ppo(observation_space, action_space, epochs=1, batch_size=None, **options)
-    return with_known_defaults(agent, lr=7e-4, gae_lambda=1.0, run={"rollout_steps": 5})
+    # Another advantage has no lambda.
+    whole = {"gae_lambda": 1.0} if "gae_lambda" in agent.settings else {}
+    return with_defaults(agent, lr=7e-4, **whole, run={"rollout_steps": 5})
 
 
 @variant(a2c, normalize_advantages=True, optimizer=optim.adam(), advantage=phases.return_advantage)
@@ -112,6 +148,6 @@ def reinforce(observation_space: Space[Any], action_space: Space[Any], **options
 
     The baseline stands in for the rest of an episode that a time limit or the rollout's end cuts.
     """
-    return with_known_defaults(
+    return with_defaults(
         a2c(observation_space, action_space, **options), lr=3e-3, run={"rollout_steps": 1000}
     )

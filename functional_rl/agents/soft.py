@@ -1,27 +1,37 @@
 """SAC and its descendants: a stochastic actor that climbs its critics and its own entropy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.variants import variant
+from functional_rl.agents.wrappers.defaults import with_defaults
+from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration, sampled
-from functional_rl.nets import Ensemble, Network, default_network
-from functional_rl.nets.defaults import gsde_actor
-from functional_rl.nets.ensembles import as_ensemble
-from functional_rl.ops.reductions import Reduction
+from functional_rl.nets import (
+    Ensemble,
+    Network,
+    as_ensemble,
+    default_network,
+    gsde_actor,
+)
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
-from functional_rl.phases.actor import ActorObjective
-from functional_rl.phases.assembly import assemble, with_known_defaults
-from functional_rl.phases.critic import CriticLoss, Penalty
-from functional_rl.phases.policies import NextAction
-from functional_rl.phases.targets import TargetRule
+from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import BoxActions, Observations
 from functional_rl.types import Agent
+
+if TYPE_CHECKING:
+    from functional_rl.ops.reductions import Reduction
+    from functional_rl.phases.actor import ActorObjective
+    from functional_rl.phases.critic import CriticLoss, Penalty
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.policies import NextAction
+    from functional_rl.phases.targets import TargetRule
 
 
 def _actor(
@@ -57,6 +67,8 @@ def sac(
     actor_objective: ActorObjective = phases.soft_objective(ops.minimum),
     target_rule: TargetRule = phases.soft_update,
     exploration: Exploration = sampled(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
 ) -> Agent:
     """Soft actor-critic (Haarnoja et al., 2018), as in Stable-Baselines3.
 
@@ -75,12 +87,13 @@ def sac(
     return assemble(
         observations,
         actions,
-        [policy.learner, critics, *[temperature] * learn_temperature],
+        [policy.learner, critics, *[temperature] * learn_temperature, *extra_learners],
         policy,
         exploration,
         update=[
             phases.critic_update(critics, target, critic_loss, penalty),
             phases.target_update(critics, rule=target_rule),
+            *extra_phases,
         ],
         finish=[phases.actor_update(policy, critics, actor_objective, tune if learn_temperature else None)],
         updates_per_call=policy_delay,
@@ -108,9 +121,7 @@ def redq(
     options["reduction"] = ops.random_subset(subset_size, options["reduction"])
     if not isinstance(options["critic"], Ensemble):
         check_count("num_critics, which subset_size is drawn from,", options["num_critics"], subset_size)
-    return with_known_defaults(
-        sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000}
-    )
+    return with_defaults(sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000})
 
 
 @variant(sac, **_MANY_UPDATES)
@@ -122,7 +133,7 @@ def droq(
     options["critic"] = options["critic"] or _critic(
         spaces, options["hidden"], 1, dropout=dropout, layer_norm=True
     )
-    return with_known_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
+    return with_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
 
 
 @variant(
@@ -172,6 +183,8 @@ def crossq(
     next_action: NextAction = phases.soft_action,
     actor_objective: ActorObjective = phases.soft_objective(ops.minimum),
     exploration: Exploration = sampled(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
 ) -> Agent:
     """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks.
 
@@ -194,13 +207,16 @@ def crossq(
     agent = assemble(
         observations,
         actions,
-        [policy.learner, critics, *[temperature] * learn_temperature],
+        [policy.learner, critics, *[temperature] * learn_temperature, *extra_learners],
         policy,
         exploration,
-        update=[phases.joint_critic_update(critics, policy, next_action, reduction, critic_loss)],
+        update=[
+            phases.joint_critic_update(critics, policy, next_action, reduction, critic_loss),
+            *extra_phases,
+        ],
         finish=[phases.actor_update(policy, critics, actor_objective, tune if learn_temperature else None)],
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, next_action, reduction)),
         value=phases.mean_value(critics),
     )
-    return with_known_defaults(agent, lr=1e-3, run={"warmup": 5000})
+    return with_defaults(agent, lr=1e-3, run={"warmup": 5000})

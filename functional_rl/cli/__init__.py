@@ -16,6 +16,7 @@ _COMMANDS = {
     "resume": "go on from a checkpoint, or extend a finished run",
     "sweep": "train a grid that needs several populations",
     "report": "compare runs in a table and a plot",
+    "evaluate": "score a run on new episodes, or record a video",
     "export": "write one member's policy to a file",
 }
 
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return the exit status."""
     parser = argparse.ArgumentParser(
         prog="functional-rl",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{about}" for name, about in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:10}{about}" for name, about in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)

@@ -34,7 +34,7 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is empty: it sets no key")
     found = {}
     for key, value in table.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not key.endswith("kwargs"):
             raise InputError(f"{path}: {key!r} is a table; the file has only lines such as lr = [1e-3]")
         if (name := key.replace("-", "_")) in found:
             raise InputError(f"{path} sets {name!r} twice, with dashes and with underscores")
@@ -44,11 +44,13 @@ def read(path: Path) -> dict[str, Any]:
 
 def values(path: Path | None, name: str, given: Any, kind: type) -> list[Any]:
     """One key's values as a list. Where a value is itself a list, several are a list of lists."""
-    several = isinstance(given, list) and (kind is not list or any(isinstance(x, list) for x in given))
+    several = isinstance(given, list) and (
+        kind not in (list, tuple) or any(isinstance(x, list) for x in given)
+    )
 
     def checked(value: Any, wanted: type) -> Any:
-        if wanted is list and isinstance(value, list):
-            return [checked(x, int) for x in value]
+        if wanted in (list, tuple) and isinstance(value, list):
+            return [checked(x, int if wanted is list else str) for x in value]
         if wanted is int and isinstance(value, float) and value.is_integer():
             return int(value)  # As in steps = 1e6.
         if wanted is float and type(value) is int and abs(value) < 1e300:

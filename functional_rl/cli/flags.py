@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from gymnasium.spaces import Box, Discrete
 
+from functional_rl import naming
 from functional_rl.agents import RECIPES
 from functional_rl.cli import files
 from functional_rl.errors import InputError
@@ -63,6 +65,8 @@ def read(
         check_names("key", misspelt, ["algorithm"])
         raise InputError(f'name an algorithm: {parser.prog} td3 ..., or algorithm = "td3" in a file')
     given = {n: controls.pop(n) if several else [controls.pop(n)] for n in fields if n in controls}
+    for name in (name for name in given if fields[name].kind is dict):
+        given[name] = [table for words in given[name] for table in _tables(words, several)]
     typed = {n.removeprefix(_SETTING): controls.pop(n) for n in list(controls) if n.startswith(_SETTING)}
     # A part may bring settings of its own, so an unknown name with numbers is left for the run to judge.
     try:
@@ -87,7 +91,9 @@ def _positionals(argv: Sequence[str], fields: Mapping[str, Field]) -> tuple[Path
     for word in argv:
         leading = not words and not word.startswith("-")
         free = not word.startswith("-") and not (words and words[-1] in take_text)
-        is_file = word.lower().endswith(".toml") or (leading and ("." in word or "/" in word))
+        is_file = word.lower().endswith(".toml") or (
+            leading and ("." in word or "/" in word) and ":" not in word
+        )
         if free and is_file and path is None:
             path = Path(word)
         elif free and not is_file and not algorithm and (leading or word in RECIPES):
@@ -111,7 +117,9 @@ def _add_fields(
     )
     for name, field in fields.items():
         default = (sample.run_defaults if sample and name not in arguments else {}).get(name, field.default)
-        about = field.help + ("" if name == "steps" or default in ("", None) else f" (default: {default})")
+        about = field.help + (
+            "" if name == "steps" or default in ("", None, (), {}) else f" (default: {default})"
+        )
         form: dict[str, Any] = {
             "help": argparse.SUPPRESS if sample and sample.learns_from not in field.loops else about
         }
@@ -119,6 +127,9 @@ def _add_fields(
             form["action"] = _Switches if several else argparse.BooleanOptionalAction
         elif field.kind is list:
             form |= {"type": int, "nargs": "+", "metavar": "N", "action": "append" if several else "store"}
+        elif field.kind in (tuple, dict):
+            words = {"nargs": "+", "metavar": "WORD" if field.kind is tuple else "NAME=VALUE"}
+            form |= {**words, "action": "append" if several else "extend"}
         else:
             form |= {
                 "type": field.kind,
@@ -127,7 +138,9 @@ def _add_fields(
             }
             form |= {"nargs": "+", "action": "extend"} if several else {}
         (own if name in arguments else parser).add_argument(flag(name), **form)
-    parser.epilog = f"NAME is one of: {', '.join(RECIPES)}.\nWith a NAME, --help lists its own flags."
+    parser.epilog = (
+        f"NAME is one of: {', '.join(RECIPES)}; or MODULE:FUNCTION.\nWith a NAME, --help lists its own flags."
+    )
     if sample:
         lines = (
             f"  {flag(n)} X [X ...]\n      {x.help} (default: {x.default:g})"
@@ -153,6 +166,14 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> dict[str, Any]:
     return vars(parsed)
 
 
+def _tables(words: Sequence[str], several: bool) -> list[dict[str, Any]]:
+    """In a sweep, a name that is given again makes a grid. In a run, its last value counts."""
+    columns: Values = {}
+    for name, value in map(naming.keyword, words):
+        columns[name] = [*columns.get(name, []), value] if several else [value]
+    return [dict(zip(columns, values, strict=True)) for values in itertools.product(*columns.values())]
+
+
 def _numbers(name: str, words: Sequence[str]) -> list[float]:
     with contextlib.suppress(ValueError):
         if words:
@@ -171,7 +192,7 @@ class _Switches(argparse.BooleanOptionalAction):
 def sample_agent(algorithm: str) -> Agent | None:
     """The algorithm on stand-in spaces, to list its defaults."""
     for actions in (Box(-1, 1, (1,)), Discrete(2)):
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(Exception):  # A user's own may need other spaces, and fail in any way.
             return recipes.Recipe(algorithm).build(Box(-1, 1, (1,)), actions)
     return None
 

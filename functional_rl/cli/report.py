@@ -17,7 +17,7 @@ def run(argv: Sequence[str]) -> int:
     )
     parser.add_argument("folders", nargs="+", metavar="DIR", help="folders of runs or sweeps")
     parser.add_argument(
-        "--plot", metavar="FILE", help="a .png or .svg (default: report.png in the first DIR)"
+        "--plot", metavar="FILE", help="a .png, .svg or .pdf (default: report.png in the first DIR)"
     )
     parser.add_argument("--scores", metavar="FILE", help="an .npz with a runs x tasks array for each label")
     parser.add_argument("--step", type=int, metavar="N", help="ignore evaluations after this step")
@@ -31,7 +31,18 @@ def run(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--names", nargs="+", metavar="NAME", help="a name for the algorithm of each DIR")
     parser.add_argument("--tasks", nargs="+", metavar="NAME", help="a name for the task of each DIR")
+    parser.add_argument(
+        "--metric", metavar="NAME", help="a column of the logs to show in place of the return"
+    )
+    parser.add_argument("--best", action="store_true", help="keep only the best label of each algorithm")
+    parser.add_argument("--order", nargs="+", default=(), metavar="LABEL", help="these labels come first")
+    parser.add_argument("--colors", nargs="+", default=(), metavar="LABEL=COLOR", help="as in sac=tab:red")
+    parser.add_argument("--profile", metavar="FILE", help="also draw the performance profiles")
+    parser.add_argument(
+        "--versus", metavar="LABEL", help="print the probability of improvement over this label"
+    )
     given = vars(parser.parse_args(argv))
+    given["colors"] = dict(word.rpartition("=")[::2] for word in given["colors"])
     folders = given.pop("folders")
     try:
         ranges = {task: (float(low), float(high)) for task, low, high in given.pop("range")}
@@ -39,7 +50,8 @@ def run(argv: Sequence[str]) -> int:
         raise InputError(f"--range takes a task and two numbers: {error}") from None
     given["plot"] = given["plot"] or Path(folders[0]) / "report.png"
     result = report(*folders, ranges=ranges, **given)
-    print(f"Wrote {given['plot']}")
+    for path in filter(None, (given["plot"], given["profile"])):
+        print(f"Wrote {path}")
     if given["scores"]:
         print(f"Wrote {given['scores']}, with the columns {', '.join(result.tasks)}")
     return 0

@@ -19,7 +19,8 @@ The keys of FILE.toml are these flags and `algorithm`; a flag replaces its key.
 
 Several values make a grid. Numeric settings and seeds share a population, and each
 combination of the others gets its own: --batch-size 64 256, --hidden 64 64 --hidden 256 256,
---prioritized --no-prioritized. At most {LARGEST_POPULATION:,} members in {MOST_POPULATIONS:,} populations.
+--prioritized --no-prioritized, --env-kwargs g=5 --env-kwargs g=10.
+At most {LARGEST_POPULATION:,} members in {MOST_POPULATIONS:,} populations.
 Run the same command again to go on where it stopped."""
 
 

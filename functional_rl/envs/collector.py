@@ -11,6 +11,7 @@ from functional_rl import random, tree
 from functional_rl._transfers import to_device
 from functional_rl.envs.environments import Environments
 from functional_rl.envs.groups import Array
+from functional_rl.envs.infos import totals
 from functional_rl.spaces import actions_of
 from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
@@ -40,6 +41,8 @@ class Collector:
         self.carry: Tree = None
         self.returns, self.lengths = np.zeros(envs.shape), np.zeros(envs.shape, np.int64)
         self.episodes: list[list[tuple[float, int]]] = [[] for _ in range(envs.shape[0])]
+        # Over the episodes since `_take_infos`: the sum of each info key, and how many episodes gave it.
+        self._infos = np.zeros((2, envs.shape[0], len(envs.infos.keys)))
         self._many, self._keys = many, keys
         self._explore = jit_detached(_explorer(many, envs))
 
@@ -67,19 +70,27 @@ class Collector:
         for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
             self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
             self.returns[at], self.lengths[at] = 0.0, 0
+            self._infos[:, at[0]] += totals(self.envs.infos.latest[at][None])
         outcome = [out.reward.astype(np.float32), out.terminated, out.truncated]
         next_obs, reward, terminated, truncated = self.envs._send(out.next_obs, outcome, device)
         step = Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras)
         return step, out.valid
 
+    def _take_infos(self) -> dict[str, list[Any]]:
+        """Each member's mean of the logged `info` keys, as text, over the episodes since the last call."""
+        totals, self._infos = self._infos, np.zeros_like(self._infos)
+        return self.envs.infos.columns(*totals)
+
     def snapshot(self) -> dict[str, Any]:
         """Where collection stands, apart from `carry`, as JSON values."""
         arrays = {name: getattr(self, name).tolist() for name in ("started", "returns", "lengths")}
+        arrays["infos"] = self._infos.tolist()
         return {"steps": self.steps, "episodes": self.episodes, "records": self.envs.records(), **arrays}
 
     def restore(self, carry: Tree, saved: dict[str, Any]) -> Array:
         """Bring a new collector to a snapshot. Return which episodes, [P, N], had to start anew."""
         self.steps, self.carry = saved["steps"], carry
+        self._infos[:] = saved.get("infos", 0)
         self.episodes = [[(total, length) for total, length in own] for own in saved["episodes"]]
         self.obs, lost = self.envs.retrace(saved["records"], self.steps)
         self.started = lost | saved["started"]

@@ -1,6 +1,6 @@
 """`Environments`: each member's own seeded environments, stepped as one batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import gymnasium as gym
@@ -11,30 +11,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from functional_rl._transfers import to_device
 from functional_rl.envs.groups import Array, Outcome, PlainGroup, VectorGroup
+from functional_rl.envs.infos import Infos
 from functional_rl.envs.recorder import Record, Recorder
+from functional_rl.envs.sources import EnvSource, make
 from functional_rl.errors import InputError, check_count
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
 
-EnvSource = str | Callable[[], Any]
-
 # Gymnasium seeds sub-environments s, s + 1, ..., so each stream gets a block of seeds to itself.
 _SEEDS_PER_STREAM = 1 << 16
-
-
-def make(source: EnvSource) -> Any:
-    """Make one environment or vector environment from an id or a factory."""
-    if isinstance(source, str):
-        try:
-            return gym.make(source)
-        except (gym.error.Error, ImportError, ValueError) as error:
-            raise InputError(f"cannot make the environment {source!r}: {error}") from error
-    env = source() if callable(source) else None
-    if not isinstance(env, gym.Env | VectorEnv):
-        raise InputError(
-            f"env must be a Gymnasium id, or a function that makes a new environment; got {source!r}"
-        )
-    return env
 
 
 def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -48,7 +33,8 @@ class Environments:
     """`num_envs` environments for each of `seeds`, made from a Gymnasium id or a factory.
 
     A factory may return a vector environment, which then sets `num_envs`. `workers` puts each
-    environment in its own process. `evaluation` picks seeds that training never uses.
+    environment in its own process. `evaluation` picks seeds that training never uses. `infos` keeps
+    `is_success` and the `info_keys` from the end of each episode.
     """
 
     def __init__(
@@ -59,6 +45,7 @@ class Environments:
         num_envs: int = 1,
         workers: bool = False,
         evaluation: bool = False,
+        info_keys: Sequence[str] = (),
     ) -> None:
         check_count("num_envs", num_envs)
         check_count("the number of seeds", len(seeds))
@@ -85,12 +72,13 @@ class Environments:
                 flat = [first, *(self._make(env) for _ in range(len(seeds) * num_envs - 1))]
                 flat = flat if evaluation else [Recorder(x) for x in flat]
                 made = [flat[start : start + num_envs] for start in range(0, len(flat), num_envs)]
+            self.shape = (len(seeds), first.num_envs if isinstance(first, VectorEnv) else num_envs)
+            self.infos = Infos(info_keys, self.shape)
             self.groups = [
                 (PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x)  # type: ignore[arg-type]
                 for member, x in enumerate(made)
             ]
             self._recorded = not isinstance(first, VectorEnv) and not evaluation
-            self.shape = (len(seeds), first.num_envs if isinstance(first, VectorEnv) else num_envs)
             if self.shape[1] > _SEEDS_PER_STREAM:
                 raise InputError(f"a member can have at most {_SEEDS_PER_STREAM} environments")
         except BaseException:
@@ -126,7 +114,7 @@ class Environments:
         for group, own in zip(self.groups, actions.copy(), strict=True):
             group.send(own)
         for group in self.groups:
-            group.receive(out)
+            group.receive(out, self.infos)
         going = ~out.started
         for obs, next_obs in zip(out.obs, out.next_obs, strict=True):
             obs[going] = next_obs[going]

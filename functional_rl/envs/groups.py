@@ -9,6 +9,7 @@ import optree
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
+from functional_rl.envs.infos import SUCCESS, Infos
 from functional_rl.errors import InputError
 
 Array = NDArray[Any]
@@ -73,16 +74,19 @@ class PlainGroup(_Group):
     def send(self, actions: Array) -> None:
         self._actions = actions
 
-    def receive(self, out: Outcome) -> None:
+    def receive(self, out: Outcome, infos: Infos) -> None:
         for index, env in enumerate(self.envs):
             at = self.member, index
             if not out.valid[at]:
                 continue
-            obs, reward, terminated, truncated, _ = env.step(self._actions[index])
+            obs, reward, terminated, truncated, info = env.step(self._actions[index])
+            if info and SUCCESS in info:
+                infos.has_success = True
             # A reward worked out from the action is often an array of one number.
             out.reward[at] = np.asarray(reward).item()
             self.write(out.next_obs, index, obs)
             if terminated or truncated:
+                infos.note(at, info or {})
                 out.terminated[at], out.truncated[at], out.started[at] = terminated, truncated, True
                 self.write(out.obs, index, env.reset()[0])
 
@@ -117,11 +121,14 @@ class VectorGroup(_Group):
         else:
             self._result = lambda: self.env.step(actions)
 
-    def receive(self, out: Outcome) -> None:
+    def receive(self, out: Outcome, infos: Infos) -> None:
         member = self.member
         obs, out.reward[member], out.terminated[member], out.truncated[member], info = self._result()
         ended = out.terminated[member] | out.truncated[member]
         self.write(out.next_obs, slice(None), obs)
+        last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
+        infos.has_success |= SUCCESS in info or SUCCESS in last
+        infos.note_batch(member, ended, last)
         if self._mode is AutoresetMode.NEXT_STEP:
             out.valid[member] &= ~self._ended
             out.started[member], self._ended = self._ended, ended

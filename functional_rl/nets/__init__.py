@@ -1,8 +1,8 @@
 """Networks as pure functions of their variables."""
 
 from functional_rl.nets.combinators import combine, with_prior
-from functional_rl.nets.defaults import default_network
-from functional_rl.nets.ensembles import Ensemble, ensemble
+from functional_rl.nets.defaults import default_network, gsde_actor, with_log_std
+from functional_rl.nets.ensembles import Ensemble, as_ensemble, ensemble
 from functional_rl.nets.modules import from_module
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp, orthogonal_init
@@ -11,13 +11,16 @@ from functional_rl.nets.unstacking import to_module, to_modules
 __all__ = [
     "Ensemble",
     "Network",
+    "as_ensemble",
     "combine",
     "default_network",
     "ensemble",
     "from_module",
+    "gsde_actor",
     "mlp",
     "orthogonal_init",
     "to_module",
     "to_modules",
+    "with_log_std",
     "with_prior",
 ]

@@ -48,6 +48,11 @@ def ensemble(
 
     Given a list of trained modules instead, `init` returns their variables as they are now.
     `sequential` loops over the members, for layers that vmap cannot batch.
+
+    >>> import torch
+    >>> critics = ensemble(lambda: nn.Linear(3, 1), 10)
+    >>> critics.apply(critics.init(random.key(0)), torch.zeros(5, 3)).shape
+    torch.Size([10, 5, 1])
     """
     trained = None
     if isinstance(network, Sequence | nn.ModuleList):

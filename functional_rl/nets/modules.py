@@ -1,6 +1,7 @@
 """`from_module`: an ordinary `nn.Module` as a `Network`."""
 
 import contextlib
+import contextvars
 import copy
 import random as python_random
 import re
@@ -25,6 +26,8 @@ from functional_rl.types import Variables
 
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# By id, each trainable parameter that a factory has returned, and whose factory that was.
+_claimed: contextvars.ContextVar[dict[int, tuple[Tensor, object]]] = contextvars.ContextVar("claimed")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ def from_module(factory: Callable[[], nn.Module]) -> Network:
     that of attention included, and `torch.rand` and `torch.randn` (and their `_like` forms) follow
     the key of `apply`. Any other draw in `forward` is refused. Only registered buffers carry state
     from one call to the next.
+
+    >>> net = from_module(lambda: nn.Linear(3, 2))
+    >>> variables = net.init(random.key(0))
+    >>> list(variables.params), net.apply(variables, torch.zeros(5, 3)).shape
+    (['weight', 'bias'], torch.Size([5, 2]))
     """
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(
@@ -57,9 +65,31 @@ def from_module(factory: Callable[[], nn.Module]) -> Network:
             raise InputError(
                 "the factory returned the same module twice; it must build a new one at each call"
             )
+        _claim_parameters(module, first)
         return variables_of([first, module], key.device)[1]
 
     return _network([first], init)
+
+
+@contextlib.contextmanager
+def refusing_shared_modules() -> Iterator[None]:
+    """Inside the block, no two factories may build on one trainable module."""
+    token = _claimed.set({})
+    try:
+        yield
+    finally:
+        _claimed.reset(token)
+
+
+def _claim_parameters(module: nn.Module, owner: object) -> None:
+    claimed = _claimed.get(None)
+    for name, x in module.named_parameters():
+        if claimed is not None and x.requires_grad and claimed.setdefault(id(x), (x, owner))[1] is not owner:
+            raise InputError(
+                f"two networks of this agent were built around one module, with the parameter {name}. They "
+                "would train separate copies of it. To share it, make it a Learner of its own and use "
+                "frl.phases.descend_together; to train copies, build or deepcopy it inside each factory"
+            )
 
 
 def from_trained(modules: Sequence[nn.Module]) -> tuple[Network, Variables]:
@@ -226,6 +256,13 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
             "saved tensor hooks|setup_context|_NoopSaveInputs", str(error)
         ):
             raise InputError(f"{layer}: {gradient_hooks.CHECKPOINTING}") from error
+        if any("/torch/distributions/" in frame.f_code.co_filename for frame in frames) and "vmap" in str(
+            error
+        ):
+            raise InputError(
+                f"{layer} makes a torch distribution, which vmap cannot batch. Return its parameters "
+                "instead: logits, or a mean and log_std"
+            ) from error
         if "setup_context" in str(error):
             lines = [x.line for x in traceback.extract_tb(error.__traceback__) if "/torch/" not in x.filename]
             raise InputError(

@@ -1,14 +1,16 @@
 """The maths of reinforcement learning: tensors in, tensors out, no networks."""
 
-from functional_rl.ops.distributions import Categorical, Gaussian, SquashedGaussian
+from functional_rl.ops.distributions import ActionValues, Categorical, Gaussian, Sample, SquashedGaussian
 from functional_rl.ops.losses import expectile, half_mse, huber, mse, quantile_huber
 from functional_rl.ops.reductions import mean, mean_plus_std, minimum, random_subset, truncated_atoms
 from functional_rl.ops.returns import discounted_returns, gae, td_lambda
 from functional_rl.ops.targets import fold_steps, polyak, smooth_action, td_target
 
 __all__ = [
+    "ActionValues",
     "Categorical",
     "Gaussian",
+    "Sample",
     "SquashedGaussian",
     "discounted_returns",
     "expectile",

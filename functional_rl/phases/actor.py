@@ -1,7 +1,7 @@
 """The actor phase: the policy descends an objective of the critics' values."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from functional_rl import random
 from functional_rl.errors import InputError
 from functional_rl.ops.distributions import Sample
 from functional_rl.phases.critic import action_values
-from functional_rl.phases.learner import Learner, Phase, record
+from functional_rl.phases.learner import Learner, Phase, loss_and_metrics, record
 from functional_rl.phases.policies import Policy
 from functional_rl.settings import declare
 from functional_rl.spaces import check_shape
@@ -24,7 +24,7 @@ class Values(Protocol):
 
 
 # (q, the policy's sample, state, batch, key) -> a loss per row, or their mean.
-ActorObjective = Callable[[Values, Sample, TrainState, Transition, Tensor], Tensor]
+ActorObjective = Callable[[Values, Sample, TrainState, Transition, Tensor], Any]
 
 
 def first_critic_objective(
@@ -54,21 +54,25 @@ def actor_update(
                 critics, state.variables[critics.name], batch.obs, action, critic_key, members
             )
 
-        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, tuple[Tensor, Sample]]:
+        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, Any]:
             distribution, updated = policy.training(variables, batch.obs, actor_key)
             sample = distribution.sample(sample_key)
             check_shape("the actor's action", sample.action, batch.action.shape)
-            losses = objective(q, sample, state, batch, objective_key)
+            losses, metrics = loss_and_metrics(objective, objective(q, sample, state, batch, objective_key))
             if losses.shape not in ((), batch.reward.shape):
                 raise InputError(
                     "an actor objective must return one value per row or their mean, "
                     f"got {list(losses.shape)}"
                 )
             loss = losses.mean()
-            return loss, updated, (loss, sample)
+            return (
+                loss,
+                updated,
+                ({"actor_loss": loss, **{name: x.mean() for name, x in metrics.items()}}, sample),
+            )
 
-        stepped, (loss, sample) = policy.learner.descend_with_aux(state, actor_loss)
-        stepped = record(stepped, {"actor_loss": loss})
+        stepped, (metrics, sample) = policy.learner.descend_with_aux(state, actor_loss)
+        stepped = record(stepped, metrics)
         return then(stepped, sample) if then else stepped
 
     return phase

@@ -1,7 +1,7 @@
 """`assemble`: turns learners and lists of phases into an `Agent`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from functional_rl import random, settings, tree
 from functional_rl.errors import InputError, check_count
-from functional_rl.exploration import Exploration
+from functional_rl.exploration import Exploration, choice
+from functional_rl.nets.modules import refusing_shared_modules
 from functional_rl.phases.batches import checked, encoded
-from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.learner import Learner, Phase, own_clip
 from functional_rl.phases.policies import Policy
 from functional_rl.spaces import Actions, Observations
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle, TrainState, Transition
+from functional_rl.types import Acting, Agent, Cycle, TrainState, Transition
 
 Value = Callable[[TrainState, Tree, Tensor], Tensor]
 
@@ -57,25 +58,6 @@ def assemble(
     return dataclasses.replace(agent, td_error=errors if td_error else None)
 
 
-def with_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
-    """Change the defaults of numeric settings, and with `run`, of the options of `frl.train`."""
-    settings.check_names("setting", values, agent.settings)
-    return with_known_defaults(agent, run=run, **values)
-
-
-def with_known_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
-    """For recipes, where a swapped part may have taken its setting with it."""
-    changed = {name: value for name, value in values.items() if name in agent.settings}
-    return dataclasses.replace(
-        agent,
-        init=lambda key, **given: agent.init(key, **changed | given),
-        settings={
-            n: dataclasses.replace(x, default=changed.get(n, x.default)) for n, x in agent.settings.items()
-        },
-        run_defaults={**agent.run_defaults, **(run or {})},
-    )
-
-
 def in_order(
     phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int
 ) -> Callable[[TrainState, Any], TrainState]:
@@ -107,7 +89,9 @@ def from_cycle(
     """Add `init` and acting to a `train_step`."""
     if len({learner.name for learner in learners}) < len(learners):
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
-    declared = settings.declared(*learners, cycle.prepare, cycle.update, cycle.finish, exploration)
+    declared = settings.declared(
+        *_with_own_clips(learners), cycle.prepare, cycle.update, cycle.finish, exploration
+    )
 
     def init(key: Tensor, **given: Any) -> TrainState:
         values = settings.resolve(declared.settings, given)
@@ -116,7 +100,8 @@ def from_cycle(
             raise InputError(
                 f"an agent takes one key, got shape {list(key.shape)}; use frl.population for several"
             )
-        variables = {x.name: x.network.init(k) for x, k in zip(learners, keys, strict=True)}
+        with refusing_shared_modules():
+            variables = {x.name: x.network.init(k) for x, k in zip(learners, keys, strict=True)}
         return TrainState(
             variables=variables,
             targets={x.name: tree.map(Tensor.clone, variables[x.name]) for x in learners if x.has_target},
@@ -148,18 +133,17 @@ def from_cycle(
         return exploration.init_carry(distribution(state, obs), key)
 
     def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
-        action, extras, carry = exploration.choose(state, distribution(state, obs), carry, key)
+        seen = inputs(state, obs)
+        action, extras, carry = choice(exploration, state, policy(state, seen), carry, key, seen)
         return actions.to_env(action), extras, carry
 
-    def act(state: TrainState, obs: Tree, key: Tensor | None = None) -> Tensor:
-        if key is None:
-            return actions.to_env(distribution(state, obs).mode())
-        return explore(state, init_carry(state, obs, random.fold_in(key, 0)), obs, key)[0]
+    def greedy(state: TrainState, obs: Tree) -> Tensor:
+        return actions.to_env(distribution(state, obs).mode())
 
     return Agent(
         init,
         cycle,
-        act,
+        Acting(greedy, explore, init_carry),
         explore,
         updates_per_call,
         declared.settings,
@@ -167,3 +151,14 @@ def from_cycle(
         value=estimate if value else None,
         action_space=actions.space,
     )
+
+
+def _with_own_clips(learners: Sequence[Learner]) -> list[object]:
+    """What the learners declare. The last clip keeps the plain name, and each that differs gets its own."""
+    clips = {x.name: x.declared.settings["max_grad_norm"] for x in learners if x.max_grad_norm is not None}
+    if not clips:
+        return list(learners)
+    *_, last = clips.values()
+    own = {own_clip(x): clips[x.name] for x in learners if clips.get(x.name, last) != last}
+    shared = [dataclasses.replace(x, max_grad_norm=last.default) if x.name in clips else x for x in learners]
+    return [*shared, settings.declare(**own)(lambda: None)]  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """The critic phase: an ensemble of action values regresses on a shared target."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +11,18 @@ from functional_rl.errors import InputError
 from functional_rl.nets import Ensemble
 from functional_rl.ops import fold_steps, minimum, mse, td_target
 from functional_rl.ops.reductions import RandomSubset, Reduction
-from functional_rl.phases.learner import Learner, Phase
+from functional_rl.phases.learner import Learner, Phase, loss_and_metrics
 from functional_rl.phases.policies import NextAction, Policy
 from functional_rl.settings import Setting, declare
 from functional_rl.spaces import check_shape
 from functional_rl.tree import Index, Tree
 from functional_rl.types import TrainState, Transition, Variables, present
 
-CriticLoss = Callable[[Tensor, Tensor], Tensor]
+# Like every loss that can be swapped, it may return `(loss, metrics)`.
+CriticLoss = Callable[[Tensor, Tensor], Any]
 Target = Callable[[TrainState, Transition, Tensor], Tensor]
 # (state, the critics' variables, batch, key) -> a number to add to the loss.
-Penalty = Callable[[TrainState, Variables, Transition, Tensor], Tensor]
+Penalty = Callable[[TrainState, Variables, Transition, Tensor], Any]
 
 GAMMA = Setting(0.99, high=1.0, help="the discount per environment step")
 
@@ -119,13 +121,19 @@ def bootstrap(
     return target
 
 
-def regression(loss: CriticLoss, predictions: Tensor, targets: Tensor, weight: Tree = ()) -> Tensor:
-    """Sum `loss` over members and average it over rows. Both tensors lead with [N, B]."""
-    losses = tree.vmap(loss)(predictions, targets)
+def regression(
+    loss: CriticLoss, predictions: Tensor, targets: Tensor, weight: Tree = ()
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Sum `loss` over members and average it over rows, by `weight`. Both tensors lead with [N, B].
+
+    The second result holds the mean of each metric that the loss returns.
+    """
+    losses, metrics = loss_and_metrics(loss, tree.vmap(loss)(predictions, targets))
+    means = {name: x.mean() for name, x in metrics.items()}
     if losses.shape == predictions.shape[:2]:
-        return (losses * weight if present(weight) else losses).mean(1).sum()
+        return (losses * weight if present(weight) else losses).mean(1).sum(), means
     if losses.ndim == 1 and not present(weight):
-        return losses.sum()
+        return losses.sum(), means
     raise InputError(
         f"a critic loss must return one value per row, [{predictions.shape[1]}], got {list(losses.shape[1:])}"
     )
@@ -147,10 +155,11 @@ def critic_update(
         def critic_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             output, updated = critics.network.apply_train(variables, batch.obs, batch.action, key=dropout_key)
             values = per_row(critics, output, len(wanted))
-            total = regression(loss, values, wanted.expand(len(values), *wanted.shape), batch.weight)
+            total, metrics = regression(loss, values, wanted.expand(len(values), *wanted.shape), batch.weight)
             if penalty is not None:
-                total = total + penalty(state, variables, batch, penalty_key)
-            return total, updated, {"critic_loss": total, "q": values.mean()}
+                extra, more = loss_and_metrics(penalty, penalty(state, variables, batch, penalty_key))
+                total, metrics = total + extra, metrics | {name: x.mean() for name, x in more.items()}
+            return total, updated, {"critic_loss": total, "q": values.mean(), **metrics}
 
         return critics.descend(state, critic_loss)
 

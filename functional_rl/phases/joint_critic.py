@@ -27,8 +27,8 @@ def joint_critic_update(
             output, updated = critics.network.apply_train(variables, *both, key=dropout_key)
             values, next_values = per_row(critics, output, 2 * len(action)).chunk(2, 1)
             wanted = backup(state, batch, with_bonus(reduction(next_values.detach(), reduction_key), bonus))
-            total = regression(loss, values, wanted.expand(len(values), *wanted.shape), batch.weight)
-            return total, updated, {"critic_loss": total, "q": values.mean()}
+            total, metrics = regression(loss, values, wanted.expand(len(values), *wanted.shape), batch.weight)
+            return total, updated, {"critic_loss": total, "q": values.mean(), **metrics}
 
         return critics.descend(state, critic_loss)
 

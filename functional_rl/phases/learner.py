@@ -1,6 +1,6 @@
 """`Learner`: a network's place in the state, and the gradient step that every phase shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,21 +12,27 @@ from functional_rl.errors import InputError
 from functional_rl.nets import Ensemble, Network
 from functional_rl.nets.network import check_network
 from functional_rl.optim import Optimizer
-from functional_rl.settings import Declared, Setting
+from functional_rl.settings import Declared, Setting, check_names, declared
 from functional_rl.tree import Tree
 from functional_rl.types import TrainState, Variables
 
 # A phase maps (state, batch, key) to a new state. Its batch is one minibatch, as networks see it.
 Phase = Callable[[TrainState, Any, Tensor], TrainState]
 Loss = Callable[[Variables], tuple[Tensor, Variables, Tree]]
+JointLoss = Callable[[dict[str, Variables]], tuple[Tensor, Mapping[str, Variables], Tree]]
 
 
 @dataclass(frozen=True)
 class Learner:
     """A network that is trained under `name`, at the rate in the setting `rate`.
 
-    With `max_grad_norm`, gradients are clipped by a setting of that name and default. Each member
-    of an ensemble gets its own optimizer state, and is clipped alone.
+    With `max_grad_norm`, gradients are clipped by a setting of that name and default. If an agent's later
+    learner asks for another, this one's setting is `NAME_max_grad_norm`. Each member of an ensemble gets
+    its own optimizer state, and is clipped alone.
+
+    >>> from functional_rl import nets
+    >>> list(Learner("model", nets.mlp(3, (8,), 3), rate="model_lr").declared.settings)
+    ['model_lr']
     """
 
     name: str
@@ -67,28 +73,74 @@ class Learner:
 
     def descend_with_aux(self, state: TrainState, loss: Loss) -> tuple[TrainState, Tree]:
         """As `descend`, but the loss's third result may be any tree, and is returned."""
-        params, buffers = state.variables[self.name]
 
-        def of_params(params: dict[str, Tensor]) -> tuple[Tensor, Any]:
-            value, updated, others = loss(Variables(params, buffers))
-            if value.ndim:
-                raise InputError(f"the {self.name} loss must be one number, got shape {list(value.shape)}")
-            return value, (updated.buffers, others)
+        def alone(variables: Mapping[str, Variables]) -> tuple[Tensor, dict[str, Variables], Tree]:
+            value, updated, others = loss(variables[self.name])
+            return value, {self.name: updated}, others
 
-        grads, (new_buffers, others) = torch.func.grad(of_params, has_aux=True)(params)
+        return _descend([self], state, alone)
+
+    def _stepped(self, state: TrainState, grads: Tree, buffers: dict[str, Any]) -> TrainState:
         optimizer = self.optimizer
         if self.max_grad_norm is not None:
-            optimizer = optim.clipped(optimizer, state.settings["max_grad_norm"])
+            longest = state.settings.get(own_clip(self), state.settings["max_grad_norm"])
+            optimizer = optim.clipped(optimizer, longest)
         params, optimizer_state = self._stacked(optimizer).update(
-            grads, state.optimizers[self.name], params, state.settings[self.rate]
+            grads, state.optimizers[self.name], state.variables[self.name].params, state.settings[self.rate]
         )
         return state._replace(
-            variables={**state.variables, self.name: Variables(params, new_buffers)},
+            variables={**state.variables, self.name: Variables(params, buffers)},
             optimizers={**state.optimizers, self.name: optimizer_state},
-        ), others
+        )
 
     def _stacked(self, optimizer: Optimizer) -> Optimizer:
         return optim.per_member(optimizer) if isinstance(self.network, Ensemble) else optimizer
+
+
+def own_clip(learner: Learner) -> str:
+    return f"{learner.name}_max_grad_norm"
+
+
+def descend_together(learners: Sequence[Learner], state: TrainState, loss: JointLoss) -> TrainState:
+    """Take one step of several learners on one loss, such as an encoder and the critics that read it.
+
+    `loss(variables)` gets a dict of each learner's variables by name, and returns `(scalar, such a dict
+    with new statistics, metrics)`. Each learner keeps its own optimizer, rate and clip.
+    """
+    return record(*_descend(learners, state, loss))
+
+
+def _descend(learners: Sequence[Learner], state: TrainState, loss: JointLoss) -> tuple[TrainState, Tree]:
+    names = [learner.name for learner in learners]
+    check_names("learner", names, state.variables)
+    if len(set(names)) < len(names):
+        raise InputError(f"one step trains each learner once, got {names}")
+
+    def of_params(params: dict[str, Tree]) -> tuple[Tensor, Any]:
+        given = {name: Variables(params[name], state.variables[name].buffers) for name in names}
+        value, updated, others = loss(dict(given))
+        if value.ndim:
+            raise InputError(
+                f"the {' and '.join(names)} loss must be one number, got shape {list(value.shape)}"
+            )
+        return value, ({name: updated.get(name, given[name]).buffers for name in names}, others)
+
+    params = {name: state.variables[name].params for name in names}
+    grads, (buffers, others) = torch.func.grad(of_params, has_aux=True)(params)
+    for learner in learners:
+        state = learner._stepped(state, grads[learner.name], buffers[learner.name])
+    return state, others
+
+
+def loss_and_metrics(part: object, result: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    """What a swapped loss returned: the loss alone, or that and the metrics that it declares."""
+    loss, metrics = result if isinstance(result, tuple) else (result, {})
+    if set(wanted := declared(part).metrics) != metrics.keys():
+        raise InputError(
+            f"a loss declares the metrics {sorted(wanted)}, but returned {sorted(metrics)}. Return "
+            "(loss, {name: value}), and decorate it with frl.declare(metrics=[name])"
+        )
+    return loss, {name: x.detach().float() for name, x in metrics.items()}
 
 
 def record(state: TrainState, metrics: Mapping[str, Tensor]) -> TrainState:

@@ -69,7 +69,7 @@ def gaussian_head(output: Tree) -> Gaussian:
     if isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] % 2 == 0:
         output = output.chunk(2, 1)
     if not isinstance(output, tuple | list) or len(output) not in (2, 3) or output[0].ndim != 2:
-        got = tree.map(lambda x: str(list(x.shape)), output)
+        got = tree.map(lambda x: str(list(x.shape)) if isinstance(x, Tensor) else type(x).__name__, output)
         raise InputError(f"a Gaussian actor must return (mean, log_std), each [B, A], or [B, 2A], got {got}")
     mean, log_std, *loadings = output
     if log_std.shape not in (mean.shape, mean.shape[1:]):
@@ -94,6 +94,10 @@ def categorical_head(size: int) -> Callable[[Tree], Categorical]:
     """Read the logits of `size` actions."""
 
     def head(logits: Tree) -> Categorical:
+        if not isinstance(logits, Tensor):
+            raise InputError(
+                f"the actor must return logits of shape [B, {size}], got a {type(logits).__name__}"
+            )
         check_shape("the actor's logits", logits, logits.shape[:1], (size,))
         return Categorical(logits)
 

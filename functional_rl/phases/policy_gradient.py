@@ -1,7 +1,7 @@
 """The on-policy phase: one step of an actor and a state value together, on scored steps."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl.ops import discounted_returns, gae, mse
 from functional_rl.phases.critic import GAMMA, CriticLoss, state_values
-from functional_rl.phases.learner import Phase
+from functional_rl.phases.learner import Phase, loss_and_metrics
 from functional_rl.phases.policies import Policy
 from functional_rl.settings import Setting, declare
 from functional_rl.spaces import check_shape
@@ -19,7 +19,7 @@ from functional_rl.types import Rollout, TrainState, Variables
 # (state, rollout, values, next values) -> advantages, all [T, N].
 Advantage = Callable[[TrainState, Rollout, Tensor, Tensor], Tensor]
 # (log-probability now, log-probability when collected, advantage, state) -> a loss per row.
-PolicyObjective = Callable[[Tensor, Tensor, Tensor, TrainState], Tensor]
+PolicyObjective = Callable[[Tensor, Tensor, Tensor, TrainState], Any]
 
 
 class Scored(NamedTuple):
@@ -91,9 +91,14 @@ def policy_gradient_update(
             distribution = policy.head(output)
             log_prob = distribution.log_prob(batch.action)
             gap = log_prob - batch.log_prob
+            gain, own = loss_and_metrics(objective, objective(log_prob, batch.log_prob, advantage, state))
+            error, more = loss_and_metrics(
+                value_loss, value_loss(state_values(output[1]), batch.value_target)
+            )
             per_row = {
-                "actor_loss": objective(log_prob, batch.log_prob, advantage, state),
-                "value_loss": value_loss(state_values(output[1]), batch.value_target),
+                **{name: x if x.ndim else x.expand_as(gap) for name, x in (own | more).items()},
+                "actor_loss": gain,
+                "value_loss": error,
                 "entropy": distribution.entropy(),
                 "approx_kl": gap.exp() - 1 - gap,
             }

@@ -72,8 +72,8 @@ def q_update(policy: Policy, target: Target, loss: CriticLoss) -> Phase:
         def q_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             distribution, updated = policy.training(variables, batch.obs, dropout_key)
             values = taken_values(distribution, batch.action)
-            total = regression(loss, values, wanted, weight)
-            return total, updated, {"critic_loss": total, "q": values.mean()}
+            total, metrics = regression(loss, values, wanted, weight)
+            return total, updated, {"critic_loss": total, "q": values.mean(), **metrics}
 
         return policy.learner.descend(state, q_loss)
 

@@ -1,39 +1,51 @@
 """Assembles an on-policy agent: scores a rollout once, then deals it into minibatches."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
-from functional_rl.exploration import Choice, Exploration
+from functional_rl.errors import InputError, check_count
+from functional_rl.exploration import Choice, Exploration, choice
 from functional_rl.phases.assembly import from_cycle, in_order
 from functional_rl.phases.batches import checked
 from functional_rl.phases.critic import state_values
-from functional_rl.phases.learner import Phase
+from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
-from functional_rl.phases.policy_gradient import Advantage, Scored
+from functional_rl.phases.policy_gradient import Advantage, Scored, gae_advantage
 from functional_rl.settings import declare
 from functional_rl.spaces import Actions, BoxActions, Observations, check_shape
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle, Rollout, TrainState, present
 
+# A rollout may have any size. `updates_per_call` counts the updates on one of this many rows.
+_USUAL_ROWS = 2048
+
 
 def assemble_on_policy(
     observations: Observations,
     actions: Actions,
+    learners: Sequence[Learner],
     policy: Policy,
     exploration: Exploration,
-    advantage: Advantage,
-    update: Phase,
     *,
-    epochs: int,
-    batch_size: int | None,
-    updates_per_call: int,
+    update: Sequence[Phase],
+    advantage: Advantage = gae_advantage,
+    epochs: int = 1,
+    batch_size: int | None = None,
 ) -> Agent:
-    """Each `train_step` makes `epochs` passes, in shuffled minibatches or, without `batch_size`, whole."""
+    """Build an agent that learns from rollouts. The policy's network returns `(its output, the state value)`.
+
+    A `train_step` scores the rollout once, and makes `epochs` passes over it, in shuffled minibatches or,
+    without `batch_size`, whole. The `update` phases get rows with the fields `obs`, `action`, `log_prob`,
+    `advantage`, `value_target` and `valid`; a row that is not valid is padding.
+    """
+    check_count("epochs", epochs)
+    check_count("batch_size", 1 if batch_size is None else batch_size)
     learner = policy.learner
 
     def value(state: TrainState, obs: Tree, action: Tensor | None = None) -> Tensor:
@@ -66,9 +78,10 @@ def assemble_on_policy(
     def encode(batch: Scored) -> Scored:
         return batch._replace(obs=observations.encode(batch.obs))
 
-    cycle = Cycle(prepare, in_order([update], encode, steps=1), in_order([], encode, steps=0))
+    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order([], encode, steps=0))
+    updates = epochs * math.ceil(_USUAL_ROWS / (batch_size or _USUAL_ROWS))
     agent = from_cycle(
-        observations, actions, [learner], policy, _recording(exploration), cycle, updates_per_call, value
+        observations, actions, learners, policy, _recording(exploration), cycle, updates, value
     )
     return dataclasses.replace(agent, learns_from="rollouts")
 
@@ -100,8 +113,8 @@ def _recording(exploration: Exploration) -> Exploration:
         raise InputError("policy gradients need actions drawn from the policy; explore with sampled or gsde")
 
     @declare(exploration)
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
-        action, _, carry = exploration.choose(state, distribution, carry, key)
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor, obs: Tree) -> Choice:
+        action, _, carry = choice(exploration, state, distribution, carry, key, obs)
         return action, {"action": action, "log_prob": distribution.log_prob(action)}, carry
 
     return dataclasses.replace(exploration, choose=choose)

@@ -12,11 +12,12 @@ import numpy as np
 
 from functional_rl import checkpoint
 from functional_rl.errors import InputError, check_count
-from functional_rl.reports.comparison import ALL_TASKS, Report, compare
-from functional_rl.reports.curves import draw_curves
+from functional_rl.reports.comparison import ALL_TASKS, Choices, Report, compare
+from functional_rl.reports.figures import encoded
 from functional_rl.reports.populations import find_runs
 from functional_rl.reports.samples import read_samples
 from functional_rl.reports.table import print_table
+from functional_rl.settings import check_names
 
 __all__ = ["Report", "report"]
 
@@ -30,10 +31,19 @@ def report(
     names: Sequence[str] | None = None,
     tasks: Sequence[str] | None = None,
     quiet: bool = False,
+    metric: str | None = None,
+    best: bool = False,
+    order: Sequence[str] = (),
+    colors: Mapping[str, str] | None = None,
+    profile: str | Path | None = None,
+    versus: str | None = None,
 ) -> Report:
     """Compare the runs and sweeps in `folders`, and print a table unless `quiet`.
 
-    `plot` is a `.png` or `.svg` file for the learning curves, and `scores` an `.npz` file for rliable.
+    `plot` is a `.png`, `.svg` or `.pdf` file for the learning curves, and `profile` one for the performance
+    profiles. `scores` is an `.npz` file for rliable. `metric` is a logged column to show in place of the
+    return. `best` keeps each algorithm's best label only. Labels in `order` come first, and `colors` maps
+    labels to colours. `versus` adds each label's probability of improvement over that one.
     `step` ignores later evaluations. `ranges` maps each task to the returns that count as 0 and 1.
     `names` and `tasks` have one entry per folder, which replaces the name of its algorithm or task.
     A run of population-based training is one sample: the mean of its members.
@@ -51,17 +61,24 @@ def report(
         check_count("step", step)
     notes: list[str] = []
     runs = find_runs([Path(each).expanduser() for each in folders], notes)
-    if plot is not None:
-        _check_file(plot := Path(plot).expanduser(), (".png", ".svg"))
+    images = {kind: Path(x).expanduser() for kind, x in ((False, plot), (True, profile)) if x is not None}
+    for path in images.values():
+        _check_file(path, (".png", ".svg", ".pdf"))
     if scores is not None:
         _check_file(scores := Path(scores).expanduser(), (".npz",))
         if scores.exists() and not _holds_scores(scores):
             raise InputError(f"{scores} exists and is not a report's scores; choose another name")
-    result = compare(read_samples(runs, names, tasks, notes), ranges or {}, step or math.inf, notes)
+    metric = None if metric == "return" else metric
+    choices = Choices(
+        ranges or {}, step or math.inf, metric, best, [order] if isinstance(order, str) else order
+    )
+    result = compare(read_samples(runs, names, tasks, metric, notes), choices, notes)
+    check_names("label", [] if versus is None else [versus], result.scores)
+    drawn = {path: encoded(result.figure(colors, profile=kind), path.suffix) for kind, path in images.items()}
     if not quiet:
-        print_table(result)
-    if plot is not None:
-        checkpoint.write_atomically(plot, draw_curves(result, plot.suffix[1:].lower()))
+        print_table(result, versus)
+    for path, content in drawn.items():
+        checkpoint.write_atomically(path, content)
     if scores is not None:
         checkpoint.write_atomically(scores, _archive(result))
     return result

@@ -2,17 +2,28 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
-from functional_rl.reports.estimates import Estimate, estimate, final_scores
+from functional_rl.reports import figures
+from functional_rl.reports.estimates import (
+    Estimate,
+    chance_of_improvement,
+    estimate,
+    final_scores,
+    iqm,
+    shares_above,
+)
 from functional_rl.reports.groups import Runs, aligned, grouped, lowest
 from functional_rl.reports.samples import Sample
 from functional_rl.settings import check_names
 
 ALL_TASKS = "all tasks"
 _FEW_RUNS = 5
+_HIGHER_IS_BETTER = ("return", "score", "is_success", "episode_return")
 
 
 class Report(NamedTuple):
@@ -28,24 +39,65 @@ class Report(NamedTuple):
     measure: str
     notes: list[str]
 
+    def figure(self, colors: Mapping[str, str] | None = None, *, profile: bool = False) -> Any:
+        """The learning curves, or the performance profiles, as a Matplotlib `Figure` to edit or save."""
+        return (figures.draw_profiles if profile else figures.draw_curves)(self, colors or {})
 
-def compare(
-    samples: Sequence[Sample], ranges: Mapping[str, Sequence[float]], until: float, notes: list[str]
-) -> Report:
+    def profile(self, thresholds: Any) -> dict[str, Array]:
+        """For each label, [3, thresholds]: the share of runs that end above each, and its 95% interval."""
+        return {
+            label: shares_above(x, np.asarray(thresholds, float).ravel()) for label, x in self.scores.items()
+        }
+
+    def improvement(self, label: str, over: str) -> tuple[float, float, float]:
+        """The probability that a run of one label beats one of another on a task, and its 95% interval."""
+        check_names("label", (label, over), self.scores)
+        chance, low, high = chance_of_improvement(self.scores[label], self.scores[over]).tolist()
+        return chance, low, high
+
+    def __repr__(self) -> str:
+        lines = [f"Report of the IQM {self.measure}, with {len(self.notes)} notes"]
+        for task, own in self.estimates.items():
+            lines += [
+                f"  {task}, {label}: {x.iqm:.4g} ({x.low:.4g} to {x.high:.4g})" for label, x in own.items()
+            ]
+        return "\n".join(lines)
+
+
+class Choices(NamedTuple):
+    """What a report shows. `until` is its last step."""
+
+    ranges: Mapping[str, Sequence[float]]
+    until: float
+    metric: str | None
+    best: bool
+    order: Sequence[str]
+
+
+def compare(samples: Sequence[Sample], choices: Choices, notes: list[str]) -> Report:
     """Work out a report. `notes` holds what reading the samples has already found."""
+    ranges, until, metric, *_ = choices
     rows = (row for sample in samples for history in sample.histories for row in history.values())
-    column = "score" if not ranges and all("score" in row for row in rows) else "return"
+    column = metric or ("score" if not ranges and all("score" in row for row in rows) else "return")
     floors = lowest(samples, column)
+    if column not in _HIGHER_IS_BETTER:
+        floors = dict.fromkeys(floors, math.nan)  # The lowest loss would flatter a member that diverged.
     if ranges and samples:
         _check_ranges(ranges, list(floors))
     groups: dict[str, dict[str, Runs]] = {}
+    algorithms = {}
     for label, by_task in grouped(samples, notes).items():
         for task, own in by_task.items():
+            algorithms[label] = own[0].algorithm
             if runs := aligned(label, own, column, floors, until, notes):
                 low, high = ranges.get(task, (0, 1))
                 groups.setdefault(label, {})[task] = runs._replace(values=(runs.values - low) / (high - low))
     if not groups:
         raise InputError(" ".join(["there is nothing to report.", *notes]))
+    if choices.best:
+        groups = _best_of_each(groups, algorithms, notes)
+    check_names("label", choices.order, groups)
+    groups = {label: groups[label] for label in (*choices.order, *groups)}
     tasks = sorted({task for by_task in groups.values() for task in by_task})
     estimates = {
         task: {label: estimate([by_task[task]]) for label, by_task in groups.items() if task in by_task}
@@ -61,8 +113,29 @@ def compare(
     notes += _gaps(groups, tasks)
     scores = {label: final_scores(each) for label, each in complete.items()}
     return Report(
-        scores, tasks, estimates, "normalised return" if ranges else column, [*dict.fromkeys(notes)]
+        scores, tasks, estimates, f"normalised {column}" if ranges else column, [*dict.fromkeys(notes)]
     )
+
+
+def _best_of_each(
+    groups: dict[str, dict[str, Runs]], algorithms: Mapping[str, str], notes: list[str]
+) -> dict[str, dict[str, Runs]]:
+    """Each algorithm's label with the highest final IQM, among those with the most tasks."""
+
+    def merit(label: str) -> tuple[int, float]:
+        score = iqm(*final_scores(list(groups[label].values())).T)
+        return len(groups[label]), float(np.nan_to_num(score, nan=-math.inf))
+
+    winners = []
+    for algorithm in dict.fromkeys(algorithms[label] for label in groups):
+        labels = [label for label in groups if algorithms[label] == algorithm]
+        winners.append(max(labels, key=merit))
+        if len(labels) > 1:
+            notes.append(
+                f"{winners[-1]} is the best of {len(labels)} on these same runs, which flatters it; "
+                "run it again with new seeds."
+            )
+    return {label: groups[label] for label in winners}
 
 
 def _check_ranges(ranges: Mapping[str, Sequence[float]], tasks: Sequence[str]) -> None:

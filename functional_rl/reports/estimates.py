@@ -1,6 +1,6 @@
-"""The interquartile mean and its stratified bootstrap interval (Agarwal et al., 2021)."""
+"""The statistics of Agarwal et al. (2021), with intervals that redraw the runs of each task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,23 +28,53 @@ class Estimate(NamedTuple):
     curve: Array
 
 
-def iqm_with_interval(scores: Array, resamples: int = _RESAMPLES) -> Array:
-    """From [runs, tasks, ...] to [3, ...]: the IQM, and its interval from redrawing each task's runs."""
+def iqm(*tasks: Array, axis: int = -1) -> Array:
+    """The mean of the middle half of all tasks' scores."""
     from scipy import stats  # type: ignore[import-untyped]
 
-    def iqm(*tasks: Array, axis: int = -1) -> Array:
-        value: Array = stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+    value: Array = stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+    return value
+
+
+def iqm_with_interval(scores: Array, resamples: int = _RESAMPLES) -> Array:
+    """From [runs, tasks, ...] to [3, ...]: the IQM, and its interval."""
+    return _with_interval(iqm, np.moveaxis(scores, 0, -1), resamples)
+
+
+def shares_above(scores: Array, thresholds: Array) -> Array:
+    """From [runs, tasks] to [3, thresholds]: the share of all scores above each, and its interval."""
+    above = np.moveaxis(scores[..., None] > thresholds, 0, -1).astype(float)
+    return _with_interval(
+        lambda *tasks, axis=-1: np.concatenate(tasks, axis).mean(axis), above, _CURVE_RESAMPLES
+    )
+
+
+def chance_of_improvement(scores: Array, others: Array) -> Array:
+    """From two [runs, tasks] to [3]: how often a run beats another's on a task, with a tie as half."""
+
+    def chance(*tasks: Array, axis: int = -1) -> Array:
+        half = len(tasks) // 2
+        gaps = (x[..., :, None] - y[..., None, :] for x, y in zip(tasks[:half], tasks[half:], strict=True))
+        value: Array = np.mean([(1 + np.sign(gap).mean((-2, -1))) / 2 for gap in gaps], 0)
         return value
 
-    tasks = tuple(np.moveaxis(scores, 0, -1))
-    point = iqm(*tasks)
-    if len(scores) < 2 or np.isnan(scores).any():
+    return _with_interval(chance, [*scores.T, *others.T], _RESAMPLES, pairs=len(others))
+
+
+def _with_interval(
+    statistic: Callable[..., Array], tasks: Iterable[Array], resamples: int, pairs: int = 1
+) -> Array:
+    """Each of `tasks` has its runs along the last axis."""
+    from scipy import stats
+
+    point = statistic(*(tasks := tuple(tasks)))
+    if any(x.shape[-1] < 2 or np.isnan(x).any() for x in tasks):
         return np.array([point, point * np.nan, point * np.nan])
     result = stats.bootstrap(
         tasks,
-        iqm,
+        statistic,
         n_resamples=resamples,
-        batch=max(1, _NUMBERS_AT_ONCE // scores.size),
+        batch=max(1, _NUMBERS_AT_ONCE // (pairs * sum(x.size for x in tasks))),
         axis=-1,
         method="percentile",
         random_state=np.random.default_rng(0),
@@ -65,5 +95,5 @@ def estimate(tasks: Sequence[Runs]) -> Estimate:
     history = np.stack([runs.values[:count, np.isin(runs.steps, steps)] for runs in tasks], 1)
     curve = iqm_with_interval(history, _CURVE_RESAMPLES) if steps else np.empty((3, 0))
     diverged = sum(int(runs.diverged[:count].sum()) for runs in tasks)
-    iqm, low, high = iqm_with_interval(scores).tolist()
-    return Estimate(iqm, low, high, count, diverged, ends.pop() if len(ends) == 1 else None, steps, curve)
+    middle, low, high = iqm_with_interval(scores).tolist()
+    return Estimate(middle, low, high, count, diverged, ends.pop() if len(ends) == 1 else None, steps, curve)

@@ -2,10 +2,11 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from functional_rl.errors import InputError
+from functional_rl.run.store import folder
 
 _REQUIRED = ("member", "seed", "step", "return")
 _VALUES = ("return", "score")
@@ -28,7 +29,29 @@ def read_evaluations(path: Path, seeds: Mapping[int, int], notes: list[str]) -> 
     return histories
 
 
-def _rows(path: Path, notes: list[str]) -> list[tuple[int, dict[str, str]]]:
+def read_metric(
+    run: Path, name: str, seeds: Mapping[int, int], notes: list[str]
+) -> dict[int, History] | None:
+    """One column's history, from eval.csv or else metrics.csv. None if neither has the column."""
+    for path in (run / folder.EVALUATIONS, run / folder.METRICS):
+        if (rows := _rows(path, notes, _REQUIRED[:3])) and name in rows[0][1]:
+            histories: dict[int, History] = {member: {} for member in seeds}
+            for line, row in (x for x in rows if x[1][name]):
+                where = f"{path}, line {line}"
+                member, step = (_whole(row, key, where) for key in ("member", "step"))
+                histories.get(member, {})[step] = {name: _number(row, name, where)}
+            return histories
+    return None
+
+
+def logged_names(run: Path) -> set[str]:
+    paths = (run / folder.EVALUATIONS, run / folder.METRICS)
+    return {name for path in paths for _, row in _rows(path, [], ())[:1] for name in row} - {*_REQUIRED[:3]}
+
+
+def _rows(
+    path: Path, notes: list[str], required: Sequence[str] = _REQUIRED
+) -> list[tuple[int, dict[str, str]]]:
     try:
         text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
         rows = [(i, row) for i, row in enumerate(csv.reader(io.StringIO(text, newline="")), 1) if any(row)]
@@ -37,14 +60,16 @@ def _rows(path: Path, notes: list[str]) -> list[tuple[int, dict[str, str]]]:
     if not rows or not ("\n" in text or "\r" in text):
         return []
     header = [name.strip() for name in rows.pop(0)[1]]
-    if missing := [name for name in _REQUIRED if name not in header]:
+    if missing := [name for name in required if name not in header]:
         raise InputError(
             f"{path} has no column {missing[0]!r}. If a spreadsheet saved it, save it again with commas "
             "between cells and points in numbers"
         )
     # A run ends each row with \n alone. Without that, its last cell may be a number cut short.
     unended = rows and not text.endswith("\n") and "\r" not in text
-    if unended and (len(rows[-1][1]) < len(header) or header[-1] in (*_REQUIRED, *_VALUES)):
+    if unended and (
+        len(rows[-1][1]) < len(header) or header[-1] in (*_REQUIRED, *_VALUES) or required != _REQUIRED
+    ):
         notes.append(f"{path}: left out the half-written last row.")
         rows.pop()
     for line, row in rows:

@@ -11,8 +11,8 @@ import numpy as np
 
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
-from functional_rl.reports.populations import counted
 from functional_rl.reports.samples import Sample
+from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
 
 
@@ -91,8 +91,9 @@ def _distinct(label: str, samples: Sequence[Sample], notes: list[str]) -> list[S
 def _is_copy(a: Sample, b: Sample) -> bool:
     if a.seeds != b.seeds or not (steps := sorted(a.steps & b.steps)):
         return False
+    column = next(iter(a.histories[0][steps[0]]))
     # A spreadsheet keeps about ten digits.
-    return np.allclose(_values(a, "return", steps), _values(b, "return", steps), 1e-6, 0, equal_nan=True)
+    return np.allclose(_values(a, column, steps), _values(b, column, steps), 1e-6, 0, equal_nan=True)
 
 
 def _values(sample: Sample, column: str, steps: Sequence[int]) -> Array:

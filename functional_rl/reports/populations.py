@@ -1,11 +1,12 @@
 """Finds the run folders inside the folders that a user names."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
+from functional_rl.run.members import counted
 from functional_rl.run.store import folder
 
 
@@ -65,12 +66,3 @@ def find_runs(tops: Sequence[Path], notes: list[str]) -> list[Found]:
 
 def _started(path: Path) -> bool:
     return (path / folder.DESCRIPTION).exists()
-
-
-def counted(noun: str, numbers: Iterable[int]) -> str:
-    """Such as `seed 3`, or `members 0-7, 12`."""
-    values = set(numbers)
-    starts = sorted(n for n in values if n - 1 not in values)
-    ends = sorted(n for n in values if n + 1 not in values)
-    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-    return f"{noun}{'s' * (len(values) > 1)} {', '.join(spans)}"

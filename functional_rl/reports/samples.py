@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
-from functional_rl.reports.evaluations import History, read_evaluations
-from functional_rl.reports.populations import Found, counted
-from functional_rl.run.members import Member
+from functional_rl.reports.evaluations import History, logged_names, read_evaluations, read_metric
+from functional_rl.reports.populations import Found
+from functional_rl.run.fields import fits, label
+from functional_rl.run.members import Member, counted
 from functional_rl.run.options import OPTIONS
 from functional_rl.run.store import folder
+from functional_rl.settings import check_names
 
 _NEUTRAL = {name for name, field in OPTIONS.items() if field.neutral}
 # These follow from the task, unless one task was run with several values.
@@ -40,7 +42,11 @@ class Sample(NamedTuple):
 
 
 def read_samples(
-    runs: Sequence[Found], names: Sequence[str] | None, tasks: Sequence[str] | None, notes: list[str]
+    runs: Sequence[Found],
+    names: Sequence[str] | None,
+    tasks: Sequence[str] | None,
+    metric: str | None,
+    notes: list[str],
 ) -> list[Sample]:
     """Every sample with an evaluation. What is absent, unfinished or diverged goes into `notes`."""
     descriptions = [folder.read_json(run.path / folder.DESCRIPTION) for run in runs]
@@ -52,18 +58,26 @@ def read_samples(
             if "dataset_checksum" in each
         }
     )
+    # Environments that were Python objects are one task, unless their outlines differ.
+    are_alike = len({each["env_outline"] for each in descriptions if "env_outline" in each}) < 2
+    if metric:
+        check_names("metric", [metric], set().union(*(logged_names(run.path) for run in runs)))
     samples = []
     for run, described in zip(runs, descriptions, strict=True):
         try:
             recipe, options = described["recipe"], described["options"]
             members = [Member(**member) for member in described["members"]]
             algorithm = recipe["algorithm"] if recipe else families[run.family.resolve()]
-            task = described["env"] or _UNNAMED
+            task = _task(described, _UNNAMED if are_alike else described.get("env_outline", _UNNAMED))
             if "dataset_checksum" in described:
                 task = f"{task} ({datasets[described['dataset_checksum']]})"
             swept = {name: x for name, x in run.static.items() if name not in {*_NEUTRAL, "env", "dataset"}}
             static = _learning_options(options, described["first_steps"])
             static |= dict(recipe["arguments"] if recipe else swept)
+            if options.get("eval_env", "") == "":
+                static |= dict.fromkeys(("env_kwargs", "wrappers"), "none")  # They belong to the task.
+            elif described["env"] not in (None, options["eval_env"]):
+                static["trained_on"] = described["env"]
             groups = [members] if options.get("pbt_every") else [[member] for member in members]
             configurations = [_configuration(static, group) for group in groups]
             seeds, planned = {m.number: m.seed for m in members}, int(options["steps"])
@@ -74,6 +88,11 @@ def read_samples(
             continue
         histories = read_evaluations(run.path / folder.EVALUATIONS, seeds, notes)
         notes += _troubles(run.path, histories, seeds, planned)
+        if metric:
+            if (found := read_metric(run.path, metric, seeds, notes)) is None:
+                notes.append(f"{run.path} is left out: it logs no {metric}.")
+                continue
+            histories = found
         if options.get("pbt_every"):
             notes.append(f"{run.path} used PBT, so it is one run: the mean of its {len(members)} members.")
         algorithm = _printable(names[run.argument] if names else algorithm)
@@ -86,6 +105,16 @@ def read_samples(
     for name in _PER_TASK:
         _forget_unless_varied(name, samples)
     return [sample for sample in samples if sample.steps]
+
+
+def _task(described: Mapping[str, Any], unnamed: str) -> str:
+    """The environment that was evaluated in, with its arguments and wrappers."""
+    options = described["options"]
+    prefix = "" if options.get("eval_env", "") == "" else "eval_"
+    name = options["eval_env"] or _UNNAMED if prefix else described["env"] or unnamed
+    return " ".join(
+        filter(None, (name, *(label(options.get(prefix + x, ())) for x in ("env_kwargs", "wrappers"))))
+    )
 
 
 def _forget_unless_varied(name: str, samples: Sequence[Sample]) -> None:
@@ -129,8 +158,10 @@ def _configuration(static: Mapping[str, Any], members: Sequence[Member]) -> dict
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return "x".join(map(_text, value))
+    if isinstance(value, list | tuple | dict):
+        return (
+            "x".join(map(_text, value)) if fits(list, value) else label(value).replace(" ", ",")
+        ) or "none"
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from functional_rl.reports.comparison import ALL_TASKS, Report
 
 
-def print_table(report: Report) -> None:
+def print_table(report: Report, versus: str | None) -> None:
     """Print a table for each task, then the notes."""
     console = Console(markup=False, highlight=False, emoji=False)
     for task, estimates in report.estimates.items():
@@ -32,6 +32,15 @@ def print_table(report: Report) -> None:
                 f"{x.low:{style}} to {x.high:{style}}" if measured and math.isfinite(x.low) else "-",
             )
         console.print(task, style="bold", soft_wrap=True)
+        console.print(table)
+    if versus is not None:
+        table = Table(
+            Column("label", overflow="fold"), Column("probability", justify="right"), "95% interval"
+        )
+        for label in (label for label in report.scores if label != versus):
+            chance, low, high = report.improvement(label, versus)
+            table.add_row(label, f"{chance:.2f}", f"{low:.2f} to {high:.2f}" if math.isfinite(low) else "-")
+        console.print(f"improvement over {versus}", style="bold", soft_wrap=True)
         console.print(table)
     for note in report.notes:
         console.print(f"note: {note}", soft_wrap=True)

@@ -1,6 +1,8 @@
 """`Field`: one named value of a run. Flags, files, help and the manual's tables are all made from fields."""
 
+import json
 import numbers
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError, check_count
@@ -12,11 +14,16 @@ KINDS: dict[type, tuple[str, Any]] = {
     bool: ("true or false", bool),
     str: ("text", str),
     list: ("a list of whole numbers", list | tuple),
+    tuple: ("a list of words", list | tuple),
+    dict: ("a table of names and plain values", Mapping),
 }
 
 
 class Field(NamedTuple):
-    """It applies to agents that learn from `loops`, once `needs` is on. `neutral` leaves learning alone."""
+    """It applies to agents that learn from `loops`, once `needs` is on. `neutral` leaves learning alone.
+
+    With `takes_function`, Python may give a function in place of its name.
+    """
 
     kind: type
     default: Any = None
@@ -26,14 +33,40 @@ class Field(NamedTuple):
     loops: tuple[str, ...] = ("replay", "rollouts", "dataset")
     needs: str = ""
     neutral: bool = False
+    takes_function: bool = False
 
     def check(self, name: str, value: Any) -> None:
         if self.minimum is not None:
             check_count(name, value, self.minimum)
-        elif not fits(self.kind, value):
+        elif not fits(self.kind, value) and not (self.takes_function and callable(value)):
             part = "the name of a part (for a function, call the recipe in frl.agents)"
-            raise InputError(f"{name} must be {part if self.choices else KINDS[self.kind][0]}, got {value!r}")
+            wanted = part if self.choices and self.default is None else KINDS[self.kind][0]
+            raise InputError(f"{name} must be {wanted}, got {value!r}")
 
 
 def fits(kind: type, value: Any) -> bool:
-    return isinstance(value, KINDS[kind][1]) and (kind is not list or all(fits(int, x) for x in value))
+    if not isinstance(value, KINDS[kind][1]):
+        return False
+    if kind is dict:
+        return _is_json(value) and all(isinstance(name, str) for name in value)
+    return kind not in (list, tuple) or all(fits(int if kind is list else str, x) for x in value)
+
+
+def as_json(value: Any) -> Any:
+    """The value as it will be read back from a file, so that a resumed run sees the same."""
+    return json.loads(json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else dict(x)))
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        as_json(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def label(value: Any) -> str:
+    """A value as it is typed after its flag."""
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}={x}" for name, x in sorted(value.items()))
+    return " ".join(map(label, value)) if isinstance(value, list | tuple) else str(value)

@@ -1,7 +1,8 @@
 """The rows of a run's CSV files, and the watch for members that turn NaN."""
 
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from functional_rl import tree
 from functional_rl.envs import Collector
+from functional_rl.envs.evaluation import Played
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
 from functional_rl.run.members import varied
@@ -19,6 +21,17 @@ from functional_rl.run.tensorboard import Boards
 from functional_rl.tree import Tree
 
 Columns = dict[str, Sequence[Any]]
+_COLUMNS = [
+    "member",
+    "seed",
+    "step",
+    "return",
+    "return_std",
+    "score",
+    "episodes",
+    "episode_return",
+    "episode_length",
+]
 
 
 class Logs:
@@ -68,21 +81,21 @@ class Logs:
         updated = not hasattr(state, "step") or bool(state.step.any())
         for name, values in sorted(getattr(state, "metrics", {}).items()):
             columns[name] = _short(values.tolist()) if updated else [""] * len(values)
-        self._write(folder.METRICS, step, columns)
+        self._write(folder.METRICS, step, _with_infos(columns, collector._take_infos() if collector else {}))
 
     def sound(self, step: int, state: Tree, returns: Array) -> Array:
         """Returns, [P, episodes], with NaN for a diverged member, whose discrete actions look valid."""
         self._watch(step, state)
         return np.where([[m.number in self.diverged] for m in self._members], np.nan, returns)
 
-    def evaluation(self, step: int, state: Tree, returns: Array) -> Array:
-        """Log returns of shape [P, episodes], and return each member's mean."""
-        returns = self.sound(step, state, returns)
+    def evaluation(self, step: int, state: Tree, played: Played) -> Array:
+        """Log the episodes, and return each member's mean return."""
+        returns = self.sound(step, state, played.returns)
         means: Array = returns.mean(1)
         columns: Columns = {"return": means.tolist(), "return_std": returns.std(1).tolist()}
         if (scores := self._plan.normalized(means)) is not None:
             columns["score"] = scores.tolist()
-        self._write(folder.EVALUATIONS, step, columns | self._settings(state))
+        self._write(folder.EVALUATIONS, step, _with_infos(columns | self._settings(state), played.infos))
         return means
 
     def lineage(self, step: int, state: Tree, scores: Array, parents: list[int]) -> None:
@@ -119,6 +132,18 @@ class Logs:
         for path, size in paths.items():
             if path.exists():
                 os.truncate(path, size)
+
+
+def check_info_keys(plan: Plan, state: Tree) -> None:
+    """Each becomes a column, so it needs a plain name of its own."""
+    taken = {*_COLUMNS, *plan.agent.settings, *getattr(state, "metrics", ())}
+    for key in plan.options.info_keys:
+        if key in taken or not re.fullmatch(r"\w[\w./-]*", key):
+            raise InputError(f"the info key {key!r} cannot be a column of the logs; rename it in a wrapper")
+
+
+def _with_infos(columns: Columns, infos: Mapping[str, Sequence[Any]]) -> Columns:
+    return columns | {name: x for name, x in infos.items() if name not in columns}
 
 
 def _ends_a_row(path: Path, size: int) -> bool:

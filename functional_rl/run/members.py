@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from functional_rl import random
 from functional_rl.errors import InputError
-from functional_rl.settings import Setting, check_names, checked_value
+from functional_rl.settings import Setting, checked_value
 
 LARGEST_POPULATION = 100_000
+# A grid, or a list with one value of each setting for each configuration.
+Settings = Mapping[str, Any] | Sequence[Mapping[str, float]]
 
 
 class Member(NamedTuple):
@@ -24,24 +26,35 @@ class Member(NamedTuple):
     settings: dict[str, float]
 
 
-def grid(known: Mapping[str, Setting], given: Mapping[str, Any], seeds: range) -> list[Member]:
+def grid(known: Mapping[str, Setting], given: Settings, seeds: range) -> list[Member]:
     """List the members, with the seed varying fastest and every setting filled in."""
-    check_names("setting", given, known)
-    columns = {}
-    for name in {**given, **known}:
-        values = np.atleast_1d(given.get(name, known[name].default)).tolist()
-        columns[name] = [checked_value(name, known[name], value) for value in values]
-        if not values or len(set(columns[name])) < len(values):
-            raise InputError(f"{name} needs one or more distinct values, got {values}")
-    if (count := (seeds.stop - seeds.start) * math.prod(map(len, columns.values()))) > LARGEST_POPULATION:
+    if isinstance(given, Mapping):
+        columns = {}
+        for name in {**given, **known}:
+            values = np.atleast_1d(given.get(name, known[name].default)).tolist()
+            columns[name] = [checked_value(name, known[name], value) for value in values]
+            if not values or len(set(columns[name])) < len(values):
+                raise InputError(f"{name} needs one or more distinct values, got {values}")
+        count = math.prod(map(len, columns.values()))
+        rows = (dict(zip(columns, values, strict=True)) for values in itertools.product(*columns.values()))
+    else:
+        count, names = len(given), {**dict.fromkeys(names_in(given)), **known}
+        rows = ({n: checked_value(n, known[n], row.get(n, known[n].default)) for n in names} for row in given)
+    if (count := count * (seeds.stop - seeds.start)) > LARGEST_POPULATION:
         raise InputError(
             f"the seeds and settings make {count:,} members; the limit is {LARGEST_POPULATION:,}"
         )
-    combinations = itertools.product(*columns.values(), seeds)
-    return [
-        Member(number, int(seed), dict(zip(columns, values, strict=True)))
-        for number, (*values, seed) in enumerate(combinations)
-    ]
+    return [Member(i, int(seed), dict(row)) for i, (row, seed) in enumerate(itertools.product(rows, seeds))]
+
+
+def names_in(settings: Settings) -> list[str]:
+    """The settings that are given, in a grid or in any member of a list."""
+    rows = [settings] if isinstance(settings, Mapping) else settings
+    if not isinstance(rows, Sequence) or not rows or not all(isinstance(row, Mapping) for row in rows):
+        raise InputError(
+            f"settings must be a dict for a grid, or a list of one or more dicts; got {settings!r:.80}"
+        )
+    return list(dict.fromkeys(name for row in rows for name in row))
 
 
 def varied(members: Sequence[Member]) -> list[str]:
@@ -52,3 +65,12 @@ def varied(members: Sequence[Member]) -> list[str]:
 def root_keys(members: Sequence[Member], device: str) -> Tensor:
     """One key per member, [P, 2], which depends on its seed alone."""
     return torch.stack([random.key(member.seed, device) for member in members])
+
+
+def counted(noun: str, numbers: Iterable[int]) -> str:
+    """Such as `seed 3`, or `members 0-7, 12`."""
+    values = set(numbers)
+    starts = sorted(n for n in values if n - 1 not in values)
+    ends = sorted(n for n in values if n + 1 not in values)
+    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    return f"{noun}{'s' * (len(values) > 1)} {', '.join(spans)}"

@@ -1,16 +1,17 @@
 """`RunOptions`: how a run is carried out. Each field is also a flag of the command."""
 
+import copy
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from functional_rl.errors import InputError
-from functional_rl.run.fields import Field
+from functional_rl.run.fields import Field, as_json, fits
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
 
@@ -20,11 +21,12 @@ _ONLINE, _ALL = _REPLAY + _ROLLOUTS, _REPLAY + _ROLLOUTS + _DATASET
 
 def _option(default: Any, help: str, loops: tuple[str, ...] = _ALL, *, minimum: int = 1, **more: Any) -> Any:
     field = Field(type(default), default, help, (), minimum if type(default) is int else None, loops, **more)
-    return dataclasses.field(default=default, metadata={"field": field})
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"field": field})
 
 
-# These leave learning as it is, so a report pools runs that differ in them.
-_neutral = functools.partial(_option, neutral=True)
+def _neutral(default: Any, help: str, *loops: tuple[str, ...], **more: Any) -> Any:
+    """It leaves learning as it is, so a report pools runs that differ in it."""
+    return _option(default, help, *loops, neutral=True, **more)
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,25 @@ class RunOptions:
     )
     pbt_fraction: float = _option(0.25, "the share of members that a round replaces", needs="pbt_every")
     pbt_factor: float = _option(2.0, "multiplies or divides a copy's settings", needs="pbt_every")
+    preset: bool = _neutral(False, "start from the settings that the manual reports for this task")
+    env_kwargs: dict[str, Any] = _option({}, "keyword arguments of the environment, as g=9.8")
+    wrappers: tuple[str, ...] = _option(
+        (), "Gymnasium's or MODULE:FUNCTION, each followed by its NAME=VALUE words"
+    )
+    eval_env: Any = _neutral("", "evaluate on this one, without env_kwargs and wrappers", takes_function=True)
+    eval_env_kwargs: dict[str, Any] = _neutral({}, "keyword arguments of eval_env", needs="eval_env")
+    eval_wrappers: tuple[str, ...] = _neutral((), "wrappers of eval_env", needs="eval_env")
+    info_keys: tuple[str, ...] = _neutral((), "also log these keys of the info that ends each episode")
+    common_episodes: bool = _neutral(False, "evaluate every member on the same episodes")
+    final_episodes: int = _neutral(0, "episodes in the last evaluation; 0 is as in the others", minimum=0)
+    eval_at_start: bool = _neutral(False, "also evaluate at step 0")
+    keep_best: bool = _neutral(False, "keep each member's state from its best evaluation")
+    init_from: str = _option("", "start from the weights of the run in this folder")
+    replay: Any = _option("", "MODULE:FUNCTION that makes your own replay", _REPLAY, takes_function=True)
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON values, with None for a function."""
+        return {name: None if callable(x) else as_json(x) for name, x in vars(self).items()}
 
     def __post_init__(self) -> None:
         for name, field in OPTIONS.items():
@@ -87,6 +108,10 @@ class RunOptions:
             raise InputError(f"utd must be above 0, got {self.utd}")
         if self.anneal_lr and self.pbt_every:
             raise InputError("anneal_lr would overwrite the rates of population-based training; choose one")
+        if self.replay and (self.prioritized or self.n_step > 1 or self.replay_dir):
+            raise InputError(
+                "prioritized, n_step and replay_dir are for the built-in replay; set them in your own"
+            )
         _check_device(self.device)
 
 
@@ -113,8 +138,17 @@ def check_options(agent: Agent, given: Mapping[str, Any]) -> None:
 def resolve_options(agent: Agent, given: Mapping[str, Any]) -> RunOptions:
     """Fill in the agent's defaults, and then ours."""
     check_names("option", {**agent.run_defaults, **given}, OPTIONS)
-    plain = {name: str(x) if name in ("device", "replay_dir") else x for name, x in given.items()}
-    return RunOptions(**{**agent.run_defaults, **plain})
+    values = {**agent.run_defaults, **given}
+    for name, x in given.items():
+        if x is None and OPTIONS[name].default == "":
+            values[name] = ""
+        elif name in ("device", "replay_dir"):
+            values[name] = str(x)
+        elif name == "init_from" and x:
+            values[name] = str(Path(x).expanduser().resolve())
+        elif OPTIONS[name].kind is dict and fits(dict, x):
+            values[name] = as_json(x)
+    return RunOptions(**values)
 
 
 def _check_device(name: str) -> None:

@@ -1,9 +1,8 @@
 """`Plan`: the agent, environments, data and members that a description stands for."""
 
 import contextlib
-import dataclasses
-import functools
 import importlib.metadata
+import itertools
 import platform
 import warnings
 import zlib
@@ -22,15 +21,19 @@ from functional_rl import tree
 from functional_rl.agents import normalize_observations, normalize_rewards, with_bfloat16
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.data.columns import fitted, fitted_actions
-from functional_rl.envs.environments import EnvSource, make, spaces_of
+from functional_rl.envs.environments import spaces_of
 from functional_rl.envs.groups import Array
-from functional_rl.errors import InputError, check_count
+from functional_rl.envs.sources import EnvSource, configured, make, outline, reward_changer
+from functional_rl.errors import InputError
 from functional_rl.run import tensorboard
 from functional_rl.run.description import Description, located, read_description
-from functional_rl.run.members import Member, grid, varied
-from functional_rl.run.options import RunOptions, check_options, resolve_options
+from functional_rl.run.fields import as_json
+from functional_rl.run.members import Member, grid, names_in, varied
+from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolve_options
+from functional_rl.run.presets import with_preset
 from functional_rl.run.recipes import Recipe
 from functional_rl.settings import check_names
+from functional_rl.spaces import Observations
 from functional_rl.transforms.evolution import check_round
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -41,10 +44,11 @@ _PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
 
 @dataclass(frozen=True)
 class Plan:
-    """`agent` and `env` already include what the options add. `sources` says in JSON where they came from."""
+    """The agent and environments include what the options add. `sources` says in JSON where they are from."""
 
     agent: Agent
     env: EnvSource | None
+    eval_env: EnvSource | None
     dataset: Dataset | None
     spaces: tuple[gym.Space[Any], gym.Space[Any]]
     options: RunOptions
@@ -74,35 +78,41 @@ class Plan:
 
     def describe(self) -> dict[str, Any]:
         """The content of run.json."""
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-        return {
-            **self.sources,
-            "options": dataclasses.asdict(self.options),
-            "members": [member._asdict() for member in self.members],
-            "threads": torch.get_num_threads(),
-            "versions": {
-                "functional-rl": functional_rl.__version__,
-                "python": platform.python_version(),
-                **versions,
-            },
-        }
+        members = [member._asdict() for member in self.members]
+        run = {"options": self.options.stored(), "members": members}
+        return {**self.sources, **run, "threads": torch.get_num_threads(), "versions": versions()}
+
+
+def versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return {"functional-rl": functional_rl.__version__, "python": platform.python_version(), **packages}
 
 
 def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     """Check a description, and build its parts. `static` are the other names that a sweep may vary."""
+    names = names_in(description.settings)
+    if description.members is None and description.options.get("preset"):
+        description = with_preset(description)
     agent, env, dataset, settings, options, members = description
     if not isinstance(agent, Agent | Recipe):
         raise InputError(f"expected an Agent, such as frl.agents.td3(...), got {agent!r}")
     if env is None and dataset is None:
         raise InputError("training needs an environment (--env), or a data set (--dataset) when offline")
-    sources = {"env": env if isinstance(env, str) else None, "evaluated": env is not None, "dataset": None}
+    sources: dict[str, Any] = {
+        "env": env if isinstance(env, str) else None,
+        "evaluated": env is not None,
+        "dataset": None,
+    }
     spaces: Any = (None, None)
     num_envs = 0
-    if env is not None:
-        if (frames := options.get("frame_stack", 1)) != 1:
-            env = functools.partial(_stacking_frames, env, frames)
-        with contextlib.closing(make(env)) as probe:
-            spaces, num_envs = spaces_of(probe), getattr(probe, "num_envs", 0)
+    defaults = {**getattr(agent, "run_defaults", {}), **options}
+    env, eval_env = _sources(env, defaults)
+    for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
+        with contextlib.closing(make(source)) as probe:
+            if source is env:
+                spaces, num_envs = spaces_of(probe), getattr(probe, "num_envs", 0)
+                sources |= {} if sources["env"] else {"env_outline": outline(probe)}
+            _check_evaluation(probe, spaces, is_training=source is eval_env is env and members is None)
     if isinstance(dataset, str | Path):
         sources["dataset"] = located(dataset)
     if dataset is not None:
@@ -111,7 +121,9 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         elif env is not None:
             _check_fits(dataset, *spaces)
         spaces = (dataset.observation_space, dataset.action_space) if env is None else spaces
-        sources["dataset_checksum"] = _checksum(dataset)  # type: ignore[assignment]
+        sources["dataset_checksum"] = _checksum(dataset)
+    if eval_env and not env:
+        raise InputError("offline, env is only evaluated on; pass it in place of eval_env")
     recipe = agent.resolved()._asdict() if isinstance(agent, Recipe) else None
     built = agent.build(*spaces) if isinstance(agent, Recipe) else agent
     if (built.learns_from == "dataset") != (dataset is not None):
@@ -128,10 +140,10 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         built = normalize_observations(built, spaces[0])
     if run.normalize_rewards and built.learns_from == "rollouts":
         built = normalize_rewards(built, num_envs or run.num_envs)
-    plan = Plan(built, env, dataset, spaces, run, members or [], {"recipe": recipe, **sources})
+    plan = Plan(built, env, eval_env, dataset, spaces, run, members or [], {"recipe": recipe, **sources})
     if members is None:
-        check_names("setting", settings, {*built.settings, *static})
-        for name in settings.keys() - built.settings.keys():
+        check_names("setting", [*names, *names_in(settings)], {*built.settings, *static})
+        for name in (name for name in names if name not in built.settings):
             raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}")
         plan.members.extend(grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds)))
         _check_can_start(plan, num_envs or run.num_envs)
@@ -141,9 +153,16 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
 def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
     description, stored = read_description(out, **given)
-    plan = make_plan(description._replace(options={**description.options, **changes}))
+    options = {**description.options, **{name: x for name, x in changes.items() if x is not None}}
+    for name in (name for name, x in options.items() if x is None):
+        raise InputError(f"{out} was trained with a Python object as its {name}; pass it again, as {name}=")
+    plan = make_plan(description._replace(options=options))
     if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
+    for name, member in itertools.product(plan.agent.settings, plan.members):
+        # As in `checkpoint.fill`, for a run from before learners had clips of their own.
+        if name.endswith("_max_grad_norm") and "max_grad_norm" in member.settings:
+            member.settings.setdefault(name, member.settings["max_grad_norm"])
     if (trained := sorted(plan.members[0].settings)) != (own := sorted(plan.agent.settings)):
         raise InputError(f"{out} was trained with the settings {trained}, but this agent has {own}")
     return plan, stored
@@ -165,6 +184,13 @@ def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
 def _check_can_start(plan: Plan, num_envs: int) -> None:
     run, agent = plan.options, plan.agent
     check_names("setting", [*plan.evolved, *["lr"] * run.anneal_lr], agent.settings)
+    wanted = [
+        x
+        for x in ("keep_best", "common_episodes", "final_episodes", "eval_at_start", "info_keys")
+        if getattr(run, x)
+    ]
+    if wanted and plan.env is None:
+        raise InputError(f"{wanted[0]} needs an environment to evaluate in")
     if run.tensorboard:
         tensorboard.check_installed()
     if run.pbt_every:
@@ -177,15 +203,35 @@ def _check_can_start(plan: Plan, num_envs: int) -> None:
             )
 
 
-def _stacking_frames(source: EnvSource, frames: int) -> gym.Env[Any, Any]:
-    check_count("frame_stack", frames)
-    env = make(source)
-    if not isinstance(env, gym.Env):
-        env.close()
+def _sources(env: EnvSource | None, given: Mapping[str, Any]) -> tuple[EnvSource | None, EnvSource | None]:
+    """What makes the environments to train in, and those to evaluate in."""
+    names = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "eval_wrappers", "frame_stack")
+    values = [OPTIONS[name].default if given.get(name) is None else given[name] for name in names]
+    for name, value in zip(names, values, strict=True):
+        OPTIONS[name].check(name, value)
+    kwargs, wrappers, other, other_kwargs, other_wrappers, frames = values
+    if env is None and (kwargs or wrappers):
+        raise InputError("env_kwargs and wrappers need an environment")
+    env = None if env is None else configured(env, as_json(kwargs), wrappers, frames)
+    return env, configured(other, as_json(other_kwargs), other_wrappers, frames) if other else env
+
+
+def _check_evaluation(env: Any, spaces: tuple[Any, Any], *, is_training: bool) -> None:
+    observations, actions = spaces_of(env)
+    shapes = [
+        None if space is None else Observations(space).map(lambda leaf: str(leaf.shape))
+        for space in (observations, spaces[0])
+    ]
+    if spaces[1] is not None and (shapes[0] != shapes[1] or not _same_actions(actions, spaces[1])):
         raise InputError(
-            "frame_stack needs ordinary environments; stack frames inside a vector environment's own"
+            f"eval_env has the spaces {observations} and {actions}, but env has {spaces[0]} and {spaces[1]}"
         )
-    return gym.wrappers.FrameStackObservation(env, frames)
+    if is_training and (name := reward_changer(env)):
+        warnings.warn(
+            f"the wrapper {name} changes rewards, so eval.csv will hold its returns and not the task's own; "
+            "name the plain task in eval_env (--eval-env)",
+            stacklevel=2,
+        )
 
 
 def _checksum(dataset: Dataset) -> int:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from functional_rl import checkpoint, random
-from functional_rl.envs import Collector, Environments, evaluate
+from functional_rl import checkpoint, random, tree
+from functional_rl.envs import Collector, Environments
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
 from functional_rl.run.display import Display
-from functional_rl.run.logs import Logs
+from functional_rl.run.evaluating import Evaluator, best_record
+from functional_rl.run.logs import Logs, check_info_keys
 from functional_rl.run.loops.common import ACTING_STREAM, EVOLUTION_STREAM, Loop, Start
 from functional_rl.run.loops.off_policy import OffPolicyLoop
 from functional_rl.run.loops.offline import OfflineLoop
@@ -27,13 +28,14 @@ from functional_rl.run.signals import Interruptions
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.tensorboard import Boards
+from functional_rl.run.warm_start import warm_started
 from functional_rl.transforms.evolution import exploit_and_explore
-from functional_rl.transforms.jit import disable_jit, jit_detached
+from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 
-# Fixed, so that a member plays the same evaluation episodes in a population of any size.
-_EVALUATION_SLOTS = 10
+# Takes the step, the state and each member's mean return. A true result stops the run.
+Callback = Callable[[int, Tree, Array | None], object]
 _LOOPS: dict[str, Any] = {"replay": OffPolicyLoop, "rollouts": OnPolicyLoop, "dataset": OfflineLoop}
 
 
@@ -47,12 +49,26 @@ class Result(NamedTuple):
     returns: Array | None
     diverged: dict[int, int]
 
+    def __repr__(self) -> str:
+        returns = None if self.returns is None else np.array2string(self.returns, precision=1, threshold=16)
+        members = tree.leading_size(self.state, "the state")
+        return f"Result({members} members, returns={returns}, diverged={self.diverged})"
 
-def execute(plan: Plan, out: Path, described: dict[str, Any] | None = None, *, quiet: bool = False) -> Result:
+
+def execute(
+    plan: Plan,
+    out: Path,
+    described: dict[str, Any] | None = None,
+    *,
+    quiet: bool = False,
+    on_evaluation: Callback | None = None,
+) -> Result:
     """Run a plan into a new folder or, given the description stored there, go on from its checkpoint."""
+    if on_evaluation is not None and not callable(on_evaluation):
+        raise InputError(f"on_evaluation must be a function of (step, state, returns), got {on_evaluation!r}")
     with contextlib.ExitStack() as stack:
         runner = _Runner(plan, out, stack, quiet, described)
-        result = runner.run()
+        result = runner.run(on_evaluation)
     runner.display.summary(plan, result.state, result.returns)
     return result
 
@@ -75,7 +91,6 @@ class _Runner:
             boards = stack.enter_context(contextlib.closing(Boards(out, plan.members)))
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)
-        self.act = jit_detached(self.many.act)
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
         make_loop = self._open_environments(stack)
         self.display = stack.enter_context(Display(self.options.steps, quiet=quiet))
@@ -85,7 +100,7 @@ class _Runner:
         self.returns: Array | None = None
         if described is None:
             self.description = {**plan.describe(), "first_steps": self.options.steps}
-            self.loop = make_loop(self.options.steps)
+            self.loop = make_loop(self.options.steps, True)
             stack.enter_context(folder.locked(out))
             folder.check_unused(out)
             self.store = Checkpoints(out)
@@ -100,40 +115,51 @@ class _Runner:
             self.description = {**described, "options": {**described["options"], "steps": self.options.steps}}
             if self.options.checkpoint_every:
                 self.store.begin()
-            self.loop = make_loop(described["first_steps"])
+            self.loop = make_loop(described["first_steps"], not self.store.values)
             self._restore()
         if self.description != described:
             folder.write_json(out / folder.DESCRIPTION, self.description)
         if self.options.checkpoint_every:
             self.store.begin()
 
-    def _open_environments(self, stack: contextlib.ExitStack) -> Callable[[int], Loop]:
+    def _open_environments(self, stack: contextlib.ExitStack) -> Callable[[int, bool], Loop]:
         plan, options = self.plan, self.options
-        seeds = [member.seed for member in plan.members]
         state = plan.initial_state(self.keys)
-
-        def opened(seeds: list[int], **more: Any) -> Any:
-            return plan.env and stack.enter_context(Environments(plan.env, seeds, **more))
-
-        slots = min(options.eval_episodes, _EVALUATION_SLOTS)
-        self.test_envs = opened(seeds, num_envs=slots, evaluation=True)
+        check_info_keys(plan, state)
+        self.evaluator = Evaluator(plan, self.many, self.out, stack) if plan.eval_env else None
         if options.pbt_every:
-            self._evolved(state, np.zeros(len(seeds)))  # Refuses a state that it cannot copy, now.
-            # The same episodes for all, and none that eval.csv reports: selection would flatter those.
-            self.ranking_envs = opened([max(seeds) + 1] * len(seeds), num_envs=slots, evaluation=True)
+            self._evolved(state, np.zeros(len(plan.members)))  # Refuses a state that it cannot copy, now.
         source: Any = plan.dataset
-        if source is None:
-            envs = opened(seeds, num_envs=options.num_envs, workers=options.env_workers)
+        if source is None and plan.env:
+            more: Any = {
+                "num_envs": options.num_envs,
+                "workers": options.env_workers,
+                "info_keys": options.info_keys,
+            }
+            envs = stack.enter_context(Environments(plan.env, [x.seed for x in plan.members], **more))
             source = Collector(self.many, envs, random.fold_in(self.keys, ACTING_STREAM))
         kind = OverlappedLoop if options.overlap else _LOOPS[plan.agent.learns_from]
-        return lambda first_steps: kind(Start(self.many, state, self.keys, source, options, first_steps))
 
-    def run(self) -> Result:
+        def make_loop(first_steps: int, is_new: bool) -> Any:
+            # A checkpoint replaces the first state, so resuming needs no earlier run.
+            first = (
+                warm_started(state, plan.members, Path(options.init_from))
+                if options.init_from and is_new
+                else state
+            )
+            return kind(Start(self.many, first, self.keys, source, options, first_steps, is_new))
+
+        return make_loop
+
+    def run(self, on_evaluation: Callback | None) -> Result:
         options, loop = self.options, self.loop
+        self.on_evaluation, self.is_told_to_stop = on_evaluation, False
         periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
         self.signals.holding = bool(options.checkpoint_every)
         self.display.start_clock(loop.step)
-        while self.logged < options.steps:
+        if options.eval_at_start and not self.store.values:
+            self._evaluate(0)
+        while self.logged < options.steps and not self.is_told_to_stop:
             stop = min(options.steps, *(self.logged + n - self.logged % n for n in periods))
             while loop.step + loop.stride <= stop and not self.signals.pending:
                 loop.advance()
@@ -157,22 +183,30 @@ class _Runner:
         if due(options.log_every):
             self.logs.metrics(step, loop.state, loop.collector)
         if due(options.eval_every):
-            checkpoint.save(self.out / folder.STATE, loop.state)
-            if self.test_envs:
-                self.returns = self.logs.evaluation(step, loop.state, self._play(self.test_envs))
-            self.display.evaluated(step, self.returns)
+            self._evaluate(step)
         self.logged = step
-        if due(options.pbt_every) and not last:
-            scores = self.logs.sound(step, loop.state, self._play(self.ranking_envs)).mean(1)
+        if due(options.pbt_every) and self.evaluator and not last:
+            scores = self.logs.sound(step, loop.state, self.evaluator.rank(loop.state)).mean(1)
             loop.state, parents = self._evolved(loop.state, scores, step)
             self.logs.lineage(step, loop.state, scores, parents.tolist())
         if last and options.save_replay and isinstance(loop, OffPolicyLoop):
             loop.save_replay(self.out, self.plan.members, self.display.say)
-        if due(options.checkpoint_every):
+        if due(options.checkpoint_every) or (self.is_told_to_stop and options.checkpoint_every):
             self._save()
 
-    def _play(self, envs: Environments) -> Array:
-        return evaluate(self.act, self.loop.state, envs, self.options.eval_episodes)
+    def _evaluate(self, step: int) -> None:
+        state = self.loop.state
+        checkpoint.save(self.out / folder.STATE, state)
+        if self.evaluator:
+            played = self.evaluator.test(state, last=step == self.options.steps)
+            self.returns = self.logs.evaluation(step, state, played)
+            if self.options.keep_best:
+                self.evaluator.keep_best(step, state, self.returns)
+        self.display.evaluated(step, self.returns)
+        if self.on_evaluation:
+            # Copies, because the next update overwrites the state.
+            copies = tree.map(torch.clone, state), None if self.returns is None else self.returns.copy()
+            self.is_told_to_stop = bool(self.on_evaluation(step, *copies))
 
     def _evolved(self, state: Tree, scores: Array, step: int = 0) -> tuple[Tree, torch.Tensor]:
         return exploit_and_explore(
@@ -187,12 +221,14 @@ class _Runner:
     def _save(self) -> None:
         try:
             tensors, values = self.loop.snapshot(self.store)
+            best = self.evaluator and self.evaluator.best
             self.store.commit(
                 {
                     "run": _identity(self.description),
                     "state": self.store.write("state", self.loop.state),
                     "tensors": self.store.write("loop", tensors),
                     "loop": values,
+                    **({"best": self.store.write("best", best)} if best else {}),
                     "logged": self.logged,
                     "logs": self.logs.snapshot(),
                     "returns": None if self.returns is None else self.returns.tolist(),
@@ -220,6 +256,8 @@ class _Runner:
                 )
             self.logged, self.returns = saved["logged"], saved["returns"] and np.array(saved["returns"])
         self.logs.restore(saved and saved["logs"])
+        if saved and "best" in saved and self.evaluator:
+            self.evaluator.set_best(self.store.fill(saved["best"], best_record(loop.state)))
         self.store.tidy()
         self.display.say(f"Resuming from step {loop.step}.")
 

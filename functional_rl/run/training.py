@@ -1,20 +1,21 @@
 """`train`, `resume` and `load_run`: any agent as a population, in and out of a folder."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gymnasium import Space
 
 from functional_rl import checkpoint
-from functional_rl.envs.environments import EnvSource
+from functional_rl.envs.sources import EnvSource
 from functional_rl.errors import InputError, check_count
 from functional_rl.run.description import Description
-from functional_rl.run.members import Member, root_keys
-from functional_rl.run.plan import make_plan, stored_plan
+from functional_rl.run.evaluating import best_record
+from functional_rl.run.members import Member, Settings, root_keys
+from functional_rl.run.plan import Plan, make_plan, stored_plan
 from functional_rl.run.recipes import Recipe
-from functional_rl.run.runner import Result, execute
+from functional_rl.run.runner import Callback, Result, execute
 from functional_rl.run.store import folder
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
@@ -27,20 +28,31 @@ def train(
     steps: int,
     out: str | Path,
     dataset: Any = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | None = None,
     quiet: bool = False,
+    on_evaluation: Callback | None = None,
     **options: Any,
 ) -> Result:
     """Train one member of `agent` for each seed and each combination of `settings`, into the folder `out`.
 
     `env` is a Gymnasium id, or a function that makes an environment or a vector environment.
     Offline, `dataset` is a `Dataset` or what `load_dataset` takes, and `env` only evaluates.
-    `settings` maps a numeric setting to one value or several. `options` are the flags of
-    `functional-rl train`, such as `seeds`, `batch_size` and `device`.
+    `settings` maps a numeric setting to one value or several; a list of such dicts, with one value each,
+    gives just those combinations. `on_evaluation(step, state, returns)` follows each evaluation, and stops
+    the run by returning true. `options` are the flags of `functional-rl train`, such as `seeds` and `device`.
+
+    >>> import tempfile
+    >>> tiny = {"steps": 8, "warmup": 4, "batch_size": 4, "eval_episodes": 1, "jit": False, "quiet": True}
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     result = train(Recipe("dqn"), "CartPole-v1", out=out, settings={"lr": [1e-4, 1e-3]}, **tiny)
+    >>> result.returns.shape
+    (2,)
     """
     folder.check_unused(out := Path(out).expanduser())
-    plan = make_plan(Description(agent, env, dataset, settings or {}, {"steps": steps, **options}))
-    return execute(plan, out, quiet=quiet)
+    description = Description(
+        agent, env, dataset, {} if settings is None else settings, {"steps": steps, **options}
+    )
+    return execute(make_plan(description), out, quiet=quiet, on_evaluation=on_evaluation)
 
 
 def resume(
@@ -51,15 +63,18 @@ def resume(
     dataset: Any = None,
     steps: int | None = None,
     quiet: bool = False,
+    eval_env: EnvSource | None = None,
+    replay: Callable[..., Any] | None = None,
+    on_evaluation: Callback | None = None,
 ) -> Result:
     """Go on from a run's last checkpoint, as if it had never stopped. A larger `steps` extends it.
 
-    Pass `agent`, `env` or `dataset` only if `train` was given a Python object for it, or it has moved.
+    Pass `agent`, `env`, `dataset`, `eval_env` or `replay` only if `train` was given a Python object for it,
+    or it has moved.
     """
     out = Path(out).expanduser()
-    plan, described = stored_plan(
-        out, {} if steps is None else {"steps": steps}, agent=agent, env=env, dataset=dataset
-    )
+    changes = {"steps": steps, "eval_env": eval_env, "replay": replay}
+    plan, described = stored_plan(out, changes, agent=agent, env=env, dataset=dataset)
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
     if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
@@ -76,7 +91,7 @@ def resume(
                 "from an uninterrupted run",
                 stacklevel=2,
             )
-    return execute(plan, out, described, quiet=quiet)
+    return execute(plan, out, described, quiet=quiet, on_evaluation=on_evaluation)
 
 
 class TrainedRun(NamedTuple):
@@ -88,13 +103,37 @@ class TrainedRun(NamedTuple):
     observation_space: Space[Any]
     action_space: Space[Any]
 
+    def __repr__(self) -> str:
+        return (
+            f"TrainedRun({len(self.members)} members, from {self.observation_space} to {self.action_space})"
+        )
+
 
 def load_run(
-    out: str | Path, agent: Agent | None = None, env: EnvSource | None = None, *, dataset: Any = None
+    out: str | Path,
+    agent: Agent | None = None,
+    env: EnvSource | None = None,
+    *,
+    dataset: Any = None,
+    best: bool = False,
 ) -> TrainedRun:
-    """Read a run as of its latest evaluation, onto the CPU. The other arguments are as in `resume`."""
-    plan, _ = stored_plan(
-        out := Path(out).expanduser(), {"device": "cpu"}, agent=agent, env=env, dataset=dataset
-    )
-    state = checkpoint.load(out / folder.STATE, plan.initial_state(root_keys(plan.members, "cpu")))
+    """Read a run as of its latest evaluation, onto the CPU. The other arguments are as in `resume`.
+
+    With `best`, each member is as of its best evaluation, which `keep_best` keeps.
+    """
+    plan, state = stored_state(Path(out).expanduser(), best, False, agent=agent, env=env, dataset=dataset)
     return TrainedRun(plan.agent, state, plan.members, *plan.spaces)
+
+
+def stored_state(
+    out: Path, best: bool, evaluates: bool, eval_env: Any = None, **given: Any
+) -> tuple[Plan, Tree]:
+    """Unless it `evaluates`, the plan does without the evaluation environment."""
+    changes = {"device": "cpu", "replay": "", "eval_env": eval_env if evaluates else ""}
+    plan, _ = stored_plan(out, changes, **given)
+    state = plan.initial_state(root_keys(plan.members, "cpu"))
+    if best and not plan.options.keep_best:
+        raise InputError(f"{out} was trained without keep_best (--keep-best), so it has no best weights")
+    if not (path := out / (folder.BEST if best else folder.STATE)).exists():
+        raise InputError(f"{out} has no {path.name}, which a run writes at each evaluation")
+    return plan, checkpoint.load(path, best_record(state))["state"] if best else checkpoint.load(path, state)

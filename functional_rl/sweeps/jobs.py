@@ -63,10 +63,11 @@ class Job(NamedTuple):
     def _reach(self, steps: int, quiet: bool) -> Result:
         described = self._described()
         if described and described["options"]["checkpoint_every"]:
-            agent, env, dataset, *_ = self.request.description(self.population.static)
+            agent, env, dataset, _, options, _ = self.request.description(self.population.static)
             steps = max(steps, described["options"]["steps"])
             given = agent if isinstance(agent, Agent) else None
-            return resume(self.path, given, env, dataset=dataset, steps=steps, quiet=quiet)
+            functions = {name: x for name, x in options.items() if callable(x)}
+            return resume(self.path, given, env, dataset=dataset, steps=steps, quiet=quiet, **functions)
         # A run that keeps no checkpoints starts over.
         plan = self.request.plan(self.population.static, steps=steps)
         sources = {**plan.sources, "sweep": {"identity": self.identity, "folder": self.population.folder}}

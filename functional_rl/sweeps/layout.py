@@ -1,19 +1,19 @@
 """How a sweep's members are divided into populations, and its populations into shards."""
 
-import dataclasses
 import itertools
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
 from functional_rl.errors import InputError
+from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import LARGEST_POPULATION, Member
-from functional_rl.run.store import folder
+from functional_rl.run.store.checkpoints import digest
+from functional_rl.sweeps.fingerprints import fingerprint
 from functional_rl.sweeps.memory import Estimate, estimate
-from functional_rl.sweeps.request import MOST_POPULATIONS, Request, label
+from functional_rl.sweeps.request import MOST_POPULATIONS, Request
 
 
 class Group(NamedTuple):
@@ -23,6 +23,7 @@ class Group(NamedTuple):
     members: list[Member]
     memory: Estimate
     definition: dict[str, Any]
+    fingerprint: dict[str, str]
 
 
 class Population(NamedTuple):
@@ -71,15 +72,17 @@ def make_groups(request: Request) -> list[Group]:
             "algorithm": recipe["algorithm"],
             "env": plan.sources["env"],
             "dataset": plan.sources.get("dataset_checksum"),
-            **dataclasses.asdict(plan.options),
+            **plan.options.stored(),
             **recipe["arguments"],
-            **{name: x for name, x in chosen.items() if name != "dataset"},
+            **{name: x for name, x in chosen.items() if name not in ("dataset", "init_from")},
             "device": request.device,
             "steps": None,
             **{n: list(dict.fromkeys(m.settings[n] for m in members)) for n in plan.agent.settings},
             "state_bytes": memory.state,
         }
-        groups.append(Group(chosen, members, memory, json.loads(folder.to_json(definition))))
+        if not isinstance(request.shared.settings, Mapping):
+            definition["list of settings"] = digest([member.settings for member in members])
+        groups.append(Group(chosen, members, memory, as_json(definition), fingerprint(plan)))
     return groups
 
 

@@ -3,19 +3,26 @@
 import contextlib
 import csv
 import io
+import itertools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
+from functional_rl.run.fields import as_json, label
+from functional_rl.run.members import counted
+from functional_rl.run.options import OPTIONS
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import digest
+from functional_rl.sweeps.fingerprints import software
 from functional_rl.sweeps.layout import Group, Population, Shard, varied_settings
-from functional_rl.sweeps.request import Request, label
+from functional_rl.sweeps.request import Request
 
 _SHARDS = "shards"
 _LOCK_SECONDS = 120
+_USUAL_COLUMNS = ("member", "seed", "step", "return", "return_std", "score")
 
 
 def turn(out: Path) -> contextlib.AbstractContextManager[None]:
@@ -56,6 +63,7 @@ def describe(
         "request": request.stored(),
         "parts": parts,
         "definitions": definitions,
+        "fingerprints": {software(): [group.fingerprint for group in groups]},
         "populations": [
             {"folder": p.folder, "static": p.static, "members": [m._asdict() for m in p.members]}
             for p in populations
@@ -70,8 +78,18 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
         raise InputError(refusal.format(f"its static settings make {count} combinations, not {len(groups)}"))
     for old, group in zip(stored["definitions"], groups, strict=True):
         for name in {**old, **group.definition}:
-            if (was := old.get(name)) != (now := group.definition.get(name)):
+            # An option that is newer than the folder had its default there.
+            default = as_json(OPTIONS[name].default) if name in OPTIONS else None
+            if (was := old.get(name, default)) != (now := group.definition.get(name)):
                 raise InputError(refusal.format(f"its {name} is {was!r}, not {now!r}"))
+    for old, group in zip(stored.get("fingerprints", {}).get(software(), ()), groups, strict=False):
+        if old.get("agent") != group.fingerprint.get("agent"):
+            raise InputError(refusal.format("its agent was another one"))
+        # A wrapper that only watches changes no result, so this is no refusal.
+        if (was := old["environment"]) != (now := group.fingerprint["environment"]):
+            warnings.warn(
+                f"{out} was swept in {was}, and finished runs are kept; this is {now}", stacklevel=2
+            )
 
 
 def extended(out: Path, stored: dict[str, Any], steps: int) -> dict[str, Any]:
@@ -118,10 +136,36 @@ def merge_evaluations(out: Path, populations: Sequence[Population]) -> bool:
         return False
     rows.sort(key=lambda row: (int(row["step"]), int(row["member"])))
     own_columns = dict.fromkeys(name for row in rows for name in row)
-    last = [*numeric, *populations[0].static]
+    varying = [*numeric, *populations[0].static]
+    usual = [
+        name for name in own_columns if name in _USUAL_COLUMNS or name in populations[0].members[0].settings
+    ]
+    # The columns of `info` come last, after all that a script may count on.
+    columns = dict.fromkeys([*(name for name in usual if name not in varying), *varying, *own_columns])
     text = io.StringIO()
-    writer = csv.DictWriter(text, [*(n for n in own_columns if n not in last), *last], lineterminator="\n")
+    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     checkpoint.write_atomically(out / folder.EVALUATIONS, text.getvalue().encode())
     return True
+
+
+def run_folders(top: Path, member: int | None = None) -> list[Path]:
+    """The folder itself, or a sweep's populations that have started; with `member`, the one that holds it."""
+    is_sweep = (top / folder.SWEEP).exists()
+    content = folder.read_json(top / (folder.SWEEP if is_sweep else folder.DESCRIPTION))
+    try:
+        runs = (
+            {top / Path(x["folder"]).name: x for x in content["populations"]} if is_sweep else {top: content}
+        )
+        numbers = {path: [int(x["number"]) for x in run["members"]] for path, run in runs.items()}
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"the description in {top} is damaged: {error!r}") from None
+    if not (wanted := [path for path, own in numbers.items() if member is None or member in own]):
+        raise InputError(
+            f"{top} has no member {member}, only {counted('member', itertools.chain(*numbers.values()))}"
+        )
+    if not (started := [path for path in wanted if (path / folder.DESCRIPTION).exists()]):
+        whose = "every member" if member is None else f"member {member}"
+        raise InputError(f"{whose} is in {wanted[0].name}, which has not run in {top}; try another shard")
+    return started

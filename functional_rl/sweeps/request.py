@@ -85,7 +85,8 @@ class Request(NamedTuple):
             except TypeError as error:
                 raise InputError(f"the agent's function takes its arguments from static=: {error}") from None
             agent = agent(**arguments)
-        settings = dict(sorted(self.shared.settings.items()))
+        if isinstance(settings := self.shared.settings, Mapping):
+            settings = dict(sorted(settings.items()))
         return Description(agent, **sources, settings=settings, options=options | changes)
 
     def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
@@ -100,7 +101,12 @@ class Request(NamedTuple):
             and isinstance(dataset, str | Path | None)
         ):
             return None
-        static = {n: list(map(located, x) if n == "dataset" else x) for n, x in self.static.items()}
+        if any(map(callable, options.values())):
+            return None
+        options = {n: located(x) if n == "init_from" else x for n, x in options.items()}
+        static = {
+            n: list(map(located, x) if n in ("dataset", "init_from") else x) for n, x in self.static.items()
+        }
         content: dict[str, Any] = {
             "agent": agent._asdict(),
             "env": env,
@@ -128,8 +134,3 @@ def _check_values(name: str, values: Any) -> None:
         ) from None
     if len(distinct) < len(values):
         raise InputError(f"{name} needs distinct values, got {list(values)}")
-
-
-def label(value: Any) -> str:
-    """A static value as it is typed after its flag."""
-    return " ".join(map(label, value)) if isinstance(value, list | tuple) else str(value)

@@ -7,10 +7,11 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from functional_rl.run.fields import label
+from functional_rl.run.members import names_in
 from functional_rl.run.recipes import Recipe
 from functional_rl.sweeps.jobs import Job
 from functional_rl.sweeps.layout import Group, varied_settings
-from functional_rl.sweeps.request import label
 
 
 def show_plan(console: Console, groups: Sequence[Group], jobs: Sequence[Job], own: Sequence[Job]) -> None:
@@ -22,8 +23,8 @@ def show_plan(console: Console, groups: Sequence[Group], jobs: Sequence[Job], ow
         "env": request.env if isinstance(request.env, str) else None,
         "dataset": request.dataset if isinstance(request.dataset, str) else None,
         **(request.agent.arguments if isinstance(request.agent, Recipe) else {}),
-        **request.options,
-        **{name: definition[name] for name in request.settings},
+        **{name: x for name, x in request.options.items() if not callable(x)},
+        **{name: definition[name] for name in names_in(request.settings)},
         **varied_settings(populations),
     }
     lines = [f"{name} {label(x)}" for name, x in sorted(shared.items()) if x is not None]

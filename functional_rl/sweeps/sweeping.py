@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from functional_rl.data.memory import free_bytes
-from functional_rl.envs.environments import EnvSource
+from functional_rl.envs.sources import EnvSource
 from functional_rl.errors import InputError
 from functional_rl.run.description import Description
+from functional_rl.run.members import Settings
 from functional_rl.run.options import RunOptions
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder
@@ -39,6 +40,11 @@ class SweepResult(NamedTuple):
     returns: dict[int, float]
     diverged: dict[int, int]
 
+    def __repr__(self) -> str:
+        members = sum(len(population.members) for population in self.populations)
+        counts = f"{members} members in {len(self.populations)} populations, {len(self.returns)} returns"
+        return f"SweepResult({counts}, diverged={self.diverged})"
+
 
 def sweep(
     agent: AgentSource,
@@ -47,7 +53,7 @@ def sweep(
     steps: int,
     out: str | Path,
     dataset: Any = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings | None = None,
     static: Mapping[str, Sequence[Any]] | None = None,
     memory: int | str | None = None,
     shard: str | None = None,
@@ -63,9 +69,14 @@ def sweep(
     or as in "8GB", is split. `shard="K/N"` runs every Nth population from the Kth. `ray` is a number
     of workers to start on this machine, True for as many as fit, or a cluster's address. `dry_run`
     prints the plan and writes nothing. The other arguments are those of `train`.
+
+    >>> grid = {"settings": {"lr": [1e-4, 1e-3]}, "static": {"env_kwargs": [{"g": 5.0}, {"g": 10.0}]}}
+    >>> sweep(Recipe("td3"), "Pendulum-v1", steps=100, out="runs/gravity", dry_run=True, quiet=True, **grid)
+    SweepResult(4 members in 2 populations, 0 returns, diverged={})
     """
     request = Request(
-        Description(agent, env, dataset, settings or {}, {"steps": steps, **options}), static or {}
+        Description(agent, env, dataset, {} if settings is None else settings, {"steps": steps, **options}),
+        static or {},
     )
     shards = [_WHOLE if shard is None else Shard.parse(shard)]
     return _carry_out(request, Path(out).expanduser(), memory, shards, ray, dry_run, quiet)

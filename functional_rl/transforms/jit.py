@@ -28,6 +28,11 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     Inputs are never changed, unless `donate` is set. Then `fn` must return a tree like its first
     argument, and a result that is passed back in is overwritten by the next. A slice of a result
     shares its memory: clone what you want to keep.
+
+    >>> import torch
+    >>> step = jit(lambda state, x: {"total": state["total"] + x.sum()})
+    >>> step({"total": torch.tensor(1.0)}, torch.ones(3))
+    {'total': tensor(4.)}
     """
     if not callable(fn):
         raise InputError(f"jit takes a function such as agent.train_step, got a {type(fn).__name__}")

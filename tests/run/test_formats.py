@@ -1,7 +1,8 @@
 """A run folder of each released format must stay readable.
 
 `format-1` was made by `python -m tests.run.test_formats tests/run/format-1`. Once a format is released,
-never make its folder again: add one for the next format.
+never make its folder again: add one for the next format. `format-1-kinds` holds one run of each other kind.
+The first release wrote them, with `toys.train` or `frl.sweep`, and was stopped at step 14 of 16.
 """
 
 import dataclasses
@@ -14,8 +15,9 @@ import pytest
 import torch
 
 import functional_rl as frl
+from functional_rl import cli
 from functional_rl.run import options
-from tests.run.toys import Crash, rows, stopped, train
+from tests.run.toys import Crash, columns, rows, stopped, train
 
 STORED = Path(__file__).with_name("format-1")
 pytestmark = pytest.mark.filterwarnings("ignore:the (versions|threads) were", "error:.*could not be restored")
@@ -38,6 +40,26 @@ def test_format_1_resumes_and_extends(out, capsys):
     assert result.state.step.tolist() == [12, 12] and np.isfinite(result.returns).all()
     assert (out / "eval.csv").read_bytes().startswith((STORED / "eval.csv").read_bytes())
     assert [x["step"] for x in rows(out / "eval.csv")] == ["12", "12", "20", "20"]
+
+
+@pytest.mark.parametrize("kind", ["on-policy", "population-based", "offline", "sweep"])
+def test_each_kind_of_format_1_loads_reports_exports_and_resumes(tmp_path, kind, capsys):
+    out = shutil.copytree(STORED.with_name("format-1-kinds") / kind, tmp_path / kind)
+    run, data = out / "population-0" if kind == "sweep" else out, []
+    if kind == "offline":
+        np.savez(tmp_path / "data.npz", **columns())
+        data = ["--dataset", str(tmp_path / "data.npz")]
+    before = (run / "eval.csv").read_bytes()
+    assert frl.load_run(run, dataset=data[1] if data else None).state.step.all()
+    commands = [
+        ["report", "--plot", str(tmp_path / "curves.svg")],
+        ["export", "--member", "0", "--to", str(tmp_path / "policy.pt2"), *data],
+        ["evaluate", "--episodes", "2", *data],
+        ["resume", "--steps", "20", *data],
+    ]
+    assert [cli.main([name, str(out), *flags]) for name, *flags in commands] == [0] * 4
+    assert "Resuming from step 14." in capsys.readouterr().out
+    assert (run / "eval.csv").read_bytes().startswith(before) and rows(out / "eval.csv")[-1]["step"] == "20"
 
 
 def test_an_option_from_a_later_release_is_no_change_of_settings(out, monkeypatch):

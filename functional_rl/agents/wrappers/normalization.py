@@ -15,7 +15,7 @@ from functional_rl.ops.moments import Moments
 from functional_rl.ops.returns import sum_backwards
 from functional_rl.spaces import Observations, check_shape, is_bytes
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, present
+from functional_rl.types import Acting, Agent, Cycle, Rollout, TrainState, Transition, present
 
 _OBSERVATIONS, _RETURNS = "observation_moments", "return_moments"
 
@@ -67,10 +67,10 @@ def normalize_observations(
     def fresh(device: torch.device) -> Tree:
         return each(lambda space: Moments.empty(space.shape, device), lambda: ())
 
-    td_error = agent.td_error
+    td_error, act = agent.td_error, agent.act
     return dataclasses.replace(
         _extended(agent, _OBSERVATIONS, fresh, seen_batch),
-        act=on_obs(agent.act),
+        act=dataclasses.replace(act, greedy=on_obs(act.greedy)) if isinstance(act, Acting) else on_obs(act),
         init_carry=on_obs(agent.init_carry),
         value=on_obs(agent.value),
         explore=lambda state, carry, obs, key: agent.explore(state, carry, seen(state, obs), key),

@@ -24,6 +24,7 @@ class Start(NamedTuple):
     source: Any
     options: RunOptions
     first_steps: int
+    is_new: bool = True
 
 
 class Loop(Protocol):

@@ -6,14 +6,17 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from functional_rl import random, tree
+from functional_rl import naming, random, tree
 from functional_rl._transfers import to_device
 from functional_rl.data import PrioritizedReplay, Replay, dataset_from_replay
+from functional_rl.data.interface import checked_replay
 from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
 from functional_rl.run.loops.common import SAMPLING_STREAM, Start
+from functional_rl.run.loops.rehearsal import check_fields_are_used
 from functional_rl.run.members import Member
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.transforms.jit import disable_jit, jit_detached
@@ -27,9 +30,7 @@ class OffPolicyLoop:
     donates = True
 
     def __init__(self, start: Start) -> None:
-        many, state, keys, self.collector, options, self._first_steps = start
-        if options.prioritized and many.td_error is None:
-            raise InputError("prioritized replay needs an agent with a td_error function")
+        many, state, keys, self.collector, options, self._first_steps, is_new = start
         self.state, self.options, self.step, self.calls = state, options, 0, 0
         self.stride = self.collector.envs.shape[1]
         self._shape = (many.updates_per_call, options.batch_size)
@@ -41,6 +42,11 @@ class OffPolicyLoop:
         with disable_jit():
             example = self.collector.example(state)
         self.replay = self._make_replay(example)
+        if options.save_replay and not isinstance(self.replay, Replay):
+            raise InputError("save_replay needs a frl.data.Replay, or a subclass of it")
+        self._has_priorities = hasattr(self.replay, "update_priorities")
+        if self._has_priorities and many.td_error is None:
+            raise InputError("prioritized replay needs an agent with a td_error function")
         self._sample = jit_detached(_sampler(self.replay, self._shape))
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         self._device = keys.device
@@ -53,26 +59,32 @@ class OffPolicyLoop:
                 stacklevel=2,
             )
         else:
-            self._rehearse(example)
+            self._rehearse(example, is_new)
         # Acting compiles second, because tracing the update hides the C++ compiler's slow first build.
         self.collector.example(state)
 
-    def _make_replay(self, example: Transition, capacity: int | None = None) -> Replay:
+    def _make_replay(self, example: Transition, capacity: int | None = None) -> Any:
         o = self.options
         shared: dict[str, Any] = {"n_step": o.n_step, "directory": o.replay_dir or None}
         capacity = capacity or min(o.replay_size, max(o.steps, 2 * self.stride))
+        if o.replay:
+            return checked_replay(
+                (o.replay if callable(o.replay) else naming.function(o.replay))(example, capacity)
+            )
         if o.prioritized:
             return PrioritizedReplay(
                 example, capacity, alpha=o.priority_alpha, beta=o.priority_beta, **shared
             )
         return Replay(example, capacity, **shared)
 
-    def _rehearse(self, example: Transition) -> None:
+    def _rehearse(self, example: Transition, is_new: bool) -> None:
         """Make one update and discard it, so that a faulty part fails now and not after the warm-up."""
         scratch = self._make_replay(example, 2 * self.stride)
-        scratch.add(example)
-        batch = tree.map(lambda x: x.to(self._device), scratch.sample(self._keys, self._shape))
+        scratch.add(example, np.ones(self.collector.envs.shape, bool))
+        batch = tree.map(lambda x: x.to(self._device), scratch.gather(scratch.draw(self._keys, self._shape)))
         self._train_step(self.state, batch)
+        if is_new:
+            check_fields_are_used(self._train_step, self.state, batch)
 
     def calls_due(self, step: int) -> int:
         return (
@@ -86,7 +98,9 @@ class OffPolicyLoop:
         self.learn_up_to(self.step)
 
     def collect(self, state: Tree) -> tuple[Transition, Array]:
-        result: tuple[Transition, Array] = self.collector.step(state, uniform=self.step < self.options.warmup)
+        # Trained weights fill the replay better than chance does.
+        uniform = self.step < self.options.warmup and not self.options.init_from
+        result: tuple[Transition, Array] = self.collector.step(state, uniform=uniform)
         self.step += self.collector.envs.shape[1]
         return result
 
@@ -97,7 +111,7 @@ class OffPolicyLoop:
             self.state = self._observe(self.state, transitions._replace(weight=counted.float()))
 
     def learn_up_to(self, step: int) -> None:
-        if isinstance(self.replay, PrioritizedReplay):
+        if hasattr(self.replay, "anneal"):
             self.replay.anneal(step / self._first_steps)
         while self.calls < self.calls_due(step):
             self._learn()
@@ -107,7 +121,7 @@ class OffPolicyLoop:
         rows, batch = self._sample(self._keys, self._keys.new_full((), self.calls))
         if self.replay.device != self._device:
             batch = tree.map(lambda x: x.to(self._device), batch)
-        if isinstance(self.replay, PrioritizedReplay) and self._td_error:
+        if self._has_priorities and self._td_error:
             self.replay.update_priorities(rows, self._td_error(self.state, batch))
         self.state = self._train_step(self.state, batch)
 

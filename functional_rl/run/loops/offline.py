@@ -23,7 +23,7 @@ class OfflineLoop:
     collector = None
 
     def __init__(self, start: Start) -> None:
-        many, state, keys, dataset, options, _ = start
+        many, state, keys, dataset, options, *_ = start
         self.step, self._per_call = 0, many.updates_per_call
         self._keys = random.fold_in(keys, SAMPLING_STREAM)
         dataset = dataset.to(keys.device)

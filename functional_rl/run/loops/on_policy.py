@@ -23,7 +23,7 @@ class OnPolicyLoop:
     """Steps every environment, and makes one `train_step` call on each `rollout_steps` of them."""
 
     def __init__(self, start: Start) -> None:
-        many, state, keys, self.collector, options, _ = start
+        many, state, keys, self.collector, options, *_ = start
         envs = self.collector.envs
         self.state, self.step, self.stride, self._options = state, 0, envs.shape[1], options
         self._train_step = jit_detached(many.train_step, donate=True)

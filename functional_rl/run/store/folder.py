@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from functional_rl.errors import InputError
 
 FORMAT = 1
 DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"
+BEST = "best.safetensors"
 EVALUATIONS, METRICS, LINEAGE = LOGS = "eval.csv", "metrics.csv", "lineage.csv"
 _LARGEST_JSON_BYTES = 1 << 30
 
@@ -22,7 +24,7 @@ def check_unused(folder: Path) -> None:
     """Refuse a folder in which a run would overwrite something."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"the output folder {folder} is a file")
-    written = (DESCRIPTION, SWEEP, STATE, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
+    written = (DESCRIPTION, SWEEP, STATE, BEST, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
     if taken := [path.name for pattern in written for path in folder.glob(pattern)]:
         raise InputError(
             f"{folder} already holds a run ({', '.join(taken)}); resume it, or choose another output folder"
@@ -71,9 +73,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def append_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Add rows to a CSV file, starting it with a header if it is new."""
-    with path.open("a", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        if file.tell() == 0:
+    """Add rows to a CSV file. The first rows set its columns, which a run from an earlier release keeps."""
+    with path.open("a+", newline="", encoding="utf-8") as file:
+        file.seek(0)
+        header = next(csv.reader([file.readline().removeprefix("\ufeff")]))
+        file.seek(0, os.SEEK_END)
+        writer = csv.DictWriter(file, header or list(rows[0]), extrasaction="ignore", lineterminator="\n")
+        if not header:
             writer.writeheader()
         writer.writerows(rows)
+
+
+def check_new_file(path: Path, suffixes: Sequence[str]) -> None:
+    """Refuse a file that could not be written, or would replace another."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} must end in {' or '.join(suffixes)}")
+    if path.exists():
+        raise InputError(f"{path} exists; remove it, or choose another name")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")

@@ -11,10 +11,11 @@ Recipe = Callable[..., Agent]
 
 
 def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> Callable[[Recipe], Recipe]:
-    """Decorate `recipe(observation_space, action_space, *, own arguments, **options)`.
+    """Make a recipe take the arguments of another, so that they become its flags too.
 
-    `options` arrives with every argument of `base`, apart from those `without` and the recipe's own,
-    and with `defaults` in place of the base's. The signature shows them all.
+    Decorate `recipe(observation_space, action_space, *, own arguments, **options)`. `options` arrives with
+    every argument of `base`, apart from those `without` and the recipe's own, and with `defaults` in place
+    of the base's. The signature shows them all.
     """
 
     def decorate(recipe: Recipe) -> Recipe:

@@ -1,0 +1,138 @@
+"""Makes an environment from its id or function, its keyword arguments and its wrappers."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from functional_rl import naming
+from functional_rl.errors import InputError, check_count
+from functional_rl.settings import check_names
+
+EnvSource = str | Callable[..., Any]
+
+_PROBED_STEPS = 5
+
+
+def make(source: EnvSource, /, **kwargs: Any) -> Any:
+    """Make one environment or vector environment from an id or a factory."""
+    refused: tuple[type[Exception], ...] = (gym.error.Error, ImportError, ValueError) * isinstance(
+        source, str
+    )
+    refused += (TypeError,) * bool(kwargs)
+    try:
+        env = gym.make(source, **kwargs) if isinstance(source, str) else callable(source) and source(**kwargs)
+    except refused as error:
+        raise InputError(f"cannot make the environment {source!r}: {error}") from error
+    if not isinstance(env, gym.Env | VectorEnv):
+        raise InputError(
+            f"env must be a Gymnasium id, or a function that makes a new environment; got {source!r}"
+        )
+    return env
+
+
+def configured(
+    source: EnvSource, kwargs: Mapping[str, Any], wrappers: Sequence[str], frames: int
+) -> EnvSource:
+    """The source with all that a run adds. In `wrappers`, each name is followed by its `NAME=VALUE` words."""
+    check_count("frame_stack", frames)
+    calls: list[tuple[str, dict[str, Any]]] = []
+    for word in " ".join(wrappers).split():
+        if "=" not in word:
+            calls.append((word, {}))
+        elif calls:
+            calls[-1][1].update([naming.keyword(word)])
+        else:
+            raise InputError(f"wrappers must start with a wrapper's name, got {word!r}")
+    return (
+        functools.partial(_wrapped, source, kwargs, calls, frames)
+        if kwargs or calls or frames > 1
+        else source
+    )
+
+
+def _wrapped(
+    source: EnvSource,
+    kwargs: Mapping[str, Any],
+    calls: list[tuple[str, dict[str, Any]]],
+    frames: int,
+    **more: Any,
+) -> Any:
+    env = make(source, **{**kwargs, **more})
+    try:
+        for name, arguments in calls:
+            env = _wrap(env, name, arguments)
+        if frames > 1 and not isinstance(env, gym.Env):
+            raise InputError(
+                "frame_stack needs ordinary environments; stack frames inside a vector environment's own"
+            )
+    except InputError:
+        env.close()
+        raise
+    return gym.wrappers.FrameStackObservation(env, frames) if frames > 1 else env
+
+
+def _wrap(env: Any, name: str, arguments: dict[str, Any]) -> Any:
+    if ":" not in name:
+        check_names("wrapper", [name], [x for x in gym.wrappers.__all__ if x[0].isupper()])
+    try:
+        wrapped = (naming.function(name) if ":" in name else getattr(gym.wrappers, name))(env, **arguments)
+    except (TypeError, AssertionError, ValueError, gym.error.Error) as error:
+        raise InputError(f"cannot apply the wrapper {name}: {error}") from error
+    if not isinstance(wrapped, gym.Env | VectorEnv):
+        raise InputError(f"the wrapper {name} must return an environment, got a {type(wrapped).__name__}")
+    return wrapped
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    yield env
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield from _layers(env.env)
+    elif isinstance(env, gym.vector.SyncVectorEnv):
+        yield from _layers(env.envs[0])
+
+
+def outline(env: Any) -> str:
+    """The wrappers, the class and the registered arguments, which tell most environments apart."""
+    usual = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    layers = [x for x in _layers(env) if not isinstance(x, usual)]
+    spec = getattr(layers[-1], "spec", None)
+    plain = {name: x for name, x in (spec.kwargs if spec else {}).items() if isinstance(x, int | float | str)}
+    return " ".join(
+        [*(type(x).__name__ for x in layers), *(f"{name}={x}" for name, x in sorted(plain.items()))]
+    )
+
+
+def reward_changer(env: Any) -> str | None:
+    """The name of a wrapper that changes rewards, if one is found. It may step the environment."""
+    known = (gym.RewardWrapper, gym.vector.VectorRewardWrapper, gym.wrappers.NormalizeReward)
+    for layer in _layers(env):
+        if isinstance(layer, (*known, gym.wrappers.vector.NormalizeReward)):
+            return type(layer).__name__
+        is_own = not type(layer).step.__module__.startswith("gymnasium.")
+        if isinstance(layer, gym.Wrapper) and is_own and _changes_rewards(layer):
+            return type(layer).__name__
+    return None
+
+
+def _changes_rewards(wrapper: Any) -> bool:
+    """A wrapper that repeats an action returns the sum of the rewards, which is no change."""
+    inner, rewards = wrapper.env.step, []
+
+    def noting(action: Any) -> Any:
+        rewards.append((result := inner(action))[1])
+        return result
+
+    wrapper.reset(seed=0)
+    wrapper.action_space.seed(0)
+    with mock.patch.object(wrapper.env, "step", noting):
+        for _ in range(_PROBED_STEPS):
+            _, reward, *ended, _ = wrapper.step(wrapper.action_space.sample())
+            if (changed := not np.allclose(reward, sum(rewards), equal_nan=True)) or any(ended):
+                break
+            rewards.clear()
+    return changed

@@ -1,0 +1,62 @@
+"""Catches an update that ignores the n-step fields or the importance weights of its batch."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from functional_rl import tree
+from functional_rl.errors import InputError
+from functional_rl.tree import Tree
+from functional_rl.types import Transition, present
+
+
+def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree, batch: Transition) -> None:
+    """Spoil one field at a time, and see which networks notice."""
+    if not present((batch.weight, batch.later_rewards)):
+        return
+    batch = batch._replace(terminated=torch.zeros_like(batch.terminated))
+    if present(batch.steps):
+        batch = batch._replace(steps=torch.full_like(batch.steps, batch.later_rewards.shape[-1] + 1))
+
+    def learned(batch: Transition) -> dict[str, list[bytes]]:
+        new = step(state, batch)
+        parts = (
+            {n: (x, new.optimizers.get(n)) for n, x in new.variables.items()}
+            if hasattr(new, "optimizers")
+            else {"state": new}
+        )
+        return {
+            name: [leaf.double().cpu().numpy().tobytes() for leaf in tree.leaves(x)]
+            for name, x in parts.items()
+        }
+
+    usual = learned(batch)
+
+    def noticing(field: str) -> set[str]:
+        spoiled: Any = tree.map(
+            lambda x: x * torch.nan if x.is_floating_point() else torch.ones_like(x), getattr(batch, field)
+        )
+        return {name for name, x in learned(batch._replace(**{field: spoiled})).items() if x != usual[name]}
+
+    rewarded = noticing("reward")
+    if present(batch.weight):
+        _require(
+            rewarded,
+            noticing("weight"),
+            "batch.weight, which prioritized replay needs; see frl.phases.regression",
+        )
+    if present(batch.later_rewards):
+        advice = "later_rewards and steps, though next_obs is n steps on; see frl.phases.backup"
+        aware = noticing("later_rewards")
+        _require(rewarded, aware, advice)
+        _require(noticing("next_obs") - rewarded, aware | noticing("steps"), advice, refuse=False)
+
+
+def _require(needing: set[str], using: set[str], what: str, *, refuse: bool = True) -> None:
+    if names := " and ".join(sorted(needing - using)):
+        if refuse and not using:
+            raise InputError(f"this agent's update ignores {what}")
+        # A model of the next reward, say, is right to read one step only.
+        warnings.warn(f"the update of the {names} ignores {what}", stacklevel=1)

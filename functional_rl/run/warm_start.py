@@ -1,0 +1,60 @@
+"""Starts a run from the weights of an earlier one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from functional_rl import checkpoint, tree
+from functional_rl.errors import InputError
+from functional_rl.run.members import Member
+from functional_rl.run.store import folder
+from functional_rl.types import TrainState
+
+_NORMALISER = "observation_moments"
+
+
+def warm_started(state: Any, members: Sequence[Member], source: Path) -> TrainState:
+    """The state with the earlier run's networks, targets and normalisers. Optimizers start anew."""
+    if not isinstance(state, TrainState):
+        raise InputError("init_from needs an agent whose state is a frl.TrainState")
+    rows = _rows(source, members)
+    stored = {name: x[rows] for name, x in checkpoint.read_tensors(source / folder.STATE).items()}
+
+    def under(*path: str) -> dict[str, Tensor]:
+        prefix = "/".join(path) + "/"
+        return {name.removeprefix(prefix): x for name, x in stored.items() if name.startswith(prefix)}
+
+    def taken(kind: str, own: dict[str, Any], otherwise: str = "") -> dict[str, Any]:
+        found = {name: under(kind, name) or under(otherwise, name) for name in own}
+        return own | {n: checkpoint.fill(own[n], x, f"the {n} of {source}") for n, x in found.items() if x}
+
+    if not any(under("variables", name) for name in state.variables):
+        raise InputError(f"{source} has none of this agent's networks: {', '.join(state.variables)}")
+    if bool(under("extras", _NORMALISER)) != bool(tree.leaves(state.extras.get(_NORMALISER))):
+        raise InputError(
+            f"only one of this run and {source} standardises its observations, so the weights would not fit "
+            "them; normalize_observations must be on in both, or in neither"
+        )
+    return state._replace(
+        variables=taken("variables", state.variables),
+        targets=taken("targets", state.targets, "variables"),
+        extras=taken("extras", state.extras),
+    )
+
+
+def _rows(source: Path, members: Sequence[Member]) -> list[int]:
+    """Which earlier member each one starts from."""
+    seeds = [member["seed"] for member in folder.read_json(source / folder.DESCRIPTION)["members"]]
+    wanted = [member.seed for member in members]
+    if seeds == wanted:
+        return list(range(len(seeds)))
+    if len(seeds) == 1:
+        return [0] * len(wanted)
+    if all(seeds.count(seed) == 1 for seed in wanted):
+        return list(map(seeds.index, wanted))
+    raise InputError(
+        f"init_from cannot tell which member of {source} each of this run's starts from. That run needs one "
+        "member, one for each of this run's seeds, or the same list of seeds"
+    )

@@ -1,0 +1,118 @@
+"""`evaluate`: scores a stored run on new episodes, and can record one as a video."""
+
+import importlib.util
+import io
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from functional_rl import checkpoint, tree
+from functional_rl.envs import Environments
+from functional_rl.envs.evaluation import play
+from functional_rl.envs.groups import Array
+from functional_rl.envs.sources import EnvSource, make
+from functional_rl.errors import InputError, check_count
+from functional_rl.run.evaluating import SLOTS
+from functional_rl.run.plan import Plan
+from functional_rl.run.store import folder
+from functional_rl.run.training import stored_state
+from functional_rl.sweeps.record import run_folders
+from functional_rl.transforms.population import population
+from functional_rl.tree import Tree
+from functional_rl.types import Agent
+
+# Far from the seeds that runs use, and the last whose episodes' own seeds fit in 32 bits.
+_SEED = 2**15 - 1
+_MOST_EPISODES, _MOST_FRAMES = 1_000_000, 1000
+
+
+def evaluate(
+    out: str | Path,
+    agent: Agent | None = None,
+    env: EnvSource | None = None,
+    *,
+    dataset: Any = None,
+    eval_env: EnvSource | None = None,
+    episodes: int = 100,
+    best: bool = False,
+    member: int | None = None,
+    video: str | Path | None = None,
+) -> dict[int, Array]:
+    """The return of each episode, by member, for a run or a sweep. Nothing in the folder changes.
+
+    All members play the same greedy episodes, which training has not seen. `best` takes the weights that
+    `keep_best` kept. `video` is a new .gif file for the first episode of `member`, or of the first member.
+    The other arguments are as in `resume`.
+    """
+    check_count("episodes", episodes)
+    if episodes > _MOST_EPISODES:
+        raise InputError(f"episodes must be at most {_MOST_EPISODES:,}, got {episodes:,}")
+    if video is not None:
+        _check_video(video := Path(video).expanduser())
+    returns: dict[int, Array] = {}
+    for path in run_folders(Path(out).expanduser(), member):
+        plan, state = stored_state(path, best, True, agent=agent, env=env, dataset=dataset, eval_env=eval_env)
+        if plan.eval_env is None:
+            raise InputError(f"{path} was trained without an environment; pass one, as --env or env=")
+        rows = [row for row, own in enumerate(plan.members) if member in (None, own.number)]
+        if video is not None and not returns:
+            checkpoint.write_atomically(video, _recording(plan, tree.take(state, rows[:1])))
+        with Environments(
+            plan.eval_env, [_SEED] * len(rows), num_envs=min(episodes, SLOTS), evaluation=True
+        ) as envs:
+            played = _play(plan, tree.take(state, rows), envs, episodes)
+        returns |= {plan.members[row].number: own for row, own in zip(rows, played, strict=True)}
+    return returns
+
+
+def _play(plan: Plan, state: Tree, envs: Environments, episodes: int) -> Array:
+    # Compiling would take longer than most evaluations do.
+    with torch.no_grad():
+        return play(
+            population(plan.agent, sequential=plan.options.sequential).act, state, envs, episodes
+        ).returns
+
+
+def _check_video(path: Path) -> None:
+    folder.check_new_file(path, (".gif",))
+    if importlib.util.find_spec("PIL") is None:
+        raise InputError("a video needs the report extra: pip install '.[report]'")
+
+
+class _Filming(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.frames: list[Any] = []
+
+    def step(self, action: Any) -> Any:
+        from PIL import Image
+
+        if len(self.frames) < _MOST_FRAMES:
+            self.frames.append(Image.fromarray(np.asarray(self.env.render())).quantize())
+        return self.env.step(action)
+
+
+def _recording(plan: Plan, state: Tree) -> bytes:
+    assert plan.eval_env
+    try:
+        env = make(plan.eval_env, render_mode="rgb_array")
+    except InputError:
+        env = make(plan.eval_env)  # A function may set the mode itself.
+    if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
+        env.close()
+        raise InputError(
+            'a video needs an ordinary environment that can be made with render_mode="rgb_array"'
+        )
+    filming = _Filming(env)
+    try:
+        with Environments(lambda: filming, [_SEED], evaluation=True) as envs:
+            _play(plan, state, envs, 1)
+    except gym.error.DependencyNotInstalled as error:
+        raise InputError(f"cannot draw the environment: {error}") from error
+    first, *others = filming.frames
+    timing = {"duration": 1000 / (env.metadata.get("render_fps") or 30), "loop": 0}
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=others, **timing)
+    return file.getvalue()
