@@ -256,13 +256,6 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
             "saved tensor hooks|setup_context|_NoopSaveInputs", str(error)
         ):
             raise InputError(f"{layer}: {gradient_hooks.CHECKPOINTING}") from error
-        if any("/torch/distributions/" in frame.f_code.co_filename for frame in frames) and "vmap" in str(
-            error
-        ):
-            raise InputError(
-                f"{layer} makes a torch distribution, which vmap cannot batch. Return its parameters "
-                "instead: logits, or a mean and log_std"
-            ) from error
         if "setup_context" in str(error):
             lines = [x.line for x in traceback.extract_tb(error.__traceback__) if "/torch/" not in x.filename]
             raise InputError(
@@ -271,6 +264,13 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
             ) from error
         if any(sign in str(error) for sign in ("random operation", "randomness", "rrelu")):
             raise InputError(f"{layer}: {_torch.GENERATOR_ADVICE}") from error
+        if any("/torch/distributions/" in frame.f_code.co_filename for frame in frames) and "vmap" in str(
+            error
+        ):
+            raise InputError(
+                f"{layer} makes a torch distribution, which vmap cannot batch. Return its parameters "
+                "instead: logits, or a mean and log_std"
+            ) from error
         # Not a plain "batched": torch's ordinary shape errors say that too.
         if "Vmap" in active_transforms() and re.search("vmap|atching rule|BatchedTensor", str(error)):
             raise InputError(
