@@ -56,8 +56,10 @@ def open_envs(request):
     def open_envs(factory, seeds=(0,), num_envs=2, **options):
         if request.param in VECTORS:
             vector, mode = VECTORS[request.param]
+            # Importing TorchRL makes spawn the default, and each worker would then import torch anew.
+            context = {"context": "fork"} if vector is AsyncVectorEnv else {}
             envs = frl.envs.Environments(
-                lambda: vector([factory] * num_envs, autoreset_mode=mode), seeds, **options
+                lambda: vector([factory] * num_envs, autoreset_mode=mode, **context), seeds, **options
             )
         else:
             workers = request.param == "workers"
