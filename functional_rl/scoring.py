@@ -55,6 +55,8 @@ def evaluate(
     returns: dict[int, Array] = {}
     for path in run_folders(Path(out).expanduser(), member):
         plan, state = stored_state(path, best, True, agent=agent, env=env, dataset=dataset, eval_env=eval_env)
+        if env is not None and plan.options.eval_env and eval_env is None and isinstance(env, str):
+            raise InputError(f"{path} is evaluated in its eval_env, so pass {env} as that (--eval-env)")
         if plan.eval_env is None:
             raise InputError(f"{path} was trained without an environment; pass one, as --env or env=")
         rows = [row for row, own in enumerate(plan.members) if member in (None, own.number)]

@@ -16,7 +16,10 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--best", action="store_true", help="take the weights that --keep-best kept")
     parser.add_argument("--member", type=int, metavar="I", help="only this member")
     parser.add_argument("--video", metavar="FILE", help="a new .gif of the first member's first episode")
-    parser.add_argument("--env", metavar="ID", help="in place of the run's environment")
+    parser.add_argument("--env", metavar="ID", help="for an offline run that had no environment")
+    parser.add_argument(
+        "--eval-env", metavar="ID", help="in place of the environment that the run evaluated in"
+    )
     parser.add_argument("--dataset", metavar="PATH", help="where the data set is now, if it has moved")
     given = vars(parser.parse_args(argv))
     table = Table(*(Column(name, justify="right") for name in ("member", "episodes", "return", "return_std")))

@@ -88,7 +88,7 @@ def _positionals(argv: Sequence[str], fields: Mapping[str, Field]) -> tuple[Path
     """Take out the file and the algorithm, on which the other flags depend."""
     path, algorithm, take_text = None, "", [flag(name) for name, x in fields.items() if x.kind is str]
     words: list[str] = []
-    for word in argv:
+    for word in (word for word in argv if word != "--"):
         leading = not words and not word.startswith("-")
         free = not word.startswith("-") and not (words and words[-1] in take_text)
         is_file = word.lower().endswith(".toml") or (
@@ -96,11 +96,24 @@ def _positionals(argv: Sequence[str], fields: Mapping[str, Field]) -> tuple[Path
         )
         if free and is_file and path is None:
             path = Path(word)
-        elif free and not is_file and not algorithm and (leading or word in RECIPES):
+        elif (
+            free
+            and not is_file
+            and not algorithm
+            and (leading or word in RECIPES or _is_own_algorithm(word, words))
+        ):
             algorithm = word
         else:
             words.append(word)
     return path, algorithm, words
+
+
+def _is_own_algorithm(word: str, before: Sequence[str]) -> bool:
+    """Whether it is MODULE:FUNCTION after flags, and no value of the latest one."""
+    latest = next((x for x in reversed(before) if x.startswith("--")), "")
+    return bool(re.fullmatch(r"[\w.]+:[\w.]+", word)) and not re.search(
+        "wrappers|env|replay|keys|ray", latest
+    )
 
 
 def _add_fields(
@@ -153,11 +166,12 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> dict[str, Any]:
     """Every flag that the parser does not know is taken for a numeric setting."""
     # Before Python 3.14, argparse takes -1e-3 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
-    for unknown in dict.fromkeys(word.partition("=")[0] for word in parser.parse_known_args(words)[1]):
-        if unknown.startswith("--") and unknown.strip("-"):
-            parser.add_argument(
-                unknown, nargs="*", action="extend", dest=_SETTING + unknown[2:].replace("-", "_")
-            )
+    unknown = dict.fromkeys(word.partition("=")[0] for word in parser.parse_known_args(words)[1])
+    settings = [word for word in unknown if word.startswith("--") and word.strip("-")]
+    for name in settings:
+        parser.add_argument(name, nargs="*", action="extend", dest=_SETTING + name[2:].replace("-", "_"))
+    # After --lr=1e-3, argparse would take no further value.
+    words = [x for word in words for x in (word.split("=", 1) if word.split("=")[0] in settings else [word])]
     parsed, rest = parser.parse_known_args(words)
     for word in rest:
         raise InputError(

@@ -107,6 +107,11 @@ def outline(env: Any) -> str:
     )
 
 
+def keeps_observation_statistics(env: Any) -> bool:
+    kinds = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+    return any(isinstance(layer, kinds) for layer in _layers(env))
+
+
 def reward_changer(env: Any) -> str | None:
     """The name of a wrapper that changes rewards, if one is found. It may step the environment."""
     known = (gym.RewardWrapper, gym.vector.VectorRewardWrapper, gym.wrappers.NormalizeReward)

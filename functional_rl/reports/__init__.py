@@ -12,7 +12,7 @@ import numpy as np
 
 from functional_rl import checkpoint
 from functional_rl.errors import InputError, check_count
-from functional_rl.reports.comparison import ALL_TASKS, Choices, Report, compare
+from functional_rl.reports.comparison import ALL_TASKS, HIGHER_IS_BETTER, Choices, Report, compare
 from functional_rl.reports.figures import encoded
 from functional_rl.reports.populations import find_runs
 from functional_rl.reports.samples import read_samples
@@ -69,6 +69,11 @@ def report(
         if scores.exists() and not _holds_scores(scores):
             raise InputError(f"{scores} exists and is not a report's scores; choose another name")
     metric = None if metric == "return" else metric
+    if (best or versus) and metric not in (None, *HIGHER_IS_BETTER):
+        raise InputError(
+            f"best and versus take a higher value to be better, which need not hold for {metric}; "
+            f"they work with {', '.join(HIGHER_IS_BETTER)}"
+        )
     choices = Choices(
         ranges or {}, step or math.inf, metric, best, [order] if isinstance(order, str) else order
     )

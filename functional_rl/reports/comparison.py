@@ -23,7 +23,7 @@ from functional_rl.settings import check_names
 
 ALL_TASKS = "all tasks"
 _FEW_RUNS = 5
-_HIGHER_IS_BETTER = ("return", "score", "is_success", "episode_return")
+HIGHER_IS_BETTER = ("return", "score", "is_success", "episode_return")
 
 
 class Report(NamedTuple):
@@ -80,7 +80,7 @@ def compare(samples: Sequence[Sample], choices: Choices, notes: list[str]) -> Re
     rows = (row for sample in samples for history in sample.histories for row in history.values())
     column = metric or ("score" if not ranges and all("score" in row for row in rows) else "return")
     floors = lowest(samples, column)
-    if column not in _HIGHER_IS_BETTER:
+    if column not in HIGHER_IS_BETTER:
         floors = dict.fromkeys(floors, math.nan)  # The lowest loss would flatter a member that diverged.
     if ranges and samples:
         _check_ranges(ranges, list(floors))

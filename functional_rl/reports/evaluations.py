@@ -36,10 +36,14 @@ def read_metric(
     for path in (run / folder.EVALUATIONS, run / folder.METRICS):
         if (rows := _rows(path, notes, _REQUIRED[:3])) and name in rows[0][1]:
             histories: dict[int, History] = {member: {} for member in seeds}
-            for line, row in (x for x in rows if x[1][name]):
+            latest: dict[int, float] = {}
+            for line, row in rows:
                 where = f"{path}, line {line}"
                 member, step = (_whole(row, key, where) for key in ("member", "step"))
-                histories.get(member, {})[step] = {name: _number(row, name, where)}
+                # A cell is empty where no episode has ended since the row before.
+                latest |= {member: _number(row, name, where)} if row[name] else {}
+                if member in latest:
+                    histories.get(member, {})[step] = {name: latest[member]}
             return histories
     return None
 

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from functional_rl.agents import RECIPES
 from functional_rl.errors import InputError
 from functional_rl.reports.evaluations import History, logged_names, read_evaluations, read_metric
 from functional_rl.reports.populations import Found
+from functional_rl.run import recipes
 from functional_rl.run.fields import fits, label
 from functional_rl.run.members import Member, counted
 from functional_rl.run.options import OPTIONS
@@ -73,7 +75,7 @@ def read_samples(
                 task = f"{task} ({datasets[described['dataset_checksum']]})"
             swept = {name: x for name, x in run.static.items() if name not in {*_NEUTRAL, "env", "dataset"}}
             static = _learning_options(options, described["first_steps"])
-            static |= dict(recipe["arguments"] if recipe else swept)
+            static |= _arguments(recipe) if recipe else swept
             if options.get("eval_env", "") == "":
                 static |= dict.fromkeys(("env_kwargs", "wrappers"), "none")  # They belong to the task.
             elif described["env"] not in (None, options["eval_env"]):
@@ -83,11 +85,11 @@ def read_samples(
             seeds, planned = {m.number: m.seed for m in members}, int(options["steps"])
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{run.path / folder.DESCRIPTION} is damaged: {error!r}") from None
-        if not described.get("evaluated", True):
+        if not (is_evaluated := described.get("evaluated", True)) and not metric:
             notes.append(f"{run.path} was trained without an environment, so it has no returns.")
             continue
         histories = read_evaluations(run.path / folder.EVALUATIONS, seeds, notes)
-        notes += _troubles(run.path, histories, seeds, planned)
+        notes += _troubles(run.path, histories, seeds, planned) if is_evaluated else []
         if metric:
             if (found := read_metric(run.path, metric, seeds, notes)) is None:
                 notes.append(f"{run.path} is left out: it logs no {metric}.")
@@ -105,6 +107,12 @@ def read_samples(
     for name in _PER_TASK:
         _forget_unless_varied(name, samples)
     return [sample for sample in samples if sample.steps]
+
+
+def _arguments(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """An argument that is newer than the folder had its default there. No user's module is imported."""
+    known = recipes.arguments(recipe["algorithm"]) if recipe["algorithm"] in RECIPES else {}
+    return {**{name: x.default for name, x in known.items() if x.default is not None}, **recipe["arguments"]}
 
 
 def _task(described: Mapping[str, Any], unnamed: str) -> str:

@@ -47,7 +47,7 @@ def read_description(out: Path, **given: Any) -> tuple[Description, dict[str, An
 
 def located(dataset: str | Path) -> str:
     """A data set's path from anywhere, or its id."""
-    return str(Path(dataset).resolve() if Path(dataset).exists() else dataset)
+    return str(Path(dataset).resolve() if dataset and Path(dataset).exists() else dataset)
 
 
 def _as_stored(recipe: Recipe) -> str:

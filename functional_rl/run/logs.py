@@ -75,13 +75,20 @@ class Logs:
             columns["episodes"] = [len(own) for own in episodes]
             for index, name in enumerate(("episode_return", "episode_length")):
                 columns[name] = [f"{np.mean([e[index] for e in own]):.7g}" if own else "" for own in episodes]
+            columns |= self._unless_diverged({"episode_return": columns["episode_return"]})
             for own in episodes:
                 own.clear()
         # Before the first update the metrics are placeholders, not measurements.
         updated = not hasattr(state, "step") or bool(state.step.any())
         for name, values in sorted(getattr(state, "metrics", {}).items()):
             columns[name] = _short(values.tolist()) if updated else [""] * len(values)
-        self._write(folder.METRICS, step, _with_infos(columns, collector._take_infos() if collector else {}))
+        infos = self._unless_diverged(collector._take_infos() if collector else {})
+        self._write(folder.METRICS, step, _with_infos(columns, infos))
+
+    def _unless_diverged(self, columns: Mapping[str, Sequence[Any]]) -> Columns:
+        """A diverged member still acts, but what it achieves says nothing of its settings."""
+        lost = [member.number in self.diverged for member in self._members]
+        return {n: ["nan" if x else own for x, own in zip(lost, c, strict=True)] for n, c in columns.items()}
 
     def sound(self, step: int, state: Tree, returns: Array) -> Array:
         """Returns, [P, episodes], with NaN for a diverged member, whose discrete actions look valid."""
@@ -95,7 +102,8 @@ class Logs:
         columns: Columns = {"return": means.tolist(), "return_std": returns.std(1).tolist()}
         if (scores := self._plan.normalized(means)) is not None:
             columns["score"] = scores.tolist()
-        self._write(folder.EVALUATIONS, step, _with_infos(columns | self._settings(state), played.infos))
+        columns = _with_infos(columns | self._settings(state), self._unless_diverged(played.infos))
+        self._write(folder.EVALUATIONS, step, columns)
         return means
 
     def lineage(self, step: int, state: Tree, scores: Array, parents: list[int]) -> None:

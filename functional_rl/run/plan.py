@@ -23,7 +23,14 @@ from functional_rl.data import Dataset, load_dataset
 from functional_rl.data.columns import fitted, fitted_actions
 from functional_rl.envs.environments import spaces_of
 from functional_rl.envs.groups import Array
-from functional_rl.envs.sources import EnvSource, configured, make, outline, reward_changer
+from functional_rl.envs.sources import (
+    EnvSource,
+    configured,
+    keeps_observation_statistics,
+    make,
+    outline,
+    reward_changer,
+)
 from functional_rl.errors import InputError
 from functional_rl.run import tensorboard
 from functional_rl.run.description import Description, located, read_description
@@ -112,7 +119,9 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
             if source is env:
                 spaces, num_envs = spaces_of(probe), getattr(probe, "num_envs", 0)
                 sources |= {} if sources["env"] else {"env_outline": outline(probe)}
-            _check_evaluation(probe, spaces, is_training=source is eval_env is env and members is None)
+            _check_evaluation(
+                probe, spaces, is_training=source is env and members is None, is_scored=source is eval_env
+            )
     if isinstance(dataset, str | Path):
         sources["dataset"] = located(dataset)
     if dataset is not None:
@@ -134,6 +143,8 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     if members is None:
         check_options(built, options)
     run = resolve_options(built, options)
+    if members is None and recipe and ":" in recipe["algorithm"]:
+        _warn_of_shadowed_flags(recipe, built, run)
     if run.bfloat16:
         built = with_bfloat16(built)
     if run.normalize_observations:
@@ -166,6 +177,19 @@ def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Pl
     if (trained := sorted(plan.members[0].settings)) != (own := sorted(plan.agent.settings)):
         raise InputError(f"{out} was trained with the settings {trained}, but this agent has {own}")
     return plan, stored
+
+
+def _warn_of_shadowed_flags(recipe: Mapping[str, Any], agent: Agent, run: RunOptions) -> None:
+    """A keyword gets the flag of its name, so it should pass the value on to the option or setting."""
+    values = {name: getattr(run, name) for name, x in OPTIONS.items() if agent.learns_from in x.loops}
+    values |= {name: x.default for name, x in agent.settings.items()}
+    for name, value in recipe["arguments"].items():
+        if name in values and as_json(values[name]) != as_json(value):
+            warnings.warn(
+                f"{recipe['algorithm']} has a keyword {name}, which takes that flag and is {value!r}, but "
+                f"the run's own {name} is {values[name]!r}; rename the keyword, or pass its value on",
+                stacklevel=2,
+            )
 
 
 def _check_fits(dataset: Dataset, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
@@ -216,7 +240,7 @@ def _sources(env: EnvSource | None, given: Mapping[str, Any]) -> tuple[EnvSource
     return env, configured(other, as_json(other_kwargs), other_wrappers, frames) if other else env
 
 
-def _check_evaluation(env: Any, spaces: tuple[Any, Any], *, is_training: bool) -> None:
+def _check_evaluation(env: Any, spaces: tuple[Any, Any], *, is_training: bool, is_scored: bool) -> None:
     observations, actions = spaces_of(env)
     shapes = [
         None if space is None else Observations(space).map(lambda leaf: str(leaf.shape))
@@ -226,7 +250,13 @@ def _check_evaluation(env: Any, spaces: tuple[Any, Any], *, is_training: bool) -
         raise InputError(
             f"eval_env has the spaces {observations} and {actions}, but env has {spaces[0]} and {spaces[1]}"
         )
-    if is_training and (name := reward_changer(env)):
+    if is_training and keeps_observation_statistics(env):
+        warnings.warn(
+            "NormalizeObservation keeps statistics that neither evaluation nor an exported policy has; "
+            "use normalize_observations (--normalize-observations)",
+            stacklevel=2,
+        )
+    if is_training and is_scored and (name := reward_changer(env)):
         warnings.warn(
             f"the wrapper {name} changes rewards, so eval.csv will hold its returns and not the task's own; "
             "name the plain task in eval_env (--eval-env)",

@@ -8,19 +8,23 @@ from torch import Tensor
 
 from functional_rl import checkpoint, tree
 from functional_rl.errors import InputError
-from functional_rl.run.members import Member
+from functional_rl.run.members import Member, varied
 from functional_rl.run.store import folder
 from functional_rl.types import TrainState
 
-_NORMALISER = "observation_moments"
+_NORMALISER, _RUNNING_RETURNS = "observation_moments", "extras/return_moments/1"
 
 
 def warm_started(state: Any, members: Sequence[Member], source: Path) -> TrainState:
     """The state with the earlier run's networks, targets and normalisers. Optimizers start anew."""
     if not isinstance(state, TrainState):
         raise InputError("init_from needs an agent whose state is a frl.TrainState")
+    if (source / folder.SWEEP).exists():
+        raise InputError(f"{source} holds a sweep; start from one of its populations, such as population-0")
     rows = _rows(source, members)
     stored = {name: x[rows] for name, x in checkpoint.read_tensors(source / folder.STATE).items()}
+    # These belong to episodes that the new run does not continue.
+    stored |= {name: x for name, x in tree.named_leaves(state).items() if name == _RUNNING_RETURNS}
 
     def under(*path: str) -> dict[str, Tensor]:
         prefix = "/".join(path) + "/"
@@ -46,8 +50,12 @@ def warm_started(state: Any, members: Sequence[Member], source: Path) -> TrainSt
 
 def _rows(source: Path, members: Sequence[Member]) -> list[int]:
     """Which earlier member each one starts from."""
-    seeds = [member["seed"] for member in folder.read_json(source / folder.DESCRIPTION)["members"]]
-    wanted = [member.seed for member in members]
+    earlier = [Member(**member) for member in folder.read_json(source / folder.DESCRIPTION)["members"]]
+    seeds, wanted = ([member.seed for member in run] for run in (earlier, members))
+    names = varied(earlier)
+    old, new = ([(m.seed, *map(m.settings.get, names)) for m in run] for run in (earlier, members))
+    if len(places := {key: row for row, key in enumerate(old)}) == len(old) and places.keys() >= {*new}:
+        return [places[key] for key in new]
     if seeds == wanted:
         return list(range(len(seeds)))
     if len(seeds) == 1:

@@ -11,6 +11,7 @@ from typing import Any
 
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
+from functional_rl.run import recipes
 from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
@@ -77,9 +78,11 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
     if (count := len(stored["definitions"])) != len(groups):
         raise InputError(refusal.format(f"its static settings make {count} combinations, not {len(groups)}"))
     for old, group in zip(stored["definitions"], groups, strict=True):
+        algorithm = group.definition["algorithm"]
+        fields = {**OPTIONS, **(recipes.arguments(algorithm) if algorithm else {})}
         for name in {**old, **group.definition}:
-            # An option that is newer than the folder had its default there.
-            default = as_json(OPTIONS[name].default) if name in OPTIONS else None
+            # An option or argument that is newer than the folder had its default there.
+            default = as_json(fields[name].default) if name in fields else None
             if (was := old.get(name, default)) != (now := group.definition.get(name)):
                 raise InputError(refusal.format(f"its {name} is {was!r}, not {now!r}"))
     for old, group in zip(stored.get("fingerprints", {}).get(software(), ()), groups, strict=False):

@@ -8,7 +8,7 @@ from matplotlib.colors import to_hex
 import functional_rl as frl
 from functional_rl import cli
 from tests.reports.test_reports import SCORES, write
-from tests.run.toys import Walk, train
+from tests.run.toys import Walk, columns, rows, toy, train
 
 OTHERS = np.array(
     [[0.43, 0.96, 1.56], [0.25, 1.09, 1.36], [0.09, 0.39, 1.72], [0.14, 1.09, 1.58], [0.29, 0.59, 1.36]]
@@ -117,3 +117,37 @@ def test_runs_in_different_python_environments_are_not_pooled(tmp_path):
         "TimeLimit Walk",
         "Walk",
     ]
+
+
+class Succeeding(Walk):
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": True}
+
+
+def test_a_diverged_member_gets_no_credit_for_its_successes(tmp_path):
+    train(tmp_path, env=Succeeding, seeds=1, settings={"lr": [0.1, 1000]})
+    assert [x["is_success"] for x in rows(tmp_path / "eval.csv")[-2:]] == ["1", "nan"]
+    assert rows(tmp_path / "metrics.csv")[-1]["episode_return"] == "nan"
+
+
+def test_a_loss_has_no_best_label(tmp_path):
+    train(tmp_path)
+    with pytest.raises(frl.InputError, match="need not hold for signal"):
+        frl.report(tmp_path, metric="signal", best=True)
+
+
+def test_an_empty_cell_repeats_the_value_before_it(tmp_path):
+    train(tmp_path, log_every=1, seeds=4, steps=23)
+    [[found]] = [own.values() for own in frl.report(tmp_path, metric="episode_return").estimates.values()]
+    assert found.steps[-1] == 23
+
+
+def test_a_run_without_an_environment_still_has_metrics(tmp_path):
+    train(tmp_path, toy("dataset"), None, dataset=columns())
+    assert frl.report(tmp_path, metric="signal", quiet=True).scores
+
+
+def test_an_argument_that_is_newer_than_a_folder_splits_no_label(tmp_path):
+    old = write(tmp_path / "old", [1, 2], recipe=("sac", {}))
+    new = write(tmp_path / "new", [3, 4], seeds=[2, 3], recipe=("sac", {"actor_rate": "lr"}))
+    assert list(frl.report(old, new, quiet=True).scores) == ["sac"]

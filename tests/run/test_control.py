@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ import torch
 import functional_rl as frl
 from benchmarks import curves, learning
 from functional_rl import cli, testing
+from functional_rl.cli import flags
 from functional_rl.cli import train as train_command
 from functional_rl.run import presets
 from functional_rl.run.description import Description
+from functional_rl.run.fields import Field
 from tests.run.toys import WALK, Crash, Walk, columns, results, rows, stopped, toy, train
 
 TD3 = frl.Recipe("td3", {"hidden": [4]})
@@ -311,3 +314,75 @@ def test_results_print_briefly(tmp_path):
     result = train(tmp_path, TD3, seeds=40, **SHORT)
     for shown in (result, frl.load_run(tmp_path), frl.report(tmp_path, quiet=True)):
         assert repr(shown).startswith(type(shown).__name__) and len(repr(shown)) < 200
+
+
+def test_a_warm_start_matches_members_by_their_settings(tmp_path):
+    grid = {"lr": [0.1, 0.2], "gamma": [0.5, 0.6]}
+    train(tmp_path / "first", settings=grid)
+    swapped = dict(reversed(grid.items()))
+    with pytest.warns(UserWarning, match="no update"):
+        train(tmp_path / "second", settings=swapped, init_from=tmp_path / "first", steps=2)
+    first, second = (
+        {
+            (m.seed, *sorted(m.settings.items())): weight
+            for m, weight in zip(
+                run.members, run.state.variables["toy"].params["weight"].tolist(), strict=True
+            )
+        }
+        for run in (frl.load_run(tmp_path / name, toy()) for name in ("first", "second"))
+    )
+    assert first == second and len(set(first.values())) > 2
+
+
+def test_a_warm_start_may_have_other_environments_than_its_reward_normaliser_had(tmp_path):
+    shared = {"agent": toy("rollouts"), "normalize_rewards": True}
+    train(tmp_path / "first", **shared)
+    result = train(tmp_path / "second", init_from=tmp_path / "first", num_envs=2, **shared)
+    assert result.state.extras["return_moments"][0][0].tolist() == [48, 48]
+
+
+def test_a_sweep_of_cold_and_warm_starts_resumes(tmp_path):
+    train(tmp_path / "first", TD3, **SHORT)
+    static = {"init_from": ["", str(tmp_path / "first")]}
+    frl.sweep(TD3, WALK, out=tmp_path / "sweep", static=static, jit=False, quiet=True, **SHORT)
+    assert cli.main(["resume", str(tmp_path / "sweep"), "--steps", "10"]) == 0
+    with pytest.raises(frl.InputError, match="one of its populations"):
+        train(tmp_path / "third", TD3, init_from=tmp_path / "sweep", **SHORT)
+
+
+def shadowing(observation_space, action_space, *, warmup: int = 3, tau: float = 0.5):
+    agent = frl.agents.td3(observation_space, action_space, hidden=[4])
+    return dataclasses.replace(agent, run_defaults={"warmup": warmup})
+
+
+def test_a_keyword_that_takes_a_flag_and_does_not_pass_it_on_is_named(tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        train(tmp_path, frl.Recipe(f"{__name__}:shadowing"), steps=8, batch_size=2)
+    [message] = [str(x.message) for x in caught if "keyword" in str(x.message)]
+    assert "keyword tau" in message
+
+
+def test_statistics_in_a_wrapper_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="use normalize_observations"):
+        train(tmp_path, wrappers=["NormalizeObservation"], eval_env=WALK)
+
+
+def test_evaluate_refuses_an_env_that_it_would_not_play_in(tmp_path):
+    train(tmp_path, TD3, eval_env=WALK, **SHORT)
+    assert cli.main(["evaluate", str(tmp_path), "--env", WALK]) == 2
+    assert cli.main(["evaluate", str(tmp_path), "--eval-env", WALK, "--episodes", "1"]) == 0
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["td3", "--lr=1e-3", "1e-4"],
+        ["--lr", "1e-3", "1e-4", "--", "td3"],
+        ["--lr", "1e-3", "1e-4", "a.b:td3"],
+    ],
+)
+def test_forms_of_a_command_line(words, monkeypatch):
+    monkeypatch.setitem(sys.modules, "a.b", frl.agents)
+    parser, own = flags.new_parser("train"), {"out": Field(str)}
+    algorithm, _, settings, _ = flags.read(parser, ["--steps", "8", "--out", "x", *words], own, several=False)
+    assert algorithm.endswith("td3") and settings == {"lr": [1e-3, 1e-4]}

@@ -17,7 +17,8 @@ import torch
 import functional_rl as frl
 from functional_rl import cli
 from functional_rl.run import options
-from tests.run.toys import Crash, columns, rows, stopped, train
+from functional_rl.sweeps import record
+from tests.run.toys import WALK, Crash, columns, rows, stopped, train
 
 STORED = Path(__file__).with_name("format-1")
 pytestmark = pytest.mark.filterwarnings("ignore:the (versions|threads) were", "error:.*could not be restored")
@@ -60,6 +61,15 @@ def test_each_kind_of_format_1_loads_reports_exports_and_resumes(tmp_path, kind,
     assert [cli.main([name, str(out), *flags]) for name, *flags in commands] == [0] * 4
     assert "Resuming from step 14." in capsys.readouterr().out
     assert (run / "eval.csv").read_bytes().startswith(before) and rows(out / "eval.csv")[-1]["step"] == "20"
+
+
+def test_an_argument_from_a_later_release_is_no_change_of_a_sweep(tmp_path):
+    arguments = {"steps": 4, "warmup": 2, "batch_size": 2, "jit": False, "eval_episodes": 1, "quiet": True}
+    frl.sweep(frl.Recipe("sac", {"hidden": [2]}), WALK, out=tmp_path, **arguments)
+    stored = record.read(tmp_path)
+    del stored["definitions"][0]["actor_rate"]
+    record.write(tmp_path, stored)
+    assert cli.main(["resume", str(tmp_path), "--steps", "6"]) == 0
 
 
 def test_an_option_from_a_later_release_is_no_change_of_settings(out, monkeypatch):

@@ -22,7 +22,7 @@ def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> 
         own = {n: p for n, p in inspect.signature(recipe).parameters.items() if p.kind is not p.VAR_KEYWORD}
         inherited = [
             parameter.replace(default=defaults.get(name, parameter.default))
-            for name, parameter in inspect.signature(base).parameters.items()
+            for name, parameter in list(inspect.signature(base).parameters.items())[2:]
             if name not in own and name not in without
         ]
         signature = inspect.Signature([*own.values(), *inherited], return_annotation=Agent)
