@@ -1,5 +1,6 @@
 """The private or experimental torch APIs that the library uses, apart from Inductor's. Each has a test."""
 
+import collections
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -70,15 +71,16 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
         "jit cannot read a tensor's values in Python (if, .item(), a boolean mask, x[i] for one number i); "
         "use torch.where, or x[i[None]][0]"
     )
-    # Fresh tensors, because the tracer would merge two examples that are the same object.
-    blanks = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in examples]
+    blanks = _unrelated(examples)
     try:
         module: fx.GraphModule = make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*blanks)
     except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode) as error:
         raise InputError(advice) from error
-    except TypeError as error:
+    except (TypeError, RuntimeError) as error:
         # Such as a format string that is given a number without a value.
-        if any(kind in str(error) for kind in ("SymFloat", "SymInt", "SymBool", "FakeTensor.__format__")):
+        kinds = ("SymFloat", "SymInt", "SymBool", "FakeTensor.__format__")
+        is_about_one = isinstance(error, TypeError) or "is not tracked with proxy" in str(error)
+        if is_about_one and any(kind in str(error) for kind in kinds):
             raise InputError(advice) from error
         raise
     for node in module.graph.nodes:
@@ -89,6 +91,22 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
             raise InputError(advice)
     module.graph.set_codegen(fx.graph.CodeGen())
     return module
+
+
+def _unrelated(examples: Sequence[Tensor]) -> list[Tensor]:
+    """The tracer would note which share memory. A large one stands for itself: a GPU may not hold it twice."""
+    sharers = collections.Counter(x.untyped_storage().data_ptr() for x in examples)
+
+    def is_large_and_alone(x: Tensor) -> bool:
+        memory = x.untyped_storage()
+        return (
+            x.nbytes == memory.nbytes() > 1 << 24 and sharers[memory.data_ptr()] == 1 and not x.is_inference()
+        )
+
+    return [
+        x.detach() if is_large_and_alone(x) else torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        for x in examples
+    ]
 
 
 def has_values(x: object) -> bool:

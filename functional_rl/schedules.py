@@ -29,8 +29,3 @@ def _progress(steps: Number) -> Schedule:
     if not isinstance(steps, Tensor) and not steps > 0:
         raise InputError(f"a schedule needs steps above 0, got {steps}")
     return lambda count: (count.float() / steps).clamp(max=1.0)
-
-
-def annealed(first: Tensor, step: int, steps: int) -> Tensor:
-    """A straight line from `first` to 0, for a count that the host keeps."""
-    return first * (1 - step / steps)

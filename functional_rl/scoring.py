@@ -1,5 +1,7 @@
 """`evaluate`: scores a stored run on new episodes, and can record one as a video."""
 
+import contextlib
+import dataclasses
 import importlib.util
 import io
 from pathlib import Path
@@ -10,16 +12,17 @@ import numpy as np
 import torch
 
 from functional_rl import checkpoint, tree
-from functional_rl.envs import Environments
-from functional_rl.envs.evaluation import play
-from functional_rl.envs.groups import Array
+from functional_rl.envs import Batched
+from functional_rl.envs.buffers import Array
 from functional_rl.envs.sources import EnvSource, make
 from functional_rl.errors import InputError, check_count
-from functional_rl.run.evaluating import SLOTS
+from functional_rl.pure import Env
 from functional_rl.run.plan import Plan
+from functional_rl.run.players import player
 from functional_rl.run.store import folder
 from functional_rl.run.training import stored_state
 from functional_rl.sweeps.record import run_folders
+from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
@@ -62,20 +65,19 @@ def evaluate(
         rows = [row for row, own in enumerate(plan.members) if member in (None, own.number)]
         if video is not None and not returns:
             checkpoint.write_atomically(video, _recording(plan, tree.take(state, rows[:1])))
-        with Environments(
-            plan.eval_env, [_SEED] * len(rows), num_envs=min(episodes, SLOTS), evaluation=True
-        ) as envs:
-            played = _play(plan, tree.take(state, rows), envs, episodes)
-        returns |= {plan.members[row].number: own for row, own in zip(rows, played, strict=True)}
+        chosen = dataclasses.replace(plan, members=[plan.members[row] for row in rows])
+        played = _play(chosen, tree.take(state, rows), episodes)
+        returns |= {own.number: x for own, x in zip(chosen.members, played, strict=True)}
     return returns
 
 
-def _play(plan: Plan, state: Tree, envs: Environments, episodes: int) -> Array:
+def _play(plan: Plan, state: Tree, episodes: int) -> Array:
+    many = population(plan.agent, sequential=plan.options.sequential)
     # Compiling would take longer than most evaluations do.
-    with torch.no_grad():
-        return play(
-            population(plan.agent, sequential=plan.options.sequential).act, state, envs, episodes
-        ).returns
+    with contextlib.ExitStack() as stack, torch.no_grad(), disable_jit():
+        each = player(plan, many, stack, [_SEED] * len(plan.members), episodes)
+        each.compile(state)
+        return each.play().returns
 
 
 def _check_video(path: Path) -> None:
@@ -99,6 +101,8 @@ class _Filming(gym.Wrapper[Any, Any, Any, Any]):
 
 def _recording(plan: Plan, state: Tree) -> bytes:
     assert plan.eval_env
+    if isinstance(plan.eval_env, Env | Batched):
+        raise InputError("a video needs a Gymnasium environment; name one with the same spaces in eval_env")
     try:
         env = make(plan.eval_env, render_mode="rgb_array")
     except InputError:
@@ -110,8 +114,7 @@ def _recording(plan: Plan, state: Tree) -> bytes:
         )
     filming = _Filming(env)
     try:
-        with Environments(lambda: filming, [_SEED], evaluation=True) as envs:
-            _play(plan, state, envs, 1)
+        _play(dataclasses.replace(plan, eval_env=lambda: filming, members=plan.members[:1]), state, 1)
     except gym.error.DependencyNotInstalled as error:
         raise InputError(f"cannot draw the environment: {error}") from error
     first, *others = filming.frames

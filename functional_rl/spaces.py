@@ -31,6 +31,14 @@ def torch_dtype(space: Space[Any]) -> torch.dtype:
     return torch.from_numpy(np.empty(0, space.dtype)).dtype
 
 
+def stored_dtype(space: Any) -> torch.dtype:
+    """The dtype in which a Box or Discrete observation is collected."""
+    # torch cannot index the wider unsigned types.
+    if space.dtype.kind == "u" and space.dtype.itemsize > 1:
+        return torch.int64
+    return torch.float32 if space.dtype.kind == "f" else torch_dtype(space)
+
+
 def check_shape(name: str, value: Tensor, leading: Sequence[int], trailing: Sequence[int] = ()) -> None:
     """Refuse a tensor whose shape is not exactly `leading + trailing`."""
     if tuple(value.shape) != (*leading, *trailing):

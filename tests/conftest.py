@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from functional_rl._compiler import program
+from functional_rl._compiler.cpu import stored
 from functional_rl.testing import record_compiles
 
 
@@ -15,6 +16,7 @@ def stop_at_the_traced_graph(request, monkeypatch):
     if not any(request.node.get_closest_marker(name) for name in ("inductor", "cuda")):
         monkeypatch.setattr(program, "compile_graph", as_traced)
         monkeypatch.setattr(program, "get_ready", lambda device: None)
+        monkeypatch.setattr(stored, "load", lambda name: None)
         # A traced graph is no tape, so jit would trace a population again after trying one member.
         monkeypatch.setattr(program, "fills_threads", lambda members: False)
 

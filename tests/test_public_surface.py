@@ -11,7 +11,7 @@ import pytest
 from docs import make_api
 from functional_rl import agents, cli
 from functional_rl.cli import flags
-from functional_rl.envs.groups import Outcome
+from functional_rl.envs.environments import Outcome
 from functional_rl.reports.comparison import Report
 from functional_rl.run.members import Member
 from functional_rl.run.runner import Result

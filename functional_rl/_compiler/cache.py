@@ -35,7 +35,7 @@ def root() -> Path:
     """The folder of all entries, inside Inductor's own cache."""
     try:
         folder = _root_meanwhile or Path(inductor.cache_folder(), "functional_rl")
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unusable(error.filename, error.strerror) from None
     return folder

@@ -73,7 +73,7 @@ class Compiled:
         if self._donate and not args:
             raise InputError("a donating jit takes the state as its first positional argument")
         tensors, layout = flatten((args, kwargs))
-        key = (layout.cache_key(), _ambient())
+        key = (layout.cache_key(), ambient())
         lost: list[Tensor] = []
         signature = next((known for is_like, known in self._recent.get(key, ()) if is_like(*tensors)), None)
         if signature is None:
@@ -83,7 +83,7 @@ class Compiled:
         entry = signature.current()
         if entry is None or check:
             call = tracing.Call(self.fn, tensors, layout, signature.device, self._donate)
-            with _compiling, _outside_inference_mode():
+            with compiling():
                 # Another thread may have compiled it by now.
                 if (entry := signature.current()) is None:
                     entry = self._new_entry(call, signature)
@@ -197,14 +197,14 @@ def _require_same(entry: _Entry, trace: tracing.Trace) -> None:
 
 
 @contextlib.contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """Inference tensors could not serve as buffers for later calls."""
+def compiling() -> Iterator[None]:
+    """One thread at a time, and outside inference mode, whose tensors could not serve later calls."""
     grad_enabled = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+    with _compiling, torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         yield
 
 
-def _ambient() -> Hashable:
+def ambient() -> Hashable:
     """The torch-wide switches that change what a trace or its kernels hold."""
     return (
         torch.get_default_dtype(),

@@ -75,6 +75,20 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+class Graph:
+    """Work on fixed buffers. The first call does it and then records it, and later calls replay that."""
+
+    def __init__(self, work: Callable[[], Any], device: torch.device) -> None:
+        self._work, self._device = work, device
+        self._replay: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        if self._replay:
+            return self._replay()
+        with torch.cuda.device(self._device), _torch.without_autocast():
+            self._replay, _ = record_graph(self._work)
+
+
 class Replayed:
     """A program as one recorded graph over fixed buffers, which callers never see change unasked."""
 

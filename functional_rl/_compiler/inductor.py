@@ -6,11 +6,16 @@ Inductor is imported on first use, because that takes seconds. Its patches hold 
 import contextlib
 import copy
 import functools
+import getpass
+import os
+import re
 import shlex
 import subprocess
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
@@ -120,11 +125,14 @@ def _keeping_row_buffers_out_of_tiled_loops() -> contextlib.AbstractContextManag
     return mock.patch.object(Fused, "check_outer_fusion_loop_level_attr", can_merge_safely)
 
 
-def cache_folder() -> str:
-    """`TORCHINDUCTOR_CACHE_DIR`, or Inductor's default. It is made if need be."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return cache_dir()
+def cache_folder() -> Path:
+    """`TORCHINDUCTOR_CACHE_DIR`, or Inductor's default, which is worked out here to spare its import."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    default = Path(tempfile.gettempdir(), "torchinductor_" + re.sub(r'[\\/:*?"<>|]', "_", user))
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default)).absolute()
 
 
 class Command(NamedTuple):
@@ -216,7 +224,10 @@ def lower(op: Any, lowering: Callable[..., Any]) -> None:
 
 
 def as_call(name: str, kernel: Callable[..., Any], *, contiguous: bool = False) -> Callable[..., Any]:
-    """The code calls `kernel(*tensors, out=contiguous_buffer)`. With `contiguous`, so are the tensors."""
+    """The code calls `kernel(*tensors, out=contiguous_buffer)`. With `contiguous`, so are the tensors.
+
+    If the operator has other arguments, the kernel gets them as `numbers`.
+    """
     from torch._inductor import ir, select_algorithm, utils
     from torch._inductor.virtualized import V
 
@@ -228,7 +239,8 @@ def as_call(name: str, kernel: Callable[..., Any], *, contiguous: bool = False) 
             inputs = [ir.ExternKernel.require_contiguous(x) for x in inputs]
         result = V.graph.current_node.meta["val"]
         layout = ir.FixedLayout(result.device, result.dtype, utils.convert_shape_to_inductor(result.shape))
-        return choice.bind(inputs, layout).output_node()
+        numbers = tuple(x for x in args if not isinstance(x, ir.IRNode))
+        return choice.bind(inputs, layout, **({"numbers": numbers} if numbers else {})).output_node()
 
     return lowering
 

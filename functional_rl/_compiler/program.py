@@ -35,18 +35,25 @@ _has_warned = False
 class Program(NamedTuple):
     """`run` takes the contiguous arguments and then the constants. It looks only at those in `reads`.
 
-    If some arguments are `donated`, they come first, and are overwritten to become the results.
+    If some arguments are `donated`, they come first, and are overwritten to become the results. If it
+    is one tape, that is `whole`, and takes the tensors in `reads`.
     """
 
     run: Run
     reads: list[int]
     donated: int
+    whole: tape.Tape | None = None
 
 
-def build(trace: Trace, constants: list[Tensor], device: torch.device, *, donate: bool) -> Program:
-    """Compile a trace. Raises `UnrecordableError` if it should be traced again, without loops by member."""
-    for loop in loops_in(trace.steps):
-        if loop.by_member and any(rewrites.is_left_to_torch(x, device) for x in operations_in(loop.steps)):
+def build(
+    trace: Trace, constants: list[Tensor], device: torch.device, *, donate: bool, alone: bool = False
+) -> Program:
+    """Compile a trace. Raises `UnrecordableError` if it should be traced again, without loops by member.
+
+    With `alone`, the whole trace is one member's, and is wanted only as a tape.
+    """
+    for own in [trace.steps] if alone else [loop.steps for loop in loops_in(trace.steps) if loop.by_member]:
+        if any(rewrites.is_left_to_torch(x, device) for x in operations_in(own)):
             raise tape.UnrecordableError("it has operators that are left to torch")
     site = planning.Site(
         device, lambda graph, inputs, alone: compile_graph(graph, inputs, device, alone=alone)
@@ -66,17 +73,21 @@ def build(trace: Trace, constants: list[Tensor], device: torch.device, *, donate
         for place, node in zip(outputs, trace.outputs, strict=True)
         if donate or place not in given
     }
-    block: steps.Step = planning.plan(site, trace.steps, own, results)
-    reads = set(block.reads)
+    block: steps.Step = planning.plan(site, trace.steps, own, results, alone)
+    positions = {place: i for i, place in enumerate(given)}
+    reads = [positions[place] for place in block.reads]
     if device.type == "cpu":
         block = steps.taped(block)
+    whole = block.run if isinstance(block, steps.Compiled) and isinstance(block.run, tape.Tape) else None
+    if alone and whole is None:
+        raise tape.UnrecordableError("it is no tape")
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
         memory = dict(zip(given, tensors, strict=True))
         block(memory)
         return [memory[place] for place in outputs]
 
-    return Program(run, [i for i, place in enumerate(given) if place in reads], len(own))
+    return Program(run, reads, len(own), whole)
 
 
 def _place_of_result(node: fx.Node, trace: Trace, site: planning.Site) -> Place:
@@ -116,7 +127,7 @@ def compile_graph(
 ) -> _torch.FlatFn:
     """Hand one segment to Inductor. `alone` is for one member's code, which starts no threads."""
     _register_lowerings()
-    if device.type == "cpu":
+    if device.type == "cpu" and not alone:
         heap.keep_for(graph)
     rewrites.speed_up(graph, device)
     if device.type != "cpu":
@@ -152,4 +163,10 @@ def _register_lowerings() -> None:
 
     inductor.lower(_threefry.threefry, threefry)
     inductor.lower(kernels.matmul, inductor.as_call("functional_rl_matmul", kernels.run_matmul))
+    for op, kernel in ((kernels.order, kernels.run_order), (kernels.windows, kernels.run_windows)):
+        inductor.lower(op, inductor.as_call(f"functional_rl_{kernel.__name__}", kernel, contiguous=True))
+    inductor.lower(
+        kernels.recurrence,
+        inductor.as_call("functional_rl_recurrence", kernels.run_recurrence, contiguous=True),
+    )
     inductor.lower(kernels.stored, inductor.as_stored)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from functional_rl._compiler.aliases import example, root
-from functional_rl._compiler.cpu import kernels
+from functional_rl._compiler.cpu import kernels, stand_ins
 
 aten = torch.ops.aten
 Replacement = Callable[..., Any]
 
-_LEFT_TO_TORCH = {getattr(aten, x) for x in ("mm", "bmm", "addmm", "convolution", "sort")}
+_LEFT_TO_TORCH = {
+    getattr(aten, x) for x in ("mm", "bmm", "addmm", "convolution", "convolution_backward", "sort")
+}
 # Torch refuses a negative index for these, and Inductor would count it from the end. Each has the positions
 # of its axis, if it takes one, and of its index.
 _STRICTLY_INDEXED = {
@@ -39,10 +41,18 @@ def speed_up(module: fx.GraphModule, device: torch.device) -> None:
         if replacement := _faster(node, device) or _safer(node, device):
             with graph.inserting_before(node):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), as_proxy)
-                result = replacement(*args, **kwargs).node
-            result.meta.update(node.meta)
-            node.replace_all_uses_with(result)
-            graph.erase_node(node)
+                result = replacement(*args, **kwargs)
+            # Of several results, each is read by a node of its own.
+            for old in list(node.users) if isinstance(result, tuple) else [node]:
+                if old is not node and not old.users:
+                    graph.erase_node(old)
+                    continue
+                new = (result if old is node else result[old.args[1]]).node  # type: ignore[index]
+                new.meta.update(old.meta)
+                old.replace_all_uses_with(new)
+                graph.erase_node(old)
+            if isinstance(result, tuple):
+                graph.erase_node(node)
     module.recompile()
 
 
@@ -111,6 +121,8 @@ def _faster(node: Any, device: torch.device) -> Replacement | None:
     if node.target is aten.pow.Scalar and device.type == "cpu":
         # Otherwise Adam's bias correction is raised to its power again for every weight.
         return lambda base, exponent: kernels.stored(aten.pow.Scalar(base, exponent))
+    if device.type == "cpu" and (replacement := stand_ins.replacement(node)):
+        return replacement
     if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or node.kwargs:
         return None
     left, right = map(example, node.args[-2:])

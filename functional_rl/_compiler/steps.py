@@ -143,7 +143,7 @@ def taped(step: Step) -> Step:
         if step.by_member:
             raise
         return dataclasses.replace(step, body=taped(step.body))
-    return Compiled(tape.Tape(recording), reads, makes) if any(recording.kernels()) else step
+    return Compiled(tape.Tape.of(recording), reads, makes) if any(recording.kernels()) else step
 
 
 def _run(step: Step, reads: list[Place], *tensors: Tensor) -> list[Tensor]:

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.pure import ring
+from functional_rl.pure.ring import NO_ROW
 from functional_rl.tree import Tree
+from functional_rl.types import present
 
 if TYPE_CHECKING:
     from functional_rl.data.replay import Replay
 
-NO_ROW = -1
-_LARGEST_PART_BYTES = 1 << 27
+LARGEST_PART_BYTES = 1 << 27
 
 
 class Files(Protocol):
@@ -42,7 +44,7 @@ class Journal:
             torch.as_tensor(x, device=replay.device) for x in (np.concatenate(places), self._open_rows)
         )
         columns = _columns(replay)
-        size = max(1, _LARGEST_PART_BYTES // sum(x[0].nbytes for x in columns.values()))
+        size = max(1, LARGEST_PART_BYTES // sum(x[0].nbytes for x in columns.values()))
         parts = [
             files.write("replay", [rows, *(x[rows] for x in columns.values())]) for rows in new.split(size)
         ]
@@ -51,7 +53,7 @@ class Journal:
         entry = {
             "added": replay.added.tolist(),
             "capacity": replay.capacity,
-            "open_rows": replay.open_rows.tolist(),
+            "open_rows": _open_rows(replay).tolist(),
         }
         self._entries.append(
             {**entry, "parts": parts, "changes": files.write("changes", changes) if changes else None}
@@ -71,16 +73,30 @@ class Journal:
                 for index, name in enumerate(saved["columns"], 1):
                     columns[name][moved(part["0"])] = part[str(index)].to(replay.device)
             replay._apply(files.read(entry["changes"]) if entry["changes"] else {}, moved)
-        replay.open_rows = moved(entry["open_rows"]).cpu().numpy()
+        if present(latest := replay._rest.latest):
+            rows = moved(entry["open_rows"])
+            latest.copy_(torch.where(rows == NO_ROW, NO_ROW, rows % replay.capacity))
         replay.added[:] = entry["added"]
+        replay._rest.added.copy_(torch.from_numpy(replay.added))
         replay.sizes.copy_(torch.from_numpy(np.minimum(replay.added, replay.capacity)))
         self._mark_saved(replay)
 
     def _mark_saved(self, replay: "Replay") -> None:
-        self._added, self._open_rows = replay.added.copy(), replay.open_rows[replay.open_rows != NO_ROW]
+        rows = _open_rows(replay)
+        self._added, self._open_rows = replay.added.copy(), rows[rows != NO_ROW]
+
+
+def _open_rows(replay: "Replay") -> Any:
+    """Each environment's latest row, which its next may continue."""
+    if not present(latest := replay._rest.latest):
+        return np.full((replay.members, replay.num_envs), NO_ROW)
+    return (
+        torch.where(latest == NO_ROW, NO_ROW, ring.members_of(latest) * replay.capacity + latest)
+        .cpu()
+        .numpy()
+    )
 
 
 def _columns(replay: "Replay") -> dict[str, Tensor]:
-    return tree.named_leaves({"rows": replay.storage}) | (
-        {"origins": replay.origins} if len(replay.origins) else {}
-    )
+    origins = tree.map(Tensor.flatten, replay._rest.origins)
+    return tree.named_leaves({"rows": replay.storage, "origins": origins})

@@ -19,8 +19,9 @@ from functional_rl.data.columns import Array
 from functional_rl.data.dataset import Dataset
 from functional_rl.data.files import Columns
 from functional_rl.data.minari_sets import read_minari
-from functional_rl.data.replay import Replay, take_rows
+from functional_rl.data.replay import Replay
 from functional_rl.errors import InputError
+from functional_rl.pure.ring import take_rows
 from functional_rl.spaces import Observations
 from functional_rl.types import Transition, present
 
@@ -59,17 +60,18 @@ def dataset_from_replay(
     """
     if member not in range(replay.members):
         raise InputError(f"member must be from 0 to {replay.members - 1}, got {member}")
+    replay._catch_up()
     added = int(replay.added[member])
     if added == 0:
         raise InputError("the replay is empty; add transitions before making a data set of it")
     ages = torch.arange(max(0, added - replay.capacity), added, device=replay.device)
     rows = member * replay.capacity + ages % replay.capacity
-    origins, order = (replay.origins[rows] if replay.num_envs > 1 else torch.zeros_like(rows)).sort(
+    origins, order = (replay._rest.origins.view(-1)[rows] if replay.num_envs > 1 else 0 * rows).sort(
         stable=True
     )
     stored = replay.storage._replace(extras=())
     files.check_room(len(rows) * sum(leaf[0].nbytes for leaf in tree.leaves(stored)))
-    steps = take_rows(stored, rows[order])
+    steps = replay._in_full(take_rows(stored, rows[order]), rows[order])
     columns = {
         "observations": steps.obs,
         "actions": steps.action,

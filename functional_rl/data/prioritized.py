@@ -8,14 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from functional_rl import random
 from functional_rl.data.memory import check_fits
 from functional_rl.data.replay import Replay
 from functional_rl.errors import InputError
+from functional_rl.pure import ring
 from functional_rl.types import Transition
 
-_BRANCHES = 32
-_SMALLEST_ERROR = 1e-6
 # For each row: its priority, and whether that has changed since the last snapshot.
 PRIORITY_BYTES = 9
 
@@ -28,7 +26,7 @@ class PrioritizedReplay(Replay):
     change it in place, with `anneal` or `replay.beta.fill_(value)`.
     """
 
-    _READ_WHEN_TRACED = (*Replay._READ_WHEN_TRACED, "beta", "_levels")
+    _READ_WHEN_TRACED = (*Replay._READ_WHEN_TRACED, "beta")
 
     def __init__(
         self,
@@ -45,22 +43,14 @@ class PrioritizedReplay(Replay):
         super().__init__(example, capacity, n_step=n_step, directory=directory)
         self.alpha, self._first_beta = alpha, beta
         self.beta = torch.tensor(float(beta), device=self.device)
-        self.highest = torch.ones(self.members, dtype=torch.float64, device=self.device)
-        # A wide sum tree per member, leaves first. Each level is [P, nodes, branches].
-        self._levels: list[Tensor] = []
         size = self.members * capacity * PRIORITY_BYTES
         check_fits("the replay's table of priorities", size, self.device, "lower the replay size")
-        self._reprioritized = torch.zeros(self.members * capacity, dtype=torch.bool, device=self.device)
-        nodes = capacity
-        while nodes > 1:
-            nodes = -(-nodes // _BRANCHES)
-            self._levels.append(self.highest.new_zeros(self.members, nodes, _BRANCHES))
+        self._rest = ring.with_priorities(self._rest)
+        self.highest: Tensor = self._rest.priorities.highest
 
     def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
         """As `Replay.add`; the new rows are the likeliest to be drawn."""
-        rows = super().add(transitions, valid)
-        self.set_priorities(rows, self.highest[rows // self.capacity])
-        return rows
+        return super().add(transitions, valid)
 
     def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
         """Set the priorities of `rows`, from `draw`, by their TD errors. A repeated row takes its largest."""
@@ -68,9 +58,7 @@ class PrioritizedReplay(Replay):
             raise InputError(
                 f"errors must have the shape of rows, {list(rows.shape)}, got {list(errors.shape)}"
             )
-        # A diverged member must still be able to draw.
-        sizes = errors.detach().to(self.device).abs().nan_to_num(1.0, 1.0).double()
-        priorities = (sizes + _SMALLEST_ERROR) ** self.alpha
+        priorities = ring.priorities_of(errors.to(self.device), self.alpha)
         self.highest.scatter_reduce_(0, rows.flatten() // self.capacity, priorities.flatten(), "amax")
         self.set_priorities(rows.flatten(), priorities.flatten())
 
@@ -80,47 +68,26 @@ class PrioritizedReplay(Replay):
 
     def priorities(self, rows: Tensor) -> Tensor:
         """The priorities of `rows`, which already include the exponent."""
-        return self._levels[0].flatten(1)[rows // self.capacity, rows % self.capacity]
+        priorities: Tensor = self._rest.priorities.levels[0][ring.located(self._rest, rows)]
+        return priorities
 
     def set_priorities(self, rows: Tensor, priorities: Tensor) -> None:
         """The inverse of `priorities`, for flat `rows`."""
-        self._reprioritized.index_fill_(0, rows, True)
-        member, place = rows // self.capacity, rows % self.capacity
-        for level in self._levels:
-            slots = member * level[0].numel() + place
-            level.view(-1).scatter_reduce_(0, slots, priorities, "amax", include_self=False)
-            # Sums are made anew, never adjusted, so that rounding cannot build up.
-            priorities = level.view(-1, _BRANCHES).index_select(0, slots // _BRANCHES).sum(-1)
-            place = place // _BRANCHES
+        rows, priorities = ring.largest_of_each(rows, priorities)
+        with ring.overwriting():
+            ring.set_priorities(self._rest, ring.located(self._rest, rows), priorities)
 
     def draw(self, keys: Tensor, shape: Sequence[int]) -> Tensor:
         """The rows that `sample` takes for these keys."""
-        self._check_can_draw(keys)
-        member = torch.arange(self.members, device=self.device).view(-1, *[1] * len(shape))
-        unit = random.integers(keys.to(self.device), shape, 0, 1 << 53).double() * 2.0**-53
-        left = unit * self._levels[-1].sum((1, 2)).view_as(member)
-        place = torch.zeros_like(left, dtype=torch.int64)
-        branches = torch.arange(_BRANCHES, device=self.device)
-        for level in reversed(self._levels):
-            children = level[member, place]
-            before = children.cumsum(-1) - children
-            # The last child that starts at or before the point; never an empty one, even after rounding.
-            child = torch.where((before <= left.unsqueeze(-1)) & (children > 0), branches, 0).amax(-1)
-            left = (left - before.gather(-1, child.unsqueeze(-1)).squeeze(-1)).clamp(min=0)
-            place = place * _BRANCHES + child
-        return member * self.capacity + place
+        return super().draw(keys, shape)
 
     def gather(self, rows: Tensor) -> Transition:
         """The transitions that start at `rows`, with their importance weights."""
-        priorities = self.priorities(rows)
-        # The first axis is the members, never a minibatch.
-        lowest = priorities.amin(-1, keepdim=True) if rows.ndim > 1 else priorities
-        weight = (lowest / priorities).float() ** self.beta
-        return super().gather(rows)._replace(weight=weight)
+        return super().gather(rows)._replace(weight=ring.importance(self._rest, rows, self.beta))
 
     def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
-        rows = self._reprioritized.nonzero()[:, 0]
-        self._reprioritized.zero_()
+        rows = self._rest.priorities.changed.view(-1).nonzero()[:, 0]
+        self._rest.priorities.changed.zero_()
         own = {"priority": [rows, self.priorities(rows)], "highest": [self.highest]}
         return super()._changes(new, continued) | own
 
@@ -128,4 +95,4 @@ class PrioritizedReplay(Replay):
         super()._apply(changes, moved)
         self.set_priorities(moved(changes["priority/0"]), changes["priority/1"].to(self.device))
         self.highest.copy_(changes["highest/0"])
-        self._reprioritized.zero_()
+        self._rest.priorities.changed.zero_()

@@ -12,11 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from functional_rl import random, tree
+from functional_rl import tree
 from functional_rl._transfers import to_device
-from functional_rl.data.journal import NO_ROW, Files, Journal
+from functional_rl.data.journal import Files, Journal
 from functional_rl.data.memory import check_fits
 from functional_rl.errors import InputError, check_count
+from functional_rl.pure import ring
+from functional_rl.pure.ring import NO_ROW, Ring
 from functional_rl.types import Transition, present
 
 
@@ -33,11 +35,11 @@ class Replay:
     _READ_WHEN_TRACED: tuple[str, ...] = (
         "storage",
         "sizes",
-        "successor",
         "members",
         "capacity",
         "n_step",
         "device",
+        "_rest",
     )
 
     def __init__(
@@ -67,18 +69,22 @@ class Replay:
             self._directory or self.device,
             "lower the replay size or the number of members, or keep it on disk",
         )
+        template = tree.map(lambda x: x.to(self.device), example)
+        self._rest = ring.empty(template, capacity, linked=n_step > 1, allocate=self._allocate)
         # Member m owns the rows from m * capacity.
-        self.storage = tree.map(lambda x: self._allocate((rows, *x.shape[2:]), _stored_dtype(x)), example)
+        self.storage, self.sizes = tree.map(lambda x: x.flatten(0, 1), self._rest.rows), self._rest.sizes
         self._structure = optree.tree_structure(example)  # type: ignore[arg-type]
         self.added = np.zeros(self.members, np.int64)
-        self.sizes = torch.zeros(self.members, dtype=torch.int64, device=self.device)
-        self._first_rows = np.arange(self.members)[:, None] * capacity
-        # For n-step sampling: the row that continues each row's episode, and each environment's latest row.
-        self.successor = self._allocate((rows if n_step > 1 else 0,), torch.int64)
-        self.open_rows = np.full((self.members, self.num_envs), NO_ROW)
-        # Which of the member's environments each row came from, to untangle their episodes.
-        self.origins = self._allocate((rows if self.num_envs > 1 else 0,), torch.int32)
         self._journal = Journal(self.members)
+
+    def _ring(self) -> Ring:
+        """The same memory, as the pure functions take it."""
+        rows = tree.map(lambda x: x.unflatten(0, (self.members, self.capacity)), self.storage)
+        return self._rest._replace(rows=rows, sizes=self.sizes)
+
+    def _catch_up(self) -> None:
+        """After a compiled loop has written to the ring."""
+        self.added[:] = self._rest.added.cpu().numpy()
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._directory is None or 0 in shape:
@@ -93,37 +99,25 @@ class Replay:
         mask = np.ones(shape, bool) if valid is None else np.asarray(valid, bool)
         if mask.shape != shape:
             raise InputError(f"valid must have shape {list(shape)}, got {list(mask.shape)}")
-        columns = self._matched(transitions)
-        places = (self.added[:, None] + mask.cumsum(1) - 1) % self.capacity + self._first_rows
+        self._check_matches(transitions)
+        step, before = tree.map(lambda x: x.detach().to(self.device), transitions), self._ring()
+        places = (self.added[:, None] + mask.cumsum(1) - 1) % self.capacity
+        rows, kept = to_device(
+            [(places + self.capacity * np.arange(self.members)[:, None])[mask], mask], self.device
+        )
+        with ring.overwriting():
+            after = ring.add(before, step, None if mask.all() else kept)
+        tree.map(lambda old, new: old is new or old.copy_(new), before, after)
         self.added += mask.sum(1)
-        kept, continued = np.flatnonzero(mask), mask & (self.open_rows != NO_ROW)
-        wanted = [
-            places[mask],
-            np.minimum(self.added, self.capacity),
-            kept,
-            (kept % self.num_envs).astype(np.int32),
-        ]
-        links = [self.open_rows[continued], places[continued]] if self.n_step > 1 else []
-        rows, sizes, kept_rows, origins, *pairs = to_device(wanted + links, self.device)
-        for store, values in columns:
-            flat = values.detach().flatten(0, 1).to(self.device, store.dtype)
-            store.index_copy_(0, rows, flat if len(kept) == mask.size else flat[kept_rows])
-        if self.num_envs > 1:
-            self.origins.index_copy_(0, rows, origins)
-        if self.n_step > 1:
-            self._link(rows, *pairs)
-            self.open_rows = np.where(mask, places, NO_ROW)
-        self.sizes.copy_(sizes)
         return rows
 
-    def _matched(self, transitions: Transition) -> list[tuple[Tensor, Tensor]]:
+    def _check_matches(self, transitions: Transition) -> None:
         leaves: list[Tensor]
         leaves, structure = optree.tree_flatten(transitions)  # type: ignore[arg-type]
         if structure != self._structure:
             wanted_fields, fields = (list(tree.named_leaves(x)) for x in (self.storage, transitions))
             raise InputError(f"the replay stores the fields {wanted_fields}, but was given {fields}")
-        columns = list(zip(tree.leaves(self.storage), leaves, strict=True))
-        for index, (store, values) in enumerate(columns):
+        for index, (store, values) in enumerate(zip(tree.leaves(self.storage), leaves, strict=True)):
             if values.shape != (wanted := (self.members, self.num_envs, *store.shape[1:])):
                 name = list(tree.named_leaves(self.storage))[index]
                 raise InputError(f"{name} must have shape {list(wanted)}, got {list(values.shape)}")
@@ -132,13 +126,6 @@ class Replay:
                 raise InputError(
                     f"{name} is stored as {store.dtype}, like the example, but is {values.dtype}"
                 )
-        return columns
-
-    def _link(self, rows: Tensor, earlier: Tensor, later: Tensor) -> None:
-        # The flags are read where they are stored, so that the host need not wait for a GPU.
-        ended = torch.logical_or(self.storage.terminated[earlier], self.storage.truncated[earlier])
-        self.successor.index_copy_(0, earlier, later.masked_fill(ended, NO_ROW))
-        self.successor.index_fill_(0, rows, NO_ROW)
 
     def sample(self, keys: Tensor, shape: Sequence[int]) -> Transition:
         """Draw transitions that lead with [P, *shape], with replacement. `keys` is [P, 2]."""
@@ -146,42 +133,26 @@ class Replay:
 
     def draw(self, keys: Tensor, shape: Sequence[int]) -> Tensor:
         """The rows that `sample` takes for these keys."""
-        self._check_can_draw(keys)
-        per_member = (self.members, *[1] * len(shape))
-        first = torch.arange(self.members, device=self.device).view(per_member) * self.capacity
-        return first + random.integers(keys.to(self.device), shape, 0, self.sizes.view(per_member))
-
-    def _check_can_draw(self, keys: Tensor) -> None:
         if keys.shape != (self.members, 2):
             raise InputError(
                 f"sampling takes one key per member, [{self.members}, 2], got {list(keys.shape)}"
             )
         if not self.added.all():
             raise InputError("the replay is empty; add transitions before sampling")
+        return ring.draw(self._ring(), keys.to(self.device), shape)
 
     def gather(self, rows: Tensor) -> Transition:
         """The transitions that start at `rows`."""
-        if self.n_step == 1:
-            return take_rows(self.storage, rows)
-        last, steps, later_rewards = rows, torch.ones_like(rows), []
-        for _ in range(self.n_step - 1):
-            following = self.successor[last]
-            exists = following != NO_ROW
-            last, steps = torch.where(exists, following, last), steps + exists
-            later_rewards.append(torch.where(exists, self.storage.reward[last], 0.0))
-        start = take_rows(self.storage._replace(next_obs=()), rows)
-        return start._replace(
-            **{
-                name: take_rows(getattr(self.storage, name), last)
-                for name in ("terminated", "truncated", "next_obs")
-            },
-            later_rewards=torch.stack(later_rewards, -1),
-            steps=steps,
-        )
+        return ring.gather(self._ring(), rows, self.n_step)
+
+    def _in_full(self, steps: Transition, rows: Tensor) -> Transition:
+        """The stored `rows` as they were added."""
+        return steps
 
     def end_episodes(self, ended: NDArray[Any]) -> None:
         """Say that the next rows of these environments, [P, N], do not continue their last ones."""
-        self.open_rows[ended] = NO_ROW
+        if self.n_step > 1:
+            self._rest.latest[ended] = NO_ROW
 
     def snapshot(self, files: Files) -> Any:
         """Save what has changed by `files.write(name, tensors)`. Return JSON with the references it gave."""
@@ -193,25 +164,19 @@ class Replay:
 
     def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
         """What a snapshot holds besides the `new` rows."""
+        if self.n_step == 1:
+            return {}
         rows = torch.cat([new, continued]).unique()
-        return {"successor": [rows, self.successor[rows]]} if self.n_step > 1 else {}
+        gaps = self._rest.gaps.view(-1)[rows]
+        return {"successor": [rows, torch.where(gaps == 0, NO_ROW, rows + gaps)]}
 
     def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
         if self.n_step > 1:
-            self.successor[moved(changes["successor/0"])] = moved(changes["successor/1"])
+            rows, later = moved(changes["successor/0"]), moved(changes["successor/1"])
+            self._rest.gaps.view(-1)[rows] = torch.where(later == NO_ROW, 0, later - rows)
 
 
 def row_bytes(example: Transition, n_step: int) -> int:
     """What a replay stores for one transition. `example` leads with [P, N]."""
     links = (n_step > 1) * torch.int64.itemsize + (example.reward.shape[1] > 1) * torch.int32.itemsize
-    return links + sum(x[0, 0].numel() * _stored_dtype(x).itemsize for x in tree.leaves(example))
-
-
-def take_rows(columns: tree.T, rows: Tensor) -> tree.T:
-    """Index the leading axis of every leaf by a tensor of rows."""
-    flat = rows.flatten()
-    return tree.map(lambda x: x.index_select(0, flat).unflatten(0, rows.shape), columns)
-
-
-def _stored_dtype(value: Tensor) -> torch.dtype:
-    return torch.float32 if value.is_floating_point() else value.dtype
+    return links + sum(x[0, 0].numel() * ring.stored_dtype(x).itemsize for x in tree.leaves(example))

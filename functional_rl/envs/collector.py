@@ -7,24 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl import random, tree
-from functional_rl._transfers import to_device
+from functional_rl import random
+from functional_rl.envs import infos
+from functional_rl.envs.buffers import Array
 from functional_rl.envs.environments import Environments
-from functional_rl.envs.groups import Array
-from functional_rl.envs.infos import totals
+from functional_rl.pure import acting
 from functional_rl.spaces import actions_of
 from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
-
-
-def finite_actions(actions: Array, envs: Environments) -> tuple[Array, Array]:
-    """Replace NaN, which can crash a simulator, by a valid action. Also return whose it was, [P]."""
-    finite: Any = np.isfinite(actions)
-    if finite.all():
-        return actions, np.zeros(len(actions), bool)
-    neutral = np.clip(0, envs.action_space.low, envs.action_space.high)  # type: ignore[attr-defined]
-    return np.where(finite, actions, neutral).astype(actions.dtype), ~finite.reshape(len(actions), -1).all(1)
 
 
 class Collector:
@@ -42,7 +33,9 @@ class Collector:
         self.returns, self.lengths = np.zeros(envs.shape), np.zeros(envs.shape, np.int64)
         self.episodes: list[list[tuple[float, int]]] = [[] for _ in range(envs.shape[0])]
         # Over the episodes since `_take_infos`: the sum of each info key, and how many episodes gave it.
-        self._infos = np.zeros((2, envs.shape[0], len(envs.infos.keys)))
+        self._infos = np.zeros((2, envs.shape[0], len(envs._info_keys)))
+        # For each member, the first step with an observation, and with a reward, that was not finite.
+        self._spoiled = np.zeros((envs.shape[0], 2), np.int64)
         self._many, self._keys = many, keys
         self._explore = jit_detached(_explorer(many, envs))
 
@@ -57,20 +50,21 @@ class Collector:
 
         Return transitions that lead with [P, N], and a mask that is false on filler steps.
         """
-        obs, action, extras, self.carry = self._choose(state, uniform)
-        device = action.device
-        taken, diverged = finite_actions(action.cpu().numpy(), self.envs)
-        if diverged.any():
-            [action] = to_device([taken], device)
-        out = self.envs.step(taken)
-        self.steps += 1
+        obs, action, extras, carry = self._choose(state, uniform)
+        device, out = action.device, self.envs.step(action.cpu().numpy())
+        self.steps, self.carry = self.steps + 1, carry
         self.obs, self.started = out.obs, out.started
         self.returns += np.where(out.valid, out.reward, 0.0)
         self.lengths += out.valid
         for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
             self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
             self.returns[at], self.lengths[at] = 0.0, 0
-            self._infos[:, at[0]] += totals(self.envs.infos.latest[at][None])
+        if out.terminated.any() or out.truncated.any():
+            self._infos += infos.totals(self.envs._ended_infos())
+        for column, parts in enumerate((out.next_obs, [out.reward])):
+            for part in (x for x in parts if x.dtype.kind == "f" and not np.isfinite(x).all()):
+                is_new = ~np.isfinite(part).reshape(len(part), -1).all(1) & (self._spoiled[:, column] == 0)
+                self._spoiled[is_new, column] = self.steps * self.envs.shape[1]
         outcome = [out.reward.astype(np.float32), out.terminated, out.truncated]
         next_obs, reward, terminated, truncated = self.envs._send(out.next_obs, outcome, device)
         step = Transition(obs, _stored(action), reward, terminated, next_obs, truncated, extras=extras)
@@ -79,7 +73,7 @@ class Collector:
     def _take_infos(self) -> dict[str, list[Any]]:
         """Each member's mean of the logged `info` keys, as text, over the episodes since the last call."""
         totals, self._infos = self._infos, np.zeros_like(self._infos)
-        return self.envs.infos.columns(*totals)
+        return self.envs._info_columns(totals)
 
     def snapshot(self) -> dict[str, Any]:
         """Where collection stands, apart from `carry`, as JSON values."""
@@ -110,20 +104,13 @@ def _stored(action: Tensor) -> Tensor:
 
 
 def _explorer(many: Agent, envs: Environments) -> Callable[..., tuple[Tensor, Tree, Tree]]:
-    actions, count = actions_of(envs.action_space), envs.shape[1]
+    actions = actions_of(envs.action_space)
 
     def explore(
         state: Tree, carry: Tree, obs: Tree, started: Tensor, keys: Tensor, clock: Tensor
     ) -> tuple[Tensor, Tree, Tree]:
         step, uniform = clock
-        carry_keys, noise_keys, uniform_keys = random.split(random.fold_in(keys, step), 3).unbind(1)
-
-        def restart(fresh: Tensor, old: Tensor) -> Tensor:
-            return torch.where(started.reshape(*started.shape, *[1] * (old.ndim - 2)), fresh, old)
-
-        carry = tree.map(restart, many.init_carry(state, obs, carry_keys), carry)
-        action, extras, carry = many.explore(state, carry, obs, noise_keys)
-        anywhere = tree.vmap(lambda key: actions.sample(key, count))(uniform_keys)
-        return torch.where(uniform.bool(), anywhere, action), extras, carry
+        keys, uniform = random.fold_in(keys, step), uniform.bool().expand(len(keys))
+        return acting.choose(many, actions, state, carry, obs, started, keys, uniform)[1:]
 
     return explore

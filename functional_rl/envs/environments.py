@@ -1,25 +1,48 @@
 """`Environments`: each member's own seeded environments, stepped as one batch."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 import optree
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
+from functional_rl import tree
 from functional_rl._transfers import to_device
-from functional_rl.envs.groups import Array, Outcome, PlainGroup, VectorGroup
-from functional_rl.envs.infos import Infos
-from functional_rl.envs.recorder import Record, Recorder
-from functional_rl.envs.sources import EnvSource, make
+from functional_rl.envs import batched, groups, infos
+from functional_rl.envs.batched import ArrayGroup, Batched, TensorGroup
+from functional_rl.envs.buffers import Array, Buffers
+from functional_rl.envs.groups import Group, PlainGroup, Restarts, Site, VectorGroup
+from functional_rl.envs.records import Record, Records
+from functional_rl.envs.sources import EnvSource, make, resolved
+from functional_rl.envs.workers import WorkerGroup
 from functional_rl.errors import InputError, check_count
-from functional_rl.spaces import Observations
+from functional_rl.spaces import Observations, actions_of
 from functional_rl.tree import Tree
 
 # Gymnasium seeds sub-environments s, s + 1, ..., so each stream gets a block of seeds to itself.
-_SEEDS_PER_STREAM = 1 << 16
+SEEDS_PER_STREAM = 1 << 16
+
+
+class Outcome(NamedTuple):
+    """What one step did to P x N environments. Observations are lists of leaves, [P, N, ...].
+
+    `next_obs` ends the step, and `obs` starts the next; they differ after a reset. `valid` is false
+    on a filler step, and `started` is true where `obs` opens an episode.
+    """
+
+    obs: list[Array]
+    next_obs: list[Array]
+    reward: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    started: Array
 
 
 def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -30,11 +53,11 @@ def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
 
 
 class Environments:
-    """`num_envs` environments for each of `seeds`, made from a Gymnasium id or a factory.
+    """`num_envs` environments for each of `seeds`, made from a Gymnasium id, a factory or a `Batched`.
 
-    A factory may return a vector environment, which then sets `num_envs`. `workers` puts each
-    environment in its own process. `evaluation` picks seeds that training never uses. `infos` keeps
-    `is_success` and the `info_keys` from the end of each episode.
+    A factory may return a vector environment, which then sets `num_envs`. `workers` is a number of processes
+    that share the environments, or True for one each. `evaluation` picks seeds that training never uses.
+    `is_success` and the `info_keys` are kept from the end of each episode.
     """
 
     def __init__(
@@ -43,98 +66,204 @@ class Environments:
         seeds: Sequence[int],
         *,
         num_envs: int = 1,
-        workers: bool = False,
+        workers: bool | int = False,
         evaluation: bool = False,
         info_keys: Sequence[str] = (),
     ) -> None:
         check_count("num_envs", num_envs)
         check_count("the number of seeds", len(seeds))
+        check_count("workers", int(workers), 0)
         for seed in seeds:
             check_count("a seed", seed, 0)
-        self._seeds = [(2 * int(seed) + evaluation) * _SEEDS_PER_STREAM for seed in seeds]
-        self._open: list[Any] = []
+        self._streams = [(2 * int(seed) + evaluation) * SEEDS_PER_STREAM for seed in seeds]
+        self._info_keys, self._logs_success = (
+            list(dict.fromkeys([infos.SUCCESS, *info_keys])),
+            infos.SUCCESS in info_keys,
+        )
+        self._groups: list[Group] = []
+        # What was made, until a group has it.
+        self._loose: dict[int, Any] = {}
+        self._records: Records | None = None
+        self._is_recorded = self._has_filler = self._was_masked = False
+        # The group that a step is waiting for. Meanwhile the records still describe the last whole step.
+        self._waiting_for: Group | None = None
         try:
-            first = self._make(env)
-            self.observation_space, self.action_space = spaces_of(first)
-            self._leaf_spaces: list[Any]
-            self._leaf_spaces, self._structure = optree.tree_flatten(
-                Observations(self.observation_space).map(lambda space: space)
-            )
-            if isinstance(first, VectorEnv):
-                made = [first, *(self._make(env) for _ in seeds[1:])]
-            elif workers:
-                # Resetting apart from the step keeps the last observation, even in a reused buffer.
-                factories = [lambda: Recorder(make(env))] * num_envs
-                # Forked workers inherit the handlers that let a run outlive Ctrl-C until its checkpoint.
-                options: dict[str, Any] = {"autoreset_mode": AutoresetMode.DISABLED, "context": "fork"}
-                made = [self._make(lambda: AsyncVectorEnv(factories, **options)) for _ in seeds]
+            if isinstance(env := resolved(env), Batched):
+                self._open_batched(env, num_envs, workers)
             else:
-                flat = [first, *(self._make(env) for _ in range(len(seeds) * num_envs - 1))]
-                flat = flat if evaluation else [Recorder(x) for x in flat]
-                made = [flat[start : start + num_envs] for start in range(0, len(flat), num_envs)]
-            self.shape = (len(seeds), first.num_envs if isinstance(first, VectorEnv) else num_envs)
-            self.infos = Infos(info_keys, self.shape)
-            self.groups = [
-                (PlainGroup if isinstance(x, list) else VectorGroup)(member, self._structure, x)  # type: ignore[arg-type]
-                for member, x in enumerate(made)
-            ]
-            self._recorded = not isinstance(first, VectorEnv) and not evaluation
-            if self.shape[1] > _SEEDS_PER_STREAM:
-                raise InputError(f"a member can have at most {_SEEDS_PER_STREAM} environments")
+                self._open(env, num_envs, workers, evaluation)
+            self._loose.clear()
         except BaseException:
             self.close()
             raise
 
+    def _open(self, env: EnvSource, num_envs: int, workers: bool | int, evaluation: bool) -> None:
+        first = self._make(env)
+        self._is_recorded = not isinstance(first, VectorEnv) and not evaluation
+        self._set_up(spaces_of(first), first.num_envs if isinstance(first, VectorEnv) else num_envs, None)
+        site, (members, each) = self._site(), self.shape
+        if isinstance(first, VectorEnv):
+            made = [first, *(self._make(env) for _ in range(members - 1))]
+            vectors = [VectorGroup(site, range(i * each, (i + 1) * each), x) for i, x in enumerate(made)]
+            self._groups, self._has_filler = list(vectors), any(x.has_filler for x in vectors)
+        elif workers:
+            groups.close(self._loose.popitem()[1])
+            count = members * each if workers is True else min(workers, members * each)
+            for start, stop in itertools.pairwise(i * members * each // count for i in range(count + 1)):
+                self._groups.append(WorkerGroup(site, range(start, stop), functools.partial(self._make, env)))
+            for group in self._groups:
+                group.wait_until_ready()  # type: ignore[attr-defined]
+        else:
+            made = [first, *(self._make(env) for _ in range(members * each - 1))]
+            self._groups = [PlainGroup(site, range(len(made)), made)]
+
+    def _open_batched(self, env: Batched, num_envs: int, workers: bool | int) -> None:
+        if workers:
+            raise InputError("a batched simulator steps its environments itself, so it takes no workers")
+        self._check_size(num_envs)
+        seeds = [groups.small_seed(first + i) for first in self._streams for i in range(num_envs)]
+        simulator = self._loose[0] = env.make(seeds)
+        if (count := getattr(simulator, "num_envs", len(seeds))) != len(seeds):
+            raise InputError(f"the simulator was made for {len(seeds)} seeds, but has {count} environments")
+        self._set_up(
+            (env.observation_space, env.action_space), num_envs, device := batched.device_of(simulator)
+        )
+        if device is None:
+            self._groups = [group := ArrayGroup(self._site(), range(len(seeds)), simulator)]
+            self._has_filler = group.has_filler
+        elif len(self._info_keys) > 1 or self._logs_success:
+            raise InputError(
+                "info_keys would make every step wait for a simulator of tensors; leave them out"
+            )
+        else:
+            flat = tree.map(lambda x: x.flatten(0, 1), self._buffers.tensors)
+            self._groups = [TensorGroup(flat, self._structure, simulator, env.make)]
+
+    def _set_up(self, spaces: Any, num_envs: int, device: torch.device | None) -> None:
+        self._check_size(num_envs)
+        self.observation_space, self.action_space = spaces
+        self.shape = (len(self._streams), num_envs)
+        self._structure = optree.tree_structure(Observations(spaces[0]).map(lambda space: space))
+        actions_of(spaces[1])
+        self._buffers = Buffers(self.shape, spaces, len(self._info_keys), device or torch.device("cpu"))
+        self._arrays = None if device else self._buffers.flat_arrays()
+
+    @staticmethod
+    def _check_size(num_envs: int) -> None:
+        if num_envs > SEEDS_PER_STREAM:
+            raise InputError(f"a member can have at most {SEEDS_PER_STREAM:,} environments, got {num_envs:,}")
+
+    def _site(self) -> Site:
+        assert self._arrays
+        return Site(self._arrays, self._structure, self._info_keys, self._is_recorded)
+
     def _make(self, source: EnvSource) -> Any:
         env = make(source)
-        if any(env.unwrapped is other.unwrapped for other in self._open):
+        if id(env.unwrapped) in self._loose:
             raise InputError(
                 "the factory returned the same environment twice; it must make a new one at each call"
             )
-        self._open.append(env)
+        self._loose[id(env.unwrapped)] = env
         return env
 
     def reset(self) -> list[Array]:
         """Seed and reset every environment. Return the observations' leaves."""
-        obs = self._blank_obs()
-        for group, seed in zip(self.groups, self._seeds, strict=True):
-            group.reset(seed, obs)
-        return obs
+        self._reset()
+        return _copied(self._buffers.tensors.obs)
+
+    def _reset(self, offset: int = 0) -> None:
+        seeds = [first + offset + index for first in self._streams for index in range(self.shape[1])]
+        for group in self._each_group():
+            group.reset(seeds[group.span.start : group.span.stop])
+        self._buffers.tensors.started.fill_(True)
+        self._records = Records(self._arrays, seeds) if self._arrays and self._is_recorded else None
+
+    def _each_group(self) -> Iterator[Any]:
+        for self._waiting_for in self._groups:
+            yield self._waiting_for
+        self._waiting_for = None
 
     def step(self, actions: Array, wanted: Array | None = None) -> Outcome:
         """Take actions of shape [P, N, ...]. Environments that are not `wanted` may stay as they are."""
         if actions.shape != (shape := (*self.shape, *(self.action_space.shape or ()))):
             raise InputError(f"actions must have shape {list(shape)}, got {list(actions.shape)}")
-        flags = np.zeros((3, *self.shape), bool)
-        valid = np.ones(self.shape, bool) if wanted is None else wanted.copy()
-        out = Outcome(
-            self._blank_obs(), self._blank_obs(), np.zeros(self.shape), flags[0], flags[1], valid, flags[2]
+        out = self._buffers.tensors
+        if actions.dtype.kind == "f" and not out.action.is_floating_point():
+            raise InputError(f"actions in {self.action_space} must be whole numbers, got {actions.dtype}")
+        out.action.copy_(torch.from_numpy(actions.copy()))
+        self._advance(wanted)
+        return Outcome(
+            *_copied(
+                (out.obs, out.next_obs, out.reward, out.terminated, out.truncated, out.valid, out.started)
+            )
         )
-        # A copy, because some environments clip or scale the action in place.
-        for group, own in zip(self.groups, actions.copy(), strict=True):
-            group.send(own)
-        for group in self.groups:
-            group.receive(out, self.infos)
-        going = ~out.started
-        for obs, next_obs in zip(out.obs, out.next_obs, strict=True):
-            obs[going] = next_obs[going]
-        return out
+
+    def _advance(self, wanted: Array | None = None) -> Restarts:
+        """Take the actions in the buffers, and leave the outcome there. This is all that a run's step calls."""
+        out, restarts, is_masked = self._arrays, {}, wanted is not None
+        if out is not None:
+            out.terminated.fill(False)
+            out.truncated.fill(False)
+            out.restarted.fill(False)
+            if is_masked or self._was_masked:
+                wanted = None if wanted is None else wanted.flatten()
+                out.valid[:], out.reward[:], self._was_masked = (
+                    True if wanted is None else wanted,
+                    0,
+                    is_masked,
+                )
+        for self._waiting_for in self._groups:
+            self._waiting_for.send(is_masked)
+        for self._waiting_for in self._groups:
+            restarts.update(self._waiting_for.receive())
+        self._waiting_for = None
+        if out is not None:
+            for obs, next_obs, fresh in zip(out.obs, out.next_obs, out.fresh, strict=False):
+                if is_masked:
+                    obs[wanted] = next_obs[wanted]
+                else:
+                    obs[...] = next_obs
+                for index in restarts:
+                    obs[index] = fresh[index]
+            out.started[:] = out.restarted
+        if self._records:
+            self._records.note(restarts, wanted)
+        return restarts
+
+    def _has_infos(self) -> bool:
+        out = self._arrays
+        return out is not None and (
+            self._logs_success or len(self._info_keys) > 1 or bool(out.has_success.any())
+        )
+
+    def _ended_infos(self) -> Array:
+        """The info keys, [P, N, keys], of the episodes that the last step ended, and otherwise NaN."""
+        if (out := self._arrays) is None:
+            return np.full((*self.shape, 1), np.nan)
+        return np.where((out.terminated | out.truncated)[:, None], out.infos, np.nan).reshape(*self.shape, -1)
+
+    def _info_columns(self, totals: Array) -> dict[str, list[Any]]:
+        has_success = self._logs_success or (self._arrays is not None and self._arrays.has_success.any())
+        return infos.columns(self._info_keys, bool(has_success), *totals)
 
     def records(self) -> list[list[Record]] | None:
-        """How each environment reached its state. A factory's own vector environment keeps no record."""
-        return [group.call("record") for group in self.groups] if self._recorded else None
+        """How each environment reached its state. A vector environment or batched simulator keeps no record."""
+        flat, each = self._records and self._records.all(), self.shape[1]
+        return [flat[start : start + each] for start in range(0, len(flat), each)] if flat else None
 
     def retrace(self, records: list[list[Record]] | None, steps: int) -> tuple[list[Array], Array]:
         """Follow `records` after a reset. Return the observations, and which episodes had to start anew."""
-        obs, lost = self._blank_obs(), np.ones(self.shape, bool)
-        for member, (group, seed) in enumerate(zip(self.groups, self._seeds, strict=True)):
-            if records is None:
-                group.reset(seed + steps * self.shape[1] % (_SEEDS_PER_STREAM - self.shape[1] + 1), obs)
-                continue
-            for index, (restored, own) in enumerate(group.call("retrace", records[member])):
-                group.write(obs, index, own)
-                lost[member, index] = not restored
-        return obs, lost
+        lost = np.ones(self.shape, bool)
+        if records is None or self._records is None:
+            self._reset(steps * self.shape[1] % (SEEDS_PER_STREAM - self.shape[1] + 1))
+        else:
+            flat = list(itertools.chain(*records))
+            for group in self._each_group():
+                own = group.retrace(flat[group.span.start : group.span.stop])
+                for index, (is_restored, record, rewards) in zip(group.span, own, strict=True):
+                    lost.flat[index] = not is_restored
+                    self._records.continue_from(index, record, rewards)
+        return _copied(self._buffers.tensors.obs), lost
 
     def as_tree(self, leaves: list[Array], device: torch.device) -> Tree:
         """Observation leaves as a tree of tensors."""
@@ -145,15 +274,16 @@ class Environments:
         tensors = to_device([*leaves, *others], device)
         return [self._structure.unflatten(tensors[: len(leaves)]), *tensors[len(leaves) :]]
 
-    def _blank_obs(self) -> list[Array]:
-        return [np.zeros((*self.shape, *s.shape), _stored_dtype(s.dtype)) for s in self._leaf_spaces]
-
     def close(self) -> None:
         """Close every environment and stop its workers."""
-        while self._open:
-            env = self._open.pop()
-            # After an interruption, a step's answers may be half read; waiting for all would never end.
-            env.close(**{"timeout": 1} if isinstance(env.unwrapped, AsyncVectorEnv) else {})
+        made, loose, self._groups, self._loose = self._groups, self._loose, [], {}
+        with contextlib.ExitStack() as stack:
+            for env in loose.values():
+                stack.callback(groups.close if isinstance(env, VectorEnv) else _close_if_it_can, env)
+            for group in made:
+                stack.callback(group.close)
+                if isinstance(group, WorkerGroup):
+                    group.hang_up()
 
     def __enter__(self) -> Self:
         return self
@@ -162,8 +292,10 @@ class Environments:
         self.close()
 
 
-def _stored_dtype(dtype: np.dtype[Any]) -> Any:
-    # torch cannot index the wider unsigned types.
-    if dtype.kind == "u" and dtype.itemsize > 1:
-        return np.int64
-    return np.float32 if dtype.kind == "f" else dtype
+def _close_if_it_can(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def _copied(tensors: Tree) -> Any:
+    return tree.map(lambda x: x.numpy(force=True).copy(), tensors)

@@ -1,17 +1,22 @@
 """`evaluate`: the greedy policy's returns, on the same episodes every time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
+import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.envs.collector import finite_actions
+from functional_rl.envs import infos
+from functional_rl.envs.buffers import Array, Link
 from functional_rl.envs.environments import Environments
-from functional_rl.envs.groups import Array
-from functional_rl.envs.infos import totals
 from functional_rl.errors import InputError, check_count
+from functional_rl.pure.acting import usable
+from functional_rl.spaces import Actions, actions_of
+from functional_rl.transforms.in_place import overwrite
 from functional_rl.tree import Tree
 from functional_rl.types import TrainState
 
@@ -23,7 +28,36 @@ def evaluate(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environment
 
     The environments are seeded afresh. A member with a NaN action or weight gets NaN returns.
     """
-    return play(act, state, envs, episodes).returns
+    link, view = view_of(envs, state)
+    choose = greedy(act, envs)
+    return play(lambda: overwrite(view, choose(view)), view, link, envs, episodes).returns
+
+
+class View(NamedTuple):
+    """What the greedy policy reads and writes. `diverged`, [P], says whose action was ever NaN."""
+
+    state: Tree
+    obs: list[Tensor]
+    action: Tensor
+    diverged: Tensor
+
+
+def view_of(envs: Environments, state: Tree) -> tuple[Link, View]:
+    link = Link(envs._buffers, tree.leaves(state)[0].device)
+    action = link.tensors.action
+    return link, View(state, link.tensors.obs, action, action.new_zeros(len(action), dtype=torch.bool))
+
+
+def greedy(act: Callable[[Tree, Tree], Tensor], envs: Environments) -> Callable[[View], View]:
+    return functools.partial(_greedy, act, envs._structure, actions_of(envs.action_space))
+
+
+def _greedy(act: Callable[..., Tensor], structure: optree.PyTreeSpec, actions: Actions, view: View) -> View:
+    action = act(view.state, structure.unflatten(view.obs))
+    if action.shape != view.action.shape:
+        raise InputError(f"actions must have shape {list(view.action.shape)}, got {list(action.shape)}")
+    diverged = view.diverged | ~action.flatten(1).isfinite().all(1)
+    return view._replace(action=usable(action, actions), diverged=diverged)
 
 
 class Played(NamedTuple):
@@ -33,32 +67,44 @@ class Played(NamedTuple):
     infos: dict[str, list[Any]]
 
 
-def play(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environments, episodes: int) -> Played:
+def play(choose: Callable[[], None], view: View, link: Link, envs: Environments, episodes: int) -> Played:
+    """`choose()` fills in the view's action."""
     check_count("episodes", episodes)
-    members, slots = envs.shape
-    device = tree.leaves(state)[0].device
-    returns, infos = np.zeros((members, episodes)), np.full((members, episodes, len(envs.infos.keys)), np.nan)
+    (members, slots), out = envs.shape, envs._buffers.tensors
+    returns, seen = np.zeros((members, episodes)), np.full((members, episodes, len(envs._info_keys)), np.nan)
     # Each slot plays a fixed share. Taking the first episodes to finish would favour short ones.
     episode = np.tile(np.arange(slots), (members, 1))
-    length = np.zeros(envs.shape, np.int64)
-    obs = envs.reset()
+    length, running = np.zeros(envs.shape, np.int64), np.zeros(envs.shape)
+    envs._reset()
+    view.diverged.zero_()
     while (wanted := episode < episodes).any():
-        actions, diverged = finite_actions(act(state, envs.as_tree(obs, device)).cpu().numpy(), envs)
-        returns[diverged], episode[diverged] = np.nan, episodes
-        wanted[diverged] = False
-        out = envs.step(actions, wanted)
-        returns[np.nonzero(out.valid)[0], episode[out.valid]] += out.reward[out.valid]
-        ended = out.valid & (out.terminated | out.truncated)
-        infos[np.nonzero(ended)[0], episode[ended]] = envs.infos.latest[ended]
-        episode += slots * ended
-        obs, length = out.obs, np.where(ended, 0, length + out.valid)
+        link.read()
+        choose()
+        link.write_action()
+        if (diverged := view.diverged.numpy(force=True)).any():
+            episode[diverged], wanted[diverged] = episodes, False
+        envs._advance(wanted)
+        reward, terminated, truncated, valid = (x.numpy(force=True) for x in out[4:8])
+        counted = valid & wanted
+        running += np.where(counted, reward, 0.0)
+        length += counted
+        if (ended := counted & (terminated | truncated)).any():
+            at = np.nonzero(ended)[0], episode[ended]
+            returns[at], seen[at] = running[ended], envs._ended_infos()[ended]
+            episode[ended], running[ended], length[ended] = at[1] + slots, 0, 0
         if length.max() >= LONGEST_EPISODE:
             raise InputError(
                 f"an evaluation episode passed {LONGEST_EPISODE} steps; "
                 "wrap the environment in gymnasium.wrappers.TimeLimit"
             )
+    returns[view.diverged.numpy(force=True) | has_nan_weights(view.state, members)] = np.nan
+    return Played(returns, envs._info_columns(infos.totals(seen)))
+
+
+def has_nan_weights(state: Tree, members: int) -> Array:
+    """The argmax of NaN is a valid action."""
+    found = np.zeros(members, bool)
     if isinstance(state, TrainState):
-        # The argmax of NaN is a valid action.
         for weights in tree.leaves([x.params for x in state.variables.values()]):
-            returns[weights.reshape(members, -1).isnan().any(1).cpu().numpy()] = np.nan
-    return Played(returns, envs.infos.columns(*totals(infos)))
+            found |= np.isnan(weights.reshape(members, -1).float().numpy(force=True)).any(1)
+    return found

@@ -1,142 +1,245 @@
-"""One member's environments behind one interface, whatever their kind or autoreset mode."""
+"""Some of a population's environments behind one interface, whatever their kind or autoreset mode."""
 
+import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
 import optree
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
-from numpy.typing import NDArray
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from functional_rl.envs.infos import SUCCESS, Infos
+from functional_rl.envs import infos
+from functional_rl.envs.buffers import Array, Fields
+from functional_rl.envs.infos import SUCCESS
+from functional_rl.envs.records import Record, checksum, generator_of
 from functional_rl.errors import InputError
 
-Array = NDArray[Any]
+# For each environment that was reset in a step, the state that its generator had before.
+Restarts = dict[int, Any]
+# Whether an environment reached its record, the record that now describes it, and its sum of rewards.
+Retraced = tuple[bool, Record, float]
+SMALL_SEEDS = 1 << 31
 
 
-class Outcome(NamedTuple):
-    """What one step did to P x N environments. Observations are lists of leaves, [P, N, ...].
+class Site(NamedTuple):
+    """Where groups write: the flat buffers, the structure of an observation, and the keys of `info` to keep."""
 
-    `next_obs` ends the step, and `obs` starts the next; they differ after a reset. `valid` is false
-    on a filler step, and `started` is true where `obs` opens an episode.
-    """
-
-    obs: list[Array]
-    next_obs: list[Array]
-    reward: Array
-    terminated: Array
-    truncated: Array
-    valid: Array
-    started: Array
-
-
-class _Group:
-    def __init__(self, member: int, structure: optree.PyTreeSpec) -> None:
-        self.member = member
-        self._structure = structure
+    arrays: Fields
+    structure: optree.PyTreeSpec
+    keys: Sequence[str]
+    is_recorded: bool
 
     def write(self, leaves: list[Array], where: Any, obs: Any) -> None:
         try:
-            values: list[Any] = self._structure.flatten_up_to(obs)
+            values: list[Any] = self.structure.flatten_up_to(obs)
         except ValueError as error:
             raise InputError(f"the environment's observation lacks its space's structure: {error}") from None
         # Copied at once, because an environment may reuse its buffer.
         for leaf, value in zip(leaves, values, strict=True):
-            if np.shape(value) != leaf[self.member, where].shape:
+            if np.shape(value) != leaf[where].shape:
                 raise InputError(
                     f"the environment returned an observation of shape {np.shape(value)}, "
-                    f"but its space says {leaf[self.member, where].shape}"
+                    f"but its space says {leaf[where].shape}"
                 )
-            leaf[self.member, where] = value
+            leaf[where] = value
             is_cast = leaf.dtype.kind != "f" and getattr(value, "dtype", None) != leaf.dtype
-            if is_cast and not np.array_equal(leaf[self.member, where], value):
+            if is_cast and not np.array_equal(leaf[where], value):
                 raise InputError(
                     f"the environment returned an observation that its space's {leaf.dtype} cannot hold; "
                     "a wrapper that rescales observations must change the space too"
                 )
 
 
-class PlainGroup(_Group):
+class Group(Protocol):
+    """The environments at the flat positions `span`. After an error, `at` is the one that it came from."""
+
+    span: range
+    at: int
+
+    def reset(self, seeds: Sequence[int]) -> None: ...
+
+    def send(self, is_masked: bool) -> None:
+        """Begin a step. If it `is_masked`, environments that are not `valid` may stay as they are."""
+
+    def receive(self) -> Restarts: ...
+
+    def close(self) -> None: ...
+
+
+def small_seed(seed: int) -> int:
+    return seed if seed < SMALL_SEEDS else zlib.crc32(str(seed).encode()) % SMALL_SEEDS
+
+
+def seeded_reset(env: Any, seed: int) -> Any:
+    """Many simulators take no more than 32 bits."""
+    try:
+        return env.reset(seed=seed)[0]
+    except (ValueError, OverflowError, TypeError, AssertionError, RuntimeError):
+        if seed < SMALL_SEEDS:
+            raise
+    return env.reset(seed=small_seed(seed))[0]
+
+
+def as_reward(reward: Any) -> float:
+    # A reward worked out from the action is often an array of one number.
+    try:
+        return float(reward.item() if hasattr(reward, "item") else np.asarray(reward).item())
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"the environment's reward must be one number, got {reward!r:.80}") from None
+
+
+class PlainGroup:
     """Ordinary environments, stepped in turn and reset within the step that ends an episode."""
 
-    def __init__(self, member: int, structure: optree.PyTreeSpec, envs: Sequence[gym.Env[Any, Any]]) -> None:
-        super().__init__(member, structure)
-        self.envs = envs
+    def __init__(self, site: Site, span: range, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        self.span, self.at, self._site, self._envs = span, span.start, site, envs
+        self._own = slice(span.start, span.stop)
+        [first, *_] = site.arrays.next_obs
+        # An array of this shape and one of these dtypes needs no further check.
+        self._shape = first.shape[1:] if site.structure.is_leaf() else None
+        self._dtypes = (first.dtype, np.dtype(np.float64)) if first.dtype.kind == "f" else (first.dtype,)
+        self._each = [(index, env, first[index, ...]) for index, env in zip(span, envs, strict=True)]
 
-    def reset(self, seed: int, obs: list[Array]) -> None:
-        for index, env in enumerate(self.envs):
-            self.write(obs, index, env.reset(seed=seed + index)[0])
+    def reset(self, seeds: Sequence[int]) -> None:
+        for self.at, env, seed in zip(self.span, self._envs, seeds, strict=True):
+            self._site.write(self._site.arrays.obs, self.at, seeded_reset(env, seed))
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        return [getattr(env, method)(*args) for env in self.envs]
+    def send(self, is_masked: bool) -> None:
+        self._is_masked = is_masked
 
-    def send(self, actions: Array) -> None:
-        self._actions = actions
+    def receive(self) -> Restarts:
+        site, shape, dtypes, restarts, index = self._site, self._shape, self._dtypes, {}, self.at
+        arrays, rewards, ndarray = site.arrays, site.arrays.reward, np.ndarray
+        # A copy, because some environments clip or scale the action in place.
+        work: Any = zip(self._each, arrays.action[self._own].copy(), strict=False)
+        if self._is_masked:
+            work = [job for job in work if arrays.valid[job[0][0]]]
+        try:
+            for (index, env, row), action in work:
+                obs, reward, terminated, truncated, info = env.step(action)
+                if type(obs) is ndarray and obs.shape == shape and obs.dtype in dtypes:
+                    row[...] = obs
+                else:
+                    site.write(arrays.next_obs, index, obs)
+                rewards[index] = reward if isinstance(reward, float) else as_reward(reward)
+                if info and SUCCESS in info:
+                    arrays.has_success[index] = True
+                if terminated or truncated:
+                    restarts[index] = self._restart(index, env, terminated, truncated, info)
+        finally:
+            self.at = index
+        return restarts
 
-    def receive(self, out: Outcome, infos: Infos) -> None:
-        for index, env in enumerate(self.envs):
-            at = self.member, index
-            if not out.valid[at]:
-                continue
-            obs, reward, terminated, truncated, info = env.step(self._actions[index])
-            if info and SUCCESS in info:
-                infos.has_success = True
-            # A reward worked out from the action is often an array of one number.
-            out.reward[at] = np.asarray(reward).item()
-            self.write(out.next_obs, index, obs)
-            if terminated or truncated:
-                infos.note(at, info or {})
-                out.terminated[at], out.truncated[at], out.started[at] = terminated, truncated, True
-                self.write(out.obs, index, env.reset()[0])
+    def _restart(self, index: int, env: Any, terminated: Any, truncated: Any, info: Any) -> Any:
+        site, arrays = self._site, self._site.arrays
+        arrays.terminated[index], arrays.truncated[index] = bool(terminated), bool(truncated)
+        arrays.restarted[index], arrays.infos[index] = True, infos.numbers(site.keys, info or {})
+        generator = generator_of(env).state if site.is_recorded else None
+        obs = env.reset()[0]
+        if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype in self._dtypes:
+            arrays.fresh[0][index] = obs
+        else:
+            site.write(arrays.fresh, index, obs)
+        return generator
+
+    def retrace(self, records: Sequence[Record]) -> list[Retraced]:
+        """Play each record again. One that ends in another observation or sum of rewards starts anew."""
+        found = []
+        for self.at, env, record in zip(self.span, self._envs, records, strict=True):
+            found.append(self._retraced(env, record))
+        return found
+
+    def _retraced(self, env: Any, record: Record) -> Retraced:
+        shown, rewards, ended = self._site.arrays.obs, 0.0, False
+        obs = seeded_reset(env, record["seed"])
+        if record["generator"] is not None:
+            generator_of(env).state = record["generator"]
+            obs = env.reset()[0]
+        for action in np.array(record["actions"], record["dtype"]):
+            obs, reward, terminated, truncated, _ = env.step(action)
+            rewards += as_reward(reward)
+            if ended := terminated or truncated:
+                break
+        self._site.write(shown, self.at, obs)
+        # Format 1 took its checksum of the observation as the environment gave it.
+        forms = ([leaf[self.at] for leaf in shown], obs)
+        if not ended and record["checksum"] in (checksum(form, rewards) for form in forms):
+            return True, record, rewards
+        fresh = {"generator": generator_of(env).state, "actions": []}
+        self._site.write(shown, self.at, env.reset()[0])
+        return False, fresh, 0.0
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
 
 
-class VectorGroup(_Group):
+class VectorGroup:
     """A Gymnasium vector environment."""
 
-    def __init__(self, member: int, structure: optree.PyTreeSpec, env: VectorEnv[Any, Any, Any]) -> None:
-        super().__init__(member, structure)
-        self.env = env
+    def __init__(self, site: Site, span: range, env: VectorEnv[Any, Any, Any]) -> None:
+        self.span, self.at, self._site, self._env = span, span.start, site, env
+        self._own = slice(span.start, span.stop)
         # The attribute comes first: some versions share one metadata dict between vector environments.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if mode is None:
             raise InputError(f"{env} does not say when it resets; set metadata['autoreset_mode']")
         self._mode = AutoresetMode(mode)
-        self._ended = np.zeros(env.num_envs, bool)
+        self._ended = np.zeros(len(span), bool)
 
-    def reset(self, seed: int, obs: list[Array]) -> None:
+    @property
+    def has_filler(self) -> bool:
+        return self._mode is AutoresetMode.NEXT_STEP
+
+    def reset(self, seeds: Sequence[int]) -> None:
         self._ended[:] = False
-        self.write(obs, slice(None), self.env.reset(seed=seed)[0])
+        is_listed = seeds[-1] - seeds[0] != len(seeds) - 1
+        if is_listed and isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            obs = self._env.reset(seed=list(map(small_seed, seeds)))[0]  # type: ignore[arg-type]
+        else:
+            obs = seeded_reset(self._env, seeds[0])
+        self._site.write(self._site.arrays.obs, self._own, obs)
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        assert isinstance(self.env, AsyncVectorEnv)
-        return list(self.env.call(method, *args))
-
-    def send(self, actions: Array) -> None:
+    def send(self, is_masked: bool) -> None:
         # Worker processes start now, so that all members' simulators run at once.
         self._result: Callable[[], Any]
-        if isinstance(self.env, AsyncVectorEnv):
-            self.env.step_async(actions)
-            self._result = self.env.step_wait
+        actions, env = self._site.arrays.action[self._own].copy(), self._env
+        if not is_masked:
+            self._site.arrays.valid[self._own] = True
+        if isinstance(env, AsyncVectorEnv):
+            env.step_async(actions)
+            self._result = env.step_wait
         else:
-            self._result = lambda: self.env.step(actions)
+            self._result = lambda: env.step(actions)
 
-    def receive(self, out: Outcome, infos: Infos) -> None:
-        member = self.member
-        obs, out.reward[member], out.terminated[member], out.truncated[member], info = self._result()
-        ended = out.terminated[member] | out.truncated[member]
-        self.write(out.next_obs, slice(None), obs)
+    def receive(self) -> Restarts:
+        site, out, own = self._site, self._site.arrays, self._own
+        obs, out.reward[own], out.terminated[own], out.truncated[own], info = self._result()
+        ended = out.terminated[own] | out.truncated[own]
+        site.write(out.next_obs, own, obs)
         last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
-        infos.has_success |= SUCCESS in info or SUCCESS in last
-        infos.note_batch(member, ended, last)
+        out.has_success[own.start] |= SUCCESS in info or SUCCESS in last
+        for index in np.flatnonzero(ended):
+            # `_KEY` says which of the environments gave `KEY`.
+            given = {x: last[x][index] for x in site.keys if x in last and last.get(f"_{x}", ended)[index]}
+            out.infos[own.start + index] = infos.numbers(site.keys, given)
+            if self._mode is AutoresetMode.SAME_STEP:
+                site.write(out.next_obs, own.start + index, info["final_obs"][index])
         if self._mode is AutoresetMode.NEXT_STEP:
-            out.valid[member] &= ~self._ended
-            out.started[member], self._ended = self._ended, ended
-        else:
-            out.started[member] = ended
-        if self._mode is AutoresetMode.SAME_STEP:
-            for index in np.flatnonzero(ended):
-                self.write(out.next_obs, index, info["final_obs"][index])
+            out.valid[own] &= ~self._ended
+            ended, self._ended = self._ended, ended
         elif self._mode is AutoresetMode.DISABLED and ended.any():
-            obs = self.env.reset(options={"reset_mask": ended.copy()})[0]
-        self.write(out.obs, slice(None), obs)
+            obs = self._env.reset(options={"reset_mask": ended.copy()})[0]
+        if ended.any():
+            out.restarted[own] = ended
+            site.write(out.fresh, own, obs)
+        return dict.fromkeys((own.start + np.flatnonzero(ended)).tolist())
+
+    def close(self) -> None:
+        close(self._env)
+
+
+def close(env: Any) -> None:
+    # After an interruption, a step's answers may be half read; waiting for all would never end.
+    env.close(**{"timeout": 1} if isinstance(env.unwrapped, AsyncVectorEnv) else {})

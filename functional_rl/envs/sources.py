@@ -1,6 +1,9 @@
 """Makes an environment from its id or function, its keyword arguments and its wrappers."""
 
+import contextlib
+import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -9,17 +12,40 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from functional_rl import naming
+from functional_rl import naming, pure
+from functional_rl.envs import batched
+from functional_rl.envs.adapter import PureAsGymnasium
+from functional_rl.envs.batched import Batched
 from functional_rl.errors import InputError, check_count
+from functional_rl.pure.environment import with_constants, with_frames
 from functional_rl.settings import check_names
 
-EnvSource = str | Callable[..., Any]
+EnvSource = str | Callable[..., Any] | pure.Env | Batched
 
 _PROBED_STEPS = 5
 
 
+def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
+    """The pure environment or batched simulator that the source stands for, with `kwargs`, or else the source."""
+    if isinstance(source, str) and source.startswith(batched.ENVPOOL):
+        return batched.envpool(source.removeprefix(batched.ENVPOOL), **kwargs)
+    if isinstance(source, str) and source.startswith("frl/"):
+        check_names("pure environment", [source], pure.ENVS)
+        source = pure.ENVS[source]()
+    elif isinstance(source, str) and naming.FUNCTION.fullmatch(source):
+        module, _, name = source.partition(":")
+        with contextlib.suppress(ImportError):  # Gymnasium will say so.
+            found = getattr(importlib.import_module(module), name, None)
+            source = found if isinstance(found, pure.Env | Batched) else source
+    if isinstance(source, Batched) and kwargs:
+        return dataclasses.replace(source, make=functools.partial(source.make, **kwargs))
+    return with_constants(source, kwargs) if isinstance(source, pure.Env) and kwargs else source
+
+
 def make(source: EnvSource, /, **kwargs: Any) -> Any:
     """Make one environment or vector environment from an id or a factory."""
+    if isinstance(known := resolved(source, kwargs), pure.Env):
+        return PureAsGymnasium(known)
     refused: tuple[type[Exception], ...] = (gym.error.Error, ImportError, ValueError) * isinstance(
         source, str
     )
@@ -40,6 +66,13 @@ def configured(
 ) -> EnvSource:
     """The source with all that a run adds. In `wrappers`, each name is followed by its `NAME=VALUE` words."""
     check_count("frame_stack", frames)
+    if isinstance(known := resolved(source, kwargs), pure.Env | Batched):
+        if wrappers or (frames > 1 and isinstance(known, Batched)):
+            kind = "a batched simulator" if isinstance(known, Batched) else "a pure environment"
+            raise InputError(
+                f"{'wrappers are' if wrappers else 'frame_stack is'} not for {kind}; change it itself"
+            )
+        return with_frames(known, frames) if frames > 1 and isinstance(known, pure.Env) else known
     calls: list[tuple[str, dict[str, Any]]] = []
     for word in " ".join(wrappers).split():
         if "=" not in word:
@@ -105,6 +138,13 @@ def outline(env: Any) -> str:
     return " ".join(
         [*(type(x).__name__ for x in layers), *(f"{name}={x}" for name, x in sorted(plain.items()))]
     )
+
+
+def stack_of(env: Any) -> int:
+    """How many frames an observation is known to stack along its first axis."""
+    if isinstance(env, Batched):
+        return int(getattr(env.make, "stack", 1))
+    return next((x.stack_size for x in _layers(env) if isinstance(x, gym.wrappers.FrameStackObservation)), 1)
 
 
 def keeps_observation_statistics(env: Any) -> bool:

@@ -4,11 +4,10 @@
 step's own last observation, so the final step and a truncated one are bootstrapped from it.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from functional_rl import _recurrence
 from functional_rl.ops.losses import check_same_shape
 from functional_rl.ops.targets import td_target
 
@@ -51,31 +50,5 @@ def discounted_returns(
 
 def sum_backwards(x: Tensor, decay: Tensor) -> Tensor:
     """`y[t] = x[t] + decay[t] * y[t + 1]`. One operator, so that a trace does not grow with time."""
-    y: Tensor = torch.ops.functional_rl.sum_backwards(x.detach(), decay.detach().to(x.dtype))
+    y: Tensor = _recurrence.sum_backwards(x.detach(), decay.detach().to(x.dtype))
     return y
-
-
-def _by_doubling(x: Tensor, decay: Tensor) -> Tensor:
-    y, decay = (v.clone(memory_format=torch.contiguous_format) for v in (x, decay))
-    span = 1
-    while span < len(y):
-        # A cut must also stop a NaN.
-        y[:-span] += torch.where(decay[:-span] == 0, 0.0, decay[:-span] * y[span:])
-        decay[:-span] = decay[:-span] * decay[span:]
-        span *= 2
-    return y
-
-
-def _batched(info: Any, axes: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
-    x, decay = (
-        v.unsqueeze(-1).expand(*v.shape, info.batch_size) if axis is None else v.movedim(axis, -1)
-        for v, axis in zip(operands, axes, strict=True)
-    )
-    return sum_backwards(x, decay), x.ndim - 1
-
-
-_NAME = "functional_rl::sum_backwards"
-torch.library.define(_NAME, "(Tensor x, Tensor decay) -> Tensor")
-torch.library.impl(_NAME, "default", _by_doubling)
-torch.library.register_fake(_NAME, lambda x, decay: x.new_empty(x.shape))
-torch.library.register_vmap(_NAME, _batched)

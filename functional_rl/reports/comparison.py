@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_rl.envs.groups import Array
+from functional_rl.envs.buffers import Array
 from functional_rl.errors import InputError
 from functional_rl.reports import figures
 from functional_rl.reports.estimates import (

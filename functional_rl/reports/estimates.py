@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functional_rl.envs.groups import Array
+from functional_rl.envs.buffers import Array
 from functional_rl.reports.groups import Runs
 
 _RESAMPLES, _CURVE_RESAMPLES = 50_000, 2_000  # As in rliable.

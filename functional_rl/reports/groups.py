@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functional_rl.envs.groups import Array
+from functional_rl.envs.buffers import Array
 from functional_rl.errors import InputError
 from functional_rl.reports.samples import Sample
 from functional_rl.run.members import counted

@@ -30,7 +30,7 @@ def read_description(out: Path, **given: Any) -> tuple[Description, dict[str, An
     try:
         # Each is None if it was a Python object, and absent if the run had none.
         parts: dict[str, Any] = {"agent": stored["recipe"] and Recipe(**stored["recipe"])}
-        parts |= {"env": stored["env"]} if stored["evaluated"] else {}
+        parts |= {"env": stored["env"]} if stored["evaluated"] or "dataset_checksum" not in stored else {}
         parts |= {"dataset": stored["dataset"]} if "dataset_checksum" in stored else {}
         first, *others = (Member(**member) for member in stored["members"])
         found = Description(None, None, None, {}, dict(stored["options"]), [first, *others])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 
 from functional_rl import tree
-from functional_rl.envs import Collector
+from functional_rl.envs.buffers import Array
 from functional_rl.envs.evaluation import Played
-from functional_rl.envs.groups import Array
 from functional_rl.errors import InputError
+from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
 from functional_rl.run.store import folder
@@ -39,6 +40,7 @@ class Logs:
 
     def __init__(self, out: Path, plan: Plan, say: Callable[[str], None], boards: Boards | None) -> None:
         self.diverged: dict[int, int] = {}
+        self._blamed: set[tuple[int, int]] = set()
         self._out, self._plan, self._members, self._say, self._boards = out, plan, plan.members, say, boards
 
     def _watch(self, step: int, state: Tree) -> None:
@@ -51,6 +53,17 @@ class Logs:
                 self._say(
                     f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}; "
                     "the others go on"
+                )
+
+    def _blame(self, spoiled: Array) -> None:
+        for row, column in np.argwhere(spoiled).tolist():
+            if (row, column) not in self._blamed:
+                self._blamed.add((row, column))
+                member, what = self._members[row], ("an observation", "a reward")[column]
+                warnings.warn(
+                    f"the environment of member {member.number} (seed {member.seed}) returned {what} that is NaN "
+                    f"or infinite at step {spoiled[row, column]}, which can make that member diverge",
+                    stacklevel=1,
                 )
 
     def _write(self, name: str, step: int, columns: Columns) -> None:
@@ -66,23 +79,29 @@ class Logs:
         fixed = {name: [m.settings[name] for m in self._members] for name in varied(self._members)}
         return {**fixed, **{name: _short(state.settings[name].tolist()) for name in self._plan.evolved}}
 
-    def metrics(self, step: int, state: Tree, collector: Collector | None) -> None:
+    def metrics(self, step: int, state: Tree, episodes: Episodes | None) -> None:
         """Log the latest update's metrics, and the training episodes that ended since the last row."""
-        self._watch(step, state)
         columns: Columns = {}
-        if collector:
-            episodes = collector.episodes
-            columns["episodes"] = [len(own) for own in episodes]
-            for index, name in enumerate(("episode_return", "episode_length")):
-                columns[name] = [f"{np.mean([e[index] for e in own]):.7g}" if own else "" for own in episodes]
-            columns |= self._unless_diverged({"episode_return": columns["episode_return"]})
-            for own in episodes:
-                own.clear()
+        if episodes:
+            self._blame(episodes.spoiled)
+        self._watch(step, state)
+        if episodes:
+            counts, returns, lengths = episodes.finished.T
+            means = [
+                [f"{x / n:.7g}" if n else "" for x, n in zip(c, counts, strict=True)]
+                for c in (returns, lengths)
+            ]
+            columns = {
+                "episodes": counts.astype(int).tolist(),
+                "episode_return": means[0],
+                "episode_length": means[1],
+            }
+            columns |= self._unless_diverged({"episode_return": means[0]})
         # Before the first update the metrics are placeholders, not measurements.
         updated = not hasattr(state, "step") or bool(state.step.any())
         for name, values in sorted(getattr(state, "metrics", {}).items()):
             columns[name] = _short(values.tolist()) if updated else [""] * len(values)
-        infos = self._unless_diverged(collector._take_infos() if collector else {})
+        infos = self._unless_diverged(episodes.infos if episodes else {})
         self._write(folder.METRICS, step, _with_infos(columns, infos))
 
     def _unless_diverged(self, columns: Mapping[str, Sequence[Any]]) -> Columns:
@@ -144,7 +163,7 @@ class Logs:
 
 def check_info_keys(plan: Plan, state: Tree) -> None:
     """Each becomes a column, so it needs a plain name of its own."""
-    taken = {*_COLUMNS, *plan.agent.settings, *getattr(state, "metrics", ())}
+    taken = {*_COLUMNS, *plan.settings, *getattr(state, "metrics", ())}
     for key in plan.options.info_keys:
         if key in taken or not re.fullmatch(r"\w[\w./-]*", key):
             raise InputError(f"the info key {key!r} cannot be a column of the logs; rename it in a wrapper")

@@ -95,6 +95,9 @@ class RunOptions:
     eval_at_start: bool = _neutral(False, "also evaluate at step 0")
     keep_best: bool = _neutral(False, "keep each member's state from its best evaluation")
     init_from: str = _option("", "start from the weights of the run in this folder")
+    workers: int = _neutral(
+        0, "processes that share the environments; 0 steps them in this one", _ONLINE, minimum=0
+    )
     replay: Any = _option("", "MODULE:FUNCTION that makes your own replay", _REPLAY, takes_function=True)
 
     def stored(self) -> dict[str, Any]:
@@ -111,6 +114,10 @@ class RunOptions:
         if self.replay and (self.prioritized or self.n_step > 1 or self.replay_dir):
             raise InputError(
                 "prioritized, n_step and replay_dir are for the built-in replay; set them in your own"
+            )
+        if self.workers and self.env_workers:
+            raise InputError(
+                "env_workers gives each environment a process, and workers shares them; choose one"
             )
         _check_device(self.device)
 

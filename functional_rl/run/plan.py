@@ -1,6 +1,7 @@
 """`Plan`: the agent, environments, data and members that a description stands for."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import itertools
 import platform
@@ -17,12 +18,13 @@ import torch
 from torch import Tensor
 
 import functional_rl
-from functional_rl import tree
+from functional_rl import pure, tree
 from functional_rl.agents import normalize_observations, normalize_rewards, with_bfloat16
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.data.columns import fitted, fitted_actions
+from functional_rl.envs.batched import Batched
+from functional_rl.envs.buffers import Array
 from functional_rl.envs.environments import spaces_of
-from functional_rl.envs.groups import Array
 from functional_rl.envs.sources import (
     EnvSource,
     configured,
@@ -30,17 +32,21 @@ from functional_rl.envs.sources import (
     make,
     outline,
     reward_changer,
+    stack_of,
 )
 from functional_rl.errors import InputError
+from functional_rl.pure.loop import check_apart
+from functional_rl.pure.schedule import Schedule
+from functional_rl.pure.stages import Stages
 from functional_rl.run import tensorboard
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.fields import as_json
 from functional_rl.run.members import Member, grid, names_in, varied
 from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolve_options
 from functional_rl.run.presets import with_preset
-from functional_rl.run.recipes import Recipe
-from functional_rl.settings import check_names
-from functional_rl.spaces import Observations
+from functional_rl.run.recipes import Recipe, is_built_in
+from functional_rl.settings import Setting, check_names
+from functional_rl.spaces import Observations, actions_of, stored_dtype
 from functional_rl.transforms.evolution import check_round
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -61,6 +67,58 @@ class Plan:
     options: RunOptions
     members: list[Member]
     sources: dict[str, Any]
+    # Of one member, and the frames in each of its observations.
+    num_envs: int
+    stack: int
+
+    @property
+    def is_pure(self) -> bool:
+        return isinstance(self.env, pure.Env)
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        """Those of the agent, and of a pure environment."""
+        return {**self.agent.settings, **(self.env.settings if isinstance(self.env, pure.Env) else {})}
+
+    @property
+    def schedule(self) -> Schedule:
+        o = self.options
+        return Schedule.of(
+            self.agent, self.num_envs, warmup=o.warmup, utd=o.utd, rollout_steps=o.rollout_steps
+        )
+
+    def stages(self, many: Agent) -> Stages:
+        names = ("batch_size", "rollout_steps", "n_step", "priority_alpha", "priority_beta")
+        return Stages(
+            many, actions_of(self.spaces[1]), self.num_envs, *(getattr(self.options, x) for x in names)
+        )
+
+    def blank_obs(self, device: str) -> Tree:
+        """Zeros in the form of the population's observations."""
+        leading = (len(self.members), self.num_envs)
+        return Observations(self.spaces[0]).map(
+            lambda x: torch.zeros((*leading, *x.shape), dtype=stored_dtype(x), device=device)
+        )
+
+    @property
+    def identity(self) -> str | None:
+        """Names the agent's code, if that is all our own, so that its compiled form can be found again."""
+        recipe = self.sources["recipe"]
+        if not recipe or not is_built_in(recipe["algorithm"]):
+            return None
+        options = {
+            n: x for n, x in self.options.stored().items() if not OPTIONS[n].neutral or n == "sequential"
+        }
+        spaces = [*tree.leaves(Observations(self.spaces[0]).map(lambda x: x)), self.spaces[1]]
+        bounds = [
+            (repr(x), *(np.asarray(getattr(x, n, 0)).tobytes() for n in ("low", "high"))) for x in spaces
+        ]
+        return hashlib.sha256(repr((as_json(recipe), options, bounds)).encode()).hexdigest()
+
+    def identity_with(self, env: pure.Env) -> object:
+        """The same for the agent in the pure `env` or `eval_env`. Its constants are tensors."""
+        name = self.sources["env"] if env is self.env else self.options.eval_env
+        return self.identity and name in pure.ENVS and (self.identity, name, env.max_steps)
 
     @property
     def evolved(self) -> list[str]:
@@ -111,17 +169,19 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         "dataset": None,
     }
     spaces: Any = (None, None)
-    num_envs = 0
+    num_envs, stack = 0, 1
     defaults = {**getattr(agent, "run_defaults", {}), **options}
     env, eval_env = _sources(env, defaults)
     for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
-        with contextlib.closing(make(source)) as probe:
+        with _probe(source) as probe:
             if source is env:
-                spaces, num_envs = spaces_of(probe), getattr(probe, "num_envs", 0)
+                spaces, num_envs, stack = spaces_of(probe), getattr(probe, "num_envs", 0), stack_of(probe)
                 sources |= {} if sources["env"] else {"env_outline": outline(probe)}
             _check_evaluation(
                 probe, spaces, is_training=source is env and members is None, is_scored=source is eval_env
             )
+    if isinstance(eval_env, Batched) and not eval_env.evaluates:
+        eval_env, sources["evaluated"] = None, False
     if isinstance(dataset, str | Path):
         sources["dataset"] = located(dataset)
     if dataset is not None:
@@ -151,13 +211,27 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         built = normalize_observations(built, spaces[0])
     if run.normalize_rewards and built.learns_from == "rollouts":
         built = normalize_rewards(built, num_envs or run.num_envs)
-    plan = Plan(built, env, eval_env, dataset, spaces, run, members or [], {"recipe": recipe, **sources})
+    if isinstance(env, pure.Env):
+        check_apart(built, env)
+        sources["env_settings"] = {name: x.default for name, x in env.settings.items()}
+    plan = Plan(
+        built,
+        env,
+        eval_env,
+        dataset,
+        spaces,
+        run,
+        members or [],
+        {"recipe": recipe, **sources},
+        num_envs or run.num_envs,
+        stack,
+    )
     if members is None:
-        check_names("setting", [*names, *names_in(settings)], {*built.settings, *static})
-        for name in (name for name in names if name not in built.settings):
+        check_names("setting", [*names, *names_in(settings)], {*plan.settings, *static})
+        for name in (name for name in names if name not in plan.settings):
             raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}")
-        plan.members.extend(grid(built.settings, settings, range(run.first_seed, run.first_seed + run.seeds)))
-        _check_can_start(plan, num_envs or run.num_envs)
+        plan.members.extend(grid(plan.settings, settings, range(run.first_seed, run.first_seed + run.seeds)))
+        _check_can_start(plan)
     return plan
 
 
@@ -174,9 +248,14 @@ def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Pl
         # As in `checkpoint.fill`, for a run from before learners had clips of their own.
         if name.endswith("_max_grad_norm") and "max_grad_norm" in member.settings:
             member.settings.setdefault(name, member.settings["max_grad_norm"])
-    if (trained := sorted(plan.members[0].settings)) != (own := sorted(plan.agent.settings)):
+    if (trained := sorted(plan.members[0].settings)) != (own := sorted(plan.settings)):
         raise InputError(f"{out} was trained with the settings {trained}, but this agent has {own}")
     return plan, stored
+
+
+def _probe(source: EnvSource) -> contextlib.AbstractContextManager[Any]:
+    """A batched simulator may take long to make, and has its spaces already."""
+    return contextlib.nullcontext(source) if isinstance(source, Batched) else contextlib.closing(make(source))
 
 
 def _warn_of_shadowed_flags(recipe: Mapping[str, Any], agent: Agent, run: RunOptions) -> None:
@@ -205,23 +284,33 @@ def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
     return own is None or own == other
 
 
-def _check_can_start(plan: Plan, num_envs: int) -> None:
+def _check_can_start(plan: Plan) -> None:
     run, agent = plan.options, plan.agent
+    if plan.is_pure:
+        for name in ("env_workers", "workers", "overlap", "replay", "info_keys"):
+            if getattr(run, name):
+                raise InputError(
+                    f"{name} does not apply to a pure environment, which runs in the compiled loop"
+                )
+        if run.replay_dir and run.device != "cpu":
+            raise InputError("on a GPU, the compiled loop of a pure environment cannot use replay_dir")
+    if run.pbt_every and (apart := [name for name in varied(plan.members) if name not in agent.settings]):
+        raise InputError(f"population-based training cannot rank members whose {apart[0]} differs")
     check_names("setting", [*plan.evolved, *["lr"] * run.anneal_lr], agent.settings)
     wanted = [
         x
         for x in ("keep_best", "common_episodes", "final_episodes", "eval_at_start", "info_keys")
         if getattr(run, x)
     ]
-    if wanted and plan.env is None:
+    if wanted and plan.eval_env is None:
         raise InputError(f"{wanted[0]} needs an environment to evaluate in")
     if run.tensorboard:
         tensorboard.check_installed()
     if run.pbt_every:
         check_round(len(plan.members), run.pbt_fraction, run.pbt_factor)
-        if plan.env is None:
+        if plan.eval_env is None:
             raise InputError("population-based training needs an environment to rank the members in")
-        if agent.learns_from == "rollouts" and run.pbt_every % (span := run.rollout_steps * num_envs):
+        if agent.learns_from == "rollouts" and run.pbt_every % (span := run.rollout_steps * plan.num_envs):
             raise InputError(
                 f"pbt_every must be a multiple of a rollout's {span} steps, so that none is shared"
             )

@@ -63,6 +63,10 @@ def function(algorithm: str) -> Callable[..., Any]:
     return agents.RECIPES[canonical(algorithm)]
 
 
+def is_built_in(algorithm: str) -> bool:
+    return ":" not in algorithm and function(algorithm).__module__.startswith("functional_rl.")
+
+
 def _keywords(algorithm: str) -> list[inspect.Parameter]:
     parameters = list(inspect.signature(function(algorithm)).parameters.values())
     if sum(x.kind < x.KEYWORD_ONLY for x in parameters) < 2 and not any(

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 
 from functional_rl import checkpoint, random, tree
-from functional_rl.envs import Collector, Environments
-from functional_rl.envs.groups import Array
+from functional_rl.envs import Environments
+from functional_rl.envs.buffers import Array
 from functional_rl.errors import InputError
+from functional_rl.pure.acting import EVOLUTION_STREAM
 from functional_rl.run.display import Display
 from functional_rl.run.evaluating import Evaluator, best_record
 from functional_rl.run.logs import Logs, check_info_keys
-from functional_rl.run.loops.common import ACTING_STREAM, EVOLUTION_STREAM, Loop, Start
-from functional_rl.run.loops.off_policy import OffPolicyLoop
-from functional_rl.run.loops.offline import OfflineLoop
-from functional_rl.run.loops.on_policy import OnPolicyLoop
-from functional_rl.run.loops.overlapped import OverlappedLoop
+from functional_rl.run.loops.choice import make_loop
+from functional_rl.run.loops.common import Loop, Start
+from functional_rl.run.loops.compiled import CompiledLoop
+from functional_rl.run.loops.replays import save_replay
 from functional_rl.run.members import root_keys
 from functional_rl.run.plan import Plan
 from functional_rl.run.signals import Interruptions
@@ -30,13 +30,13 @@ from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.tensorboard import Boards
 from functional_rl.run.warm_start import warm_started
 from functional_rl.transforms.evolution import exploit_and_explore
+from functional_rl.transforms.in_place import own_copy
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 
 # Takes the step, the state and each member's mean return. A true result stops the run.
 Callback = Callable[[int, Tree, Array | None], object]
-_LOOPS: dict[str, Any] = {"replay": OffPolicyLoop, "rollouts": OnPolicyLoop, "dataset": OfflineLoop}
 
 
 class Result(NamedTuple):
@@ -92,7 +92,7 @@ class _Runner:
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
-        make_loop = self._open_environments(stack)
+        self._open_environments(stack)
         self.display = stack.enter_context(Display(self.options.steps, quiet=quiet))
         self.logs = Logs(out, plan, self.display.say, boards)
         # The last step whose logs are written, and the mean returns of the last evaluation.
@@ -100,7 +100,7 @@ class _Runner:
         self.returns: Array | None = None
         if described is None:
             self.description = {**plan.describe(), "first_steps": self.options.steps}
-            self.loop = make_loop(self.options.steps, True)
+            self.loop = self._make_loop(self.options.steps, True, folder.FORMAT)
             stack.enter_context(folder.locked(out))
             folder.check_unused(out)
             self.store = Checkpoints(out)
@@ -115,41 +115,35 @@ class _Runner:
             self.description = {**described, "options": {**described["options"], "steps": self.options.steps}}
             if self.options.checkpoint_every:
                 self.store.begin()
-            self.loop = make_loop(described["first_steps"], not self.store.values)
+            self.loop = self._make_loop(described["first_steps"], not self.store.values, described["format"])
             self._restore()
         if self.description != described:
             folder.write_json(out / folder.DESCRIPTION, self.description)
         if self.options.checkpoint_every:
             self.store.begin()
 
-    def _open_environments(self, stack: contextlib.ExitStack) -> Callable[[int, bool], Loop]:
+    def _open_environments(self, stack: contextlib.ExitStack) -> None:
         plan, options = self.plan, self.options
-        state = plan.initial_state(self.keys)
-        check_info_keys(plan, state)
+        self.envs = None
+        # Before the evaluation's, whose simulators and threads the workers should not inherit.
+        if plan.dataset is None and plan.env and not plan.is_pure:
+            more: Any = {"workers": options.env_workers or options.workers, "info_keys": options.info_keys}
+            envs = Environments(plan.env, [x.seed for x in plan.members], num_envs=options.num_envs, **more)
+            self.envs = stack.enter_context(envs)
         self.evaluator = Evaluator(plan, self.many, self.out, stack) if plan.eval_env else None
-        if options.pbt_every:
+
+    def _make_loop(self, first_steps: int, is_new: bool, format: int) -> Loop:
+        plan, state = self.plan, self.plan.initial_state(self.keys)
+        check_info_keys(plan, state)
+        if self.options.pbt_every:
             self._evolved(state, np.zeros(len(plan.members)))  # Refuses a state that it cannot copy, now.
-        source: Any = plan.dataset
-        if source is None and plan.env:
-            more: Any = {
-                "num_envs": options.num_envs,
-                "workers": options.env_workers,
-                "info_keys": options.info_keys,
-            }
-            envs = stack.enter_context(Environments(plan.env, [x.seed for x in plan.members], **more))
-            source = Collector(self.many, envs, random.fold_in(self.keys, ACTING_STREAM))
-        kind = OverlappedLoop if options.overlap else _LOOPS[plan.agent.learns_from]
-
-        def make_loop(first_steps: int, is_new: bool) -> Any:
-            # A checkpoint replaces the first state, so resuming needs no earlier run.
-            first = (
-                warm_started(state, plan.members, Path(options.init_from))
-                if options.init_from and is_new
-                else state
-            )
-            return kind(Start(self.many, first, self.keys, source, options, first_steps, is_new))
-
-        return make_loop
+        # A checkpoint replaces the first state, so resuming needs no earlier run.
+        if self.options.init_from and is_new:
+            state = warm_started(state, plan.members, Path(self.options.init_from))
+        loop = make_loop(Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, format))
+        if self.evaluator:
+            self.evaluator.compile(loop.state if isinstance(loop, CompiledLoop) else own_copy(state))
+        return loop
 
     def run(self, on_evaluation: Callback | None) -> Result:
         options, loop = self.options, self.loop
@@ -162,7 +156,7 @@ class _Runner:
         while self.logged < options.steps and not self.is_told_to_stop:
             stop = min(options.steps, *(self.logged + n - self.logged % n for n in periods))
             while loop.step + loop.stride <= stop and not self.signals.pending:
-                loop.advance()
+                loop.advance(stop)
                 self.display.progress(loop.step)
             if self.signals.pending:
                 self._save()
@@ -181,7 +175,7 @@ class _Runner:
             return bool(period) and (last or step % period == 0)
 
         if due(options.log_every):
-            self.logs.metrics(step, loop.state, loop.collector)
+            self.logs.metrics(step, loop.state, loop.take_episodes())
         if due(options.eval_every):
             self._evaluate(step)
         self.logged = step
@@ -189,8 +183,8 @@ class _Runner:
             scores = self.logs.sound(step, loop.state, self.evaluator.rank(loop.state)).mean(1)
             loop.state, parents = self._evolved(loop.state, scores, step)
             self.logs.lineage(step, loop.state, scores, parents.tolist())
-        if last and options.save_replay and isinstance(loop, OffPolicyLoop):
-            loop.save_replay(self.out, self.plan.members, self.display.say)
+        if last and options.save_replay and (replay := getattr(loop, "replay", None)):
+            save_replay(replay, self.plan, self.out, loop.step, self.display.say)
         if due(options.checkpoint_every) or (self.is_told_to_stop and options.checkpoint_every):
             self._save()
 
@@ -265,4 +259,4 @@ class _Runner:
 def _identity(description: dict[str, Any]) -> str:
     """A checksum of all that a resumed run must share with its checkpoint."""
     options = {name: x for name, x in description["options"].items() if name != "steps"}
-    return digest({**description, "format": folder.FORMAT, "options": options})
+    return digest({"format": folder.FORMAT, **description, "options": options})

@@ -12,13 +12,15 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl._compiler.cuda import without_garbage_collection
 from functional_rl._torch import TorchDispatchMode
+from functional_rl.data.frames import framed_row_bytes
 from functional_rl.data.memory import check_fits
 from functional_rl.data.prioritized import PRIORITY_BYTES
 from functional_rl.data.replay import row_bytes
-from functional_rl.envs import Collector, Environments
 from functional_rl.errors import InputError
+from functional_rl.run.loops.replays import capacity_of, keeps_frames
 from functional_rl.run.members import root_keys
 from functional_rl.run.plan import Plan
+from functional_rl.run.store.folder import FORMAT
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -66,9 +68,9 @@ def estimate(plan: Plan) -> Estimate:
         if plan.dataset is not None:
             update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size)
             return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
-        assert plan.env is not None
-        with Environments(plan.env, [0], num_envs=options.num_envs) as envs:
-            step, count = Collector(many, envs, keys).example(state), envs.shape[1]
+        stages, obs, count = one.stages(many), one.blank_obs("cpu"), plan.num_envs
+        carry = stages.start(state, keys, obs, warmup=0, horizon=1)
+        step = stages.example(stages.choose(carry, obs, carry.tally.lengths == 0))
         if plan.agent.learns_from == "rollouts":
             rows = Rollout(*step[:6], extras=step.extras, valid=torch.ones(1, count, dtype=torch.bool))
             size = options.rollout_steps * _bytes(rows)
@@ -76,10 +78,11 @@ def estimate(plan: Plan) -> Estimate:
             rollout = tree.map(lambda x: torch.stack([x] * options.rollout_steps, 1), rows)
             return sizes._replace(rollout=size, update=_update(many, state, rollout))
         row = tree.map(lambda x: (x.float() if x.is_floating_point() else x)[:, :1], step)
-        capacity = min(options.replay_size, max(options.steps, 2 * count))
-        stored = 0 if options.replay_dir else row_bytes(step, options.n_step)
+        stored = row_bytes(step, options.n_step)
+        stored = framed_row_bytes(step, options.n_step, plan.stack) if keeps_frames(plan, FORMAT) else stored
         return sizes._replace(
-            replay=capacity * (stored + PRIORITY_BYTES * options.prioritized),
+            replay=capacity_of(plan)
+            * (stored * (not options.replay_dir) + PRIORITY_BYTES * options.prioritized),
             update=_batched_update(many, state, row, options.batch_size),
         )
 

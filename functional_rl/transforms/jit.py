@@ -36,15 +36,15 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """
     if not callable(fn):
         raise InputError(f"jit takes a function such as agent.train_step, got a {type(fn).__name__}")
-    return _Jitted[P, R](fn, _announce, donate=donate, detach=False)
+    return _Jitted[P, R](fn, announce, donate=donate, detach=False)
 
 
 def jit_detached(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """`jit` for the library's own loops, which never differentiate a result."""
-    return _Jitted[P, R](fn, _announce, donate=donate, detach=True)
+    return _Jitted[P, R](fn, announce, donate=donate, detach=True)
 
 
-def _announce(fn: Callable[..., Any]) -> None:
+def announce(fn: Callable[..., Any]) -> None:
     for listener in compile_listeners:
         listener(fn)
 

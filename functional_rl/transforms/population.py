@@ -36,7 +36,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     def init(keys: Tensor, **settings: Any) -> Tree:
         if not isinstance(keys, Tensor) or keys.ndim < 2 or len(keys) == 0:
             raise InputError("a population takes one key per member, [P, 2]; use frl.split(key, P)")
-        columns = {name: _per_member(name, value, len(keys)) for name, value in settings.items()}
+        columns = {name: per_member(name, value, len(keys)) for name, value in settings.items()}
         # A loop, because a module's own initialisation cannot run under vmap.
         return tree.stack(
             [agent.init(key, **{name: c[i] for name, c in columns.items()}) for i, key in enumerate(keys)]
@@ -67,7 +67,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     )
 
 
-def _per_member(name: str, value: Any, size: int) -> list[Any]:
+def per_member(name: str, value: Any, size: int) -> list[Any]:
     values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
     if values.ndim == 0:
         return [values.item()] * size

@@ -41,7 +41,7 @@ def taped(run, inputs=1, members=None):
         return [out]
 
     examples = [torch.empty(members or 1, 4, device="meta") for _ in range(inputs)]
-    play = tape.Tape(tape.Recording(for_each if members else lambda *xs: run(xs), examples))
+    play = tape.Tape.of(tape.Recording(for_each if members else lambda *xs: run(xs), examples))
     return lambda xs: play(*xs)
 
 
@@ -85,7 +85,7 @@ def test_what_was_made_before_a_loop_lasts_through_every_round(parallel):
 
     expected = 5 * ROWS + 2 * ROWS[0]
     assert torch.equal(run(ROWS)[0], expected)
-    assert torch.equal(tape.Tape(tape.Recording(run, [ROWS.to("meta")]))(ROWS)[0], expected)
+    assert torch.equal(tape.Tape.of(tape.Recording(run, [ROWS.to("meta")]))(ROWS)[0], expected)
 
 
 def tangle(seed):

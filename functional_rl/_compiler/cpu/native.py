@@ -10,13 +10,14 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl._compiler import inductor
-from functional_rl._compiler.cpu import exceptions, toolchain
+from functional_rl._compiler.cpu import exceptions, pace, toolchain
 
 Listener = Callable[["Kernel", Sequence[Any]], None]
 
@@ -44,19 +45,31 @@ class Kernel:
     """One C++ function of pointers and integers. Tensors are passed as pointers."""
 
     def __init__(self, library: "Library", index: int, types: Sequence[str]) -> None:
-        self.library, self.types, self._index = library, types, index
+        self.library, self.types, self.index = library, types, index
 
     def __call__(self, *args: Any) -> None:
         if (listener := _listener.get()) is not None:
             return listener(self, args)
-        words = array("q", [x.data_ptr() if isinstance(x, Tensor) else x for x in args])
+        self._call(array("q", [x.data_ptr() if isinstance(x, Tensor) else x for x in args]))
+
+    def with_threads(self, *numbers: int) -> Callable[[int], None]:
+        """The call with these arguments, which still lacks its last: the number of threads."""
+        words = array("q", [*numbers, 0])
+
+        def call(threads: int) -> None:
+            words[-1] = threads
+            self._call(words)
+
+        return call
+
+    def _call(self, words: "array[int]") -> None:
         if (message := self.library.loaded.call(self.address, words.buffer_info()[0])) is not None:
             raise RuntimeError(message.decode(errors="replace").partition("\nException raised from")[0])
 
     @functools.cached_property
     def address(self) -> int:
         """Where its `void(const int64_t* arguments)` form is in memory."""
-        return int(self.library.loaded.address(self._index))
+        return int(self.library.loaded.address(self.index))
 
 
 class Library:
@@ -67,6 +80,17 @@ class Library:
         self._kernels: dict[str, Kernel] = {}
         # By process, because a forked child would wait for its parent's build for ever.
         self._builds: dict[int, Future[ctypes.CDLL]] = {}
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Library":
+        """One that an earlier process has built."""
+        library = cls()
+        library.loaded = _typed(ctypes.CDLL(str(path)))
+        return library
+
+    @property
+    def path(self) -> Path:
+        return Path(self.loaded._name)
 
     def add(self, types: Sequence[str], source: str) -> Kernel:
         """Take in C++ that defines `kernel`, with arguments of these types."""
@@ -85,9 +109,7 @@ class Library:
         except toolchain.KilledError:
             # A signal to the whole process group also reaches the compiler, and a run goes on to save itself.
             library = self._wait()
-        library.address.argtypes, library.address.restype = [ctypes.c_int64], ctypes.c_void_p
-        library.call.argtypes, library.call.restype = [ctypes.c_void_p] * 2, ctypes.c_char_p
-        return library
+        return _typed(library)
 
     def _wait(self) -> ctypes.CDLL:
         self.start()
@@ -106,12 +128,18 @@ class Library:
         for number, (source, kernel) in enumerate(self._kernels.items()):
             body = _INCLUDE.sub("", source).replace('extern "C"', "static")
             if inductor.HEADER in source:
-                body = exceptions.carried_out_of_threads(body)
+                body = exceptions.carried_out_of_threads(pace.on_any_number_of_threads(body))
             casts = ", ".join(f"({kind})a[{i}]" for i, kind in enumerate(kernel.types))
             caller = f"static void call(const int64_t* a) {{ kernel({casts}); }}"
             lines += [f"namespace k{number} {{", body, caller, "}"]
         names = ", ".join(f"k{number}::call" for number in range(len(self._kernels)))
         return "\n".join([*lines, _ENTRY.format(names=names)])
+
+
+def _typed(library: ctypes.CDLL) -> ctypes.CDLL:
+    library.address.argtypes, library.address.restype = [ctypes.c_int64], ctypes.c_void_p
+    library.call.argtypes, library.call.restype = [ctypes.c_void_p] * 2, ctypes.c_char_p
+    return library
 
 
 @functools.cache

@@ -12,6 +12,7 @@ scratch memory, and base 2 is scratch memory of a member's own thread. The tenso
 
 import contextvars
 import dataclasses
+import functools
 import itertools
 import weakref
 from array import array
@@ -22,11 +23,11 @@ import torch
 from torch import Tensor
 
 from functional_rl import _torch
-from functional_rl._compiler.cpu import native
+from functional_rl._compiler.cpu import native, pace
 
 Body = Callable[[list[Tensor]], None]
 
-player = native.packaged("tape", ["const int64_t*"] * 2 + ["int64_t"] * 5)
+player = native.packaged("tape", ["const int64_t*", *["int64_t"] * 3])
 _ZERO, _SCRATCH, _MEMBERS_SCRATCH, _FIRST_TENSOR = range(4)
 _END, _COPY, _REPEAT = range(3)
 _CACHE_LINE = 64
@@ -171,29 +172,62 @@ class Recording:
             raise UnrecordableError("a tensor was filled by something other than a kernel")
 
 
-class Tape:
-    """Plays a recording. A round of a parallel loop stays on one thread, and so in that core's cache."""
+# A number, or a kernel that stands for its address.
+Word = int | native.Kernel
 
-    def __init__(self, recording: Recording) -> None:
-        self._outputs = [(tuple(x.shape), x.stride(), x.dtype) for x in recording.outputs]
-        self._overwritten = [i for i, block in enumerate(recording.given) if block.is_written]
+
+@dataclasses.dataclass
+class Tape:
+    """Plays a recording. A round of a parallel loop stays on one thread, and so in that core's cache.
+
+    `sizes` are the numbers of tensors and rows, and the bytes of each kind of scratch memory.
+    """
+
+    words: list[Word]
+    sizes: list[int]
+    overwritten: list[int]
+    outputs: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    player: native.Kernel = player
+
+    def __post_init__(self) -> None:
+        self._pace = pace.Pace()
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Tape":
         named = recording.given + recording.made + recording.rows
         for base, block in enumerate(named, _FIRST_TENSOR):
             block.base = base
         scratch = [
             _pack([x for x in recording.used if x.base == base]) for base in (_SCRATCH, _MEMBERS_SCRATCH)
         ]
-        self._sizes = (len(named) - len(recording.rows), len(recording.rows), *scratch)
-        for kernel in recording.kernels():
-            kernel.library.start()
-        self._words = array("q", _encode(recording.instructions))
+        return cls(
+            _encode(recording.instructions),
+            [len(named) - len(recording.rows), len(recording.rows), *scratch],
+            [i for i, block in enumerate(recording.given) if block.is_written],
+            [(tuple(x.shape), x.stride(), x.dtype) for x in recording.outputs],
+        )
+
+    @functools.cached_property
+    def _linked(self) -> "array[int]":
+        """It waits for the C++ compiler, which has worked meanwhile."""
+        return array("q", [x if isinstance(x, int) else x.address for x in self.words])
+
+    def play(self, pointers: "array[int]", strides: "array[int]") -> "array[int]":
+        """What the player calls a Play. The caller keeps the two arrays alive."""
+        return array("q", [address(self._linked), *self.sizes, address(pointers), address(strides)])
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        outputs = list(itertools.starmap(_torch.empty_on_cpu, self._outputs))
+        outputs = list(itertools.starmap(_torch.empty_on_cpu, self.outputs))
         pointers = array("q", map(Tensor.data_ptr, (*inputs, *outputs)))
-        player(self._words.buffer_info()[0], pointers.buffer_info()[0], *self._sizes, torch.get_num_threads())
-        torch.autograd.graph.increment_version([inputs[i] for i in self._overwritten])
+        sequence = array("q", [address(play := self.play(pointers, pointers)), 1])
+        self._pace.run(self.player.with_threads(address(sequence), 1, 1))
+        del play
+        torch.autograd.graph.increment_version([inputs[i] for i in self.overwritten])
         return outputs
+
+
+def address(words: "array[int]") -> int:
+    return words.buffer_info()[0]
 
 
 def _pack(blocks: list[_Block]) -> int:
@@ -211,15 +245,17 @@ def _pack(blocks: list[_Block]) -> int:
     return span
 
 
-def _encode(instructions: list[_Call | _Repeat]) -> list[int]:
-    words: list[int] = []
+def _encode(instructions: list[_Call | _Repeat]) -> list[Word]:
+    words: list[Word] = []
     for x in instructions:
         if isinstance(x, _Repeat):
             body = _encode(x.body)
             rows = [word for row, stack, stride in x.rows for word in (row.base, *_words(stack), stride)]
-            words += [_REPEAT, x.length, x.parallel, len(x.rows), len(body), *rows, *body]
+            words += [_REPEAT, x.length, int(x.parallel), len(x.rows), len(body), *rows, *body]
         else:
-            words += [x.kernel.address, len(x.values)] if x.kernel else [_COPY]
+            if x.kernel:
+                x.kernel.library.start()
+            words += [x.kernel, len(x.values)] if x.kernel else [_COPY]
             words += [word for value in x.values for word in _words(value)]
     return [*words, _END]
 

@@ -1,1 +1,1 @@
-"""One loop for each source of data: a replay, rollouts or a data set."""
+"""The training loops. `choice.py` says which one a run gets."""

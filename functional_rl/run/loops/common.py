@@ -5,37 +5,52 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from functional_rl.envs import Collector
-from functional_rl.run.options import RunOptions
+from functional_rl.envs.buffers import Array
+from functional_rl.run.plan import Plan
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
-# Each use of a member's key has its own stream.
-ACTING_STREAM, SAMPLING_STREAM, EVOLUTION_STREAM = 1, 2, 3
-
 
 class Start(NamedTuple):
-    """`source` is a `Collector`, or a data set. `first_steps` is the run's length before any extension."""
+    """`envs` are the `Environments`, unless the run has a pure one or a data set.
 
+    `first_steps` is the run's length before any extension, and `format` that of its folder.
+    """
+
+    plan: Plan
     many: Agent
     state: Tree
     keys: Tensor
-    source: Any
-    options: RunOptions
+    envs: Any
     first_steps: int
-    is_new: bool = True
+    is_new: bool
+    format: int
+
+
+class Episodes(NamedTuple):
+    """`finished`, [P, 3], has the number, total return and total length of some training episodes.
+
+    `spoiled`, [P, 2], is the first step with an observation, and with a reward, that was not finite, or 0.
+    """
+
+    finished: Array
+    spoiled: Array
+    infos: dict[str, list[Any]]
 
 
 class Loop(Protocol):
-    """`advance` adds `stride` to `step`, and replaces `state` whenever it learns."""
+    """`state` may be overwritten by the next step. It can be replaced, and then takes effect at once."""
 
     state: Tree
     stride: int
     step: int
-    collector: Collector | None
 
-    def advance(self) -> None: ...
+    def advance(self, stop: int) -> None:
+        """Add `stride` to `step`, once or more but not beyond `stop`, and make the updates that come due."""
+
+    def take_episodes(self) -> Episodes | None:
+        """Those since the last call."""
 
     def snapshot(self, store: Checkpoints) -> tuple[Tree, dict[str, Any]]:
         """Tensors and JSON values to go on from, apart from `state`. Bulky data goes to `store` as parts."""

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl.data.dataset import reward_scale
-from functional_rl.run.loops.common import SAMPLING_STREAM, Start
+from functional_rl.pure.acting import SAMPLING_STREAM
+from functional_rl.run.loops.common import Start
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
@@ -20,13 +21,13 @@ class OfflineLoop:
     """Counts updates, and makes one `train_step` call for every `updates_per_call` of them."""
 
     stride = 1
-    collector = None
 
     def __init__(self, start: Start) -> None:
-        many, state, keys, dataset, options, *_ = start
+        plan, many, state, keys, *_ = start
+        assert plan.dataset is not None
+        dataset, options = plan.dataset.to(keys.device), plan.options
         self.step, self._per_call = 0, many.updates_per_call
         self._keys = random.fold_in(keys, SAMPLING_STREAM)
-        dataset = dataset.to(keys.device)
         scale = reward_scale(dataset) if options.normalize_rewards else 1.0
 
         def sample(keys: Tensor, call: Tensor) -> Transition:
@@ -51,10 +52,13 @@ class OfflineLoop:
         call = self._keys.new_full((), self.step // self._per_call)
         return self._train_step(self.state, self._sample(self._keys, call))
 
-    def advance(self) -> None:
+    def advance(self, stop: int) -> None:
         self.step += 1
         if self.step % self._per_call == 0:
             self.state = self._updated()
+
+    def take_episodes(self) -> None:
+        return None
 
     def snapshot(self, store: Checkpoints) -> tuple[Tree, dict[str, Any]]:
         return {}, {"steps": self.step}

@@ -29,7 +29,7 @@ class OverlappedLoop(OffPolicyLoop):
         super().__init__(start)
         self.stride *= self.options.overlap
 
-    def advance(self) -> None:
+    def advance(self, stop: int) -> None:
         acting, collected = self.state, self.step
 
         def block() -> list[Any]:

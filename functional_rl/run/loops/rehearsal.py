@@ -1,15 +1,46 @@
-"""Catches an update that ignores the n-step fields or the importance weights of its batch."""
+"""Tries an update before a run starts, to catch a faulty part, or one that ignores a field of its batch."""
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from functional_rl import tree
 from functional_rl.errors import InputError
+from functional_rl.pure.schedule import Schedule
+from functional_rl.run.loops.common import Start
+from functional_rl.run.loops.replays import make_replay
 from functional_rl.tree import Tree
 from functional_rl.types import Transition, present
+
+
+def will_learn(schedule: Schedule, steps: int) -> bool:
+    """Whether any update comes due within the steps. If none does, it warns."""
+    if not (calls := schedule.due(steps)):
+        cause = f"warmup is {schedule.warmup} of the {steps} steps to learn from"
+        cause = f"one rollout takes {schedule.period} steps" if schedule.is_on_policy else cause
+        warnings.warn(f"no update will be made: {cause}", stacklevel=2)
+    return bool(calls)
+
+
+def rehearse(
+    start: Start,
+    step: Callable[[Tree, Transition], Tree],
+    example: Transition,
+    *,
+    is_compiled_later: bool = False,
+) -> None:
+    """Make one update and discard it, so that a faulty part fails now and not after the warm-up."""
+    scratch, keys = make_replay(start, example, 2 * start.plan.num_envs), start.keys
+    scratch.add(example, np.ones(example.reward.shape, bool))
+    rows = scratch.draw(keys.to(scratch.device), (start.many.updates_per_call, start.plan.options.batch_size))
+    batch = tree.map(lambda x: x.to(keys.device), scratch.gather(rows))
+    if not is_compiled_later:
+        step(start.state, batch)
+    if start.is_new:
+        check_fields_are_used(step, start.state, batch)
 
 
 def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree, batch: Transition) -> None:
@@ -28,7 +59,7 @@ def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree,
             else {"state": new}
         )
         return {
-            name: [leaf.double().cpu().numpy().tobytes() for leaf in tree.leaves(x)]
+            name: [leaf.double().numpy(force=True).tobytes() for leaf in tree.leaves(x)]
             for name, x in parts.items()
         }
 

@@ -13,7 +13,7 @@ import filelock
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"
 BEST = "best.safetensors"
 EVALUATIONS, METRICS, LINEAGE = LOGS = "eval.csv", "metrics.csv", "lineage.csv"
@@ -65,9 +65,9 @@ def read_json(path: Path) -> dict[str, Any]:
         version = content["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has format {version!r}, and this release reads format {FORMAT}; upgrade functional-rl"
+            f"{path} has format {version!r}, and this release reads up to format {FORMAT}; upgrade functional-rl"
         )
     return content
 

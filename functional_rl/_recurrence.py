@@ -1,0 +1,33 @@
+"""`y[t] = x[t] + decay[t] * y[t + 1]` along axis 0, as one torch operator. `jit` calls a C++ twin on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _by_doubling(x: Tensor, decay: Tensor) -> Tensor:
+    y, decay = (v.clone(memory_format=torch.contiguous_format) for v in (x, decay))
+    span = 1
+    while span < len(y):
+        # A cut must also stop a NaN.
+        y[:-span] += torch.where(decay[:-span] == 0, 0.0, decay[:-span] * y[span:])
+        decay[:-span] = decay[:-span] * decay[span:]
+        span *= 2
+    return y
+
+
+def _batched(info: Any, axes: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
+    x, decay = (
+        v.unsqueeze(-1).expand(*v.shape, info.batch_size) if axis is None else v.movedim(axis, -1)
+        for v, axis in zip(operands, axes, strict=True)
+    )
+    return sum_backwards(x, decay), x.ndim - 1
+
+
+_NAME = "functional_rl::sum_backwards"
+torch.library.define(_NAME, "(Tensor x, Tensor decay) -> Tensor")
+torch.library.impl(_NAME, "default", _by_doubling)
+torch.library.register_fake(_NAME, lambda x, decay: x.new_empty(x.shape))
+torch.library.register_vmap(_NAME, _batched)
+sum_backwards = torch.ops.functional_rl.sum_backwards.default

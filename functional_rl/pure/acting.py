@@ -1,0 +1,59 @@
+"""How a population picks its actions while it collects, whatever kind of environment it is in."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.spaces import Actions, BoxActions, torch_dtype
+from functional_rl.tree import Tree
+from functional_rl.types import Agent
+
+# Each use of a member's key has its own stream.
+ACTING_STREAM, SAMPLING_STREAM, EVOLUTION_STREAM, WORLD_STREAM, EVALUATION_STREAM = 1, 2, 3, 4, 5
+
+
+class Choice(NamedTuple):
+    """One step's actions, [P, N], with what they were chosen for, and the exploration's next `memory`."""
+
+    obs: Tree
+    action: Tensor
+    extras: Tree
+    memory: Tree
+
+
+def choose(
+    many: Agent,
+    actions: Actions,
+    state: Tree,
+    memory: Tree,
+    obs: Tree,
+    started: Tensor,
+    keys: Tensor,
+    uniform: Tensor,
+) -> Choice:
+    """Explore with this step's `keys`, or act at random where `uniform`, [P], is true."""
+    memory_keys, noise_keys, uniform_keys = random.split(keys, 3).unbind(1)
+    fresh = many.init_carry(state, obs, memory_keys)
+    memory = tree.map(lambda new, old: where(started, new, old), fresh, memory)
+    action, extras, memory = many.explore(state, memory, obs, noise_keys)
+    anywhere = tree.vmap(lambda key: actions.sample(key, started.shape[1]))(uniform_keys)
+    return Choice(obs, usable(where(uniform, anywhere, action), actions), extras, memory)
+
+
+def usable(action: Tensor, actions: Actions) -> Tensor:
+    """In the space's dtype. NaN, which can crash a simulator, becomes the valid action nearest to zero."""
+    if isinstance(actions, BoxActions):
+        neutral = torch.tensor(
+            actions.space.low.clip(0, None).clip(None, actions.space.high), device=action.device
+        )
+        action = torch.where(action.isfinite(), action, neutral)
+    return action.to(torch_dtype(actions.space))
+
+
+def where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    """As `torch.where`, for a condition over the leading axes."""
+    return torch.where(
+        condition.reshape(*condition.shape, *[1] * (chosen.ndim - condition.ndim)), chosen, otherwise
+    )

@@ -1,0 +1,143 @@
+"""`Loop`: a population's whole run on a pure environment, as pure functions of one carry."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl._loops import trees as loops
+from functional_rl.errors import InputError, check_count
+from functional_rl.pure import ring, worlds
+from functional_rl.pure.acting import WORLD_STREAM
+from functional_rl.pure.environment import Env
+from functional_rl.pure.schedule import Schedule
+from functional_rl.pure.stages import Carry, Stages
+from functional_rl.settings import check_names
+from functional_rl.spaces import actions_of
+from functional_rl.transforms.population import per_member, population
+from functional_rl.transforms.scan import scan
+from functional_rl.types import Agent
+
+
+class Loop:
+    """Acts, steps, stores, samples and updates, with no Python between the steps once it is jitted.
+
+    The options are those of `train`. A carry holds the population's `state`, its replay or rollout and its
+    environments. Donate it, or each call copies the replay.
+
+    >>> import functional_rl as frl
+    >>> env = frl.pure.pendulum()
+    >>> loop = Loop(frl.agents.td3(env.observation_space, env.action_space, hidden=(8,)), env, batch_size=4)
+    >>> carry = loop.init(frl.split(frl.key(0), 2), gravity=[5.0, 10.0])
+    >>> loop.train(loop.warm_up(carry, 4), 6).state.step.tolist()
+    [6, 6]
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: Env,
+        *,
+        num_envs: int = 1,
+        batch_size: int = 256,
+        utd: float | None = None,
+        replay_size: int = 100_000,
+        n_step: int = 1,
+        rollout_steps: int = 2048,
+    ) -> None:
+        counts = {
+            "num_envs": num_envs,
+            "batch_size": batch_size,
+            "n_step": n_step,
+            "rollout_steps": rollout_steps,
+        }
+        for name, value in counts.items():
+            check_count(name, value)
+        check_count("replay_size", replay_size, 2 * num_envs)
+        if not isinstance(env, Env):
+            raise InputError(f"a Loop needs a pure environment, such as frl.pure.pendulum(), got {env!r}")
+        if agent.learns_from == "dataset":
+            raise InputError("a Loop needs an agent that learns online, and this one learns from a data set")
+        utd = agent.run_defaults.get("utd", 1.0) if utd is None else utd
+        if not 1e-6 <= utd < math.inf:
+            raise InputError(f"utd must be at least 1e-6, got {utd}")
+        check_apart(agent, env)
+        self._env, self._replay_size = env, replay_size
+        self._stages = Stages(population(agent), actions_of(env.action_space), **counts)
+        self._schedule = Schedule.of(agent, num_envs, warmup=0, utd=utd, rollout_steps=rollout_steps)
+
+    def init(self, keys: Tensor, **settings: Any) -> Carry:
+        """The carry of one member for each key. The agent's and the environment's settings are one or [P]."""
+        stages, env = self._stages, self._env
+        check_names("setting", settings, [*stages.many.settings, *env.settings])
+        state = stages.many.init(keys, **{n: x for n, x in settings.items() if n not in env.settings})
+        columns = {name: per_member(name, x, len(keys)) for name, x in settings.items()}
+        rows: Any = [{name: x[i] for name, x in columns.items()} for i in range(len(keys))]
+        world = first_world(env, keys, stages.num_envs, worlds.constants(env, rows, keys.device))
+        carry = stages.start(state, keys, world.episodes.obs, warmup=0, horizon=1)
+        example = stages.example(stages.choose(carry, world.episodes.obs, world.episodes.steps == 0))
+        if stages.is_on_policy:
+            return carry._replace(data=stages.empty_rollout(example), world=world)
+        return carry._replace(
+            data=ring.empty(example, self._replay_size, linked=stages.n_step > 1), world=world
+        )
+
+    def warm_up(self, carry: Carry, steps: int) -> Carry:
+        """Fill the replay with `steps` of uniformly random actions for each member, and learn nothing."""
+        if self._stages.is_on_policy:
+            raise InputError("an agent that learns from rollouts has no warm-up")
+        count = _times("steps", steps, self._stages.num_envs)
+        clock = carry.clock._replace(uniform_until=carry.clock.steps + count)
+        return _by_member(functools.partial(_repeated, self._step, count), carry._replace(clock=clock))
+
+    def train(self, carry: Carry, steps: int) -> Carry:
+        """Take `steps` for each member, and make the updates that come due. They must fill whole periods."""
+        schedule = self._schedule
+        period = math.lcm(schedule.period, schedule.num_envs)
+
+        def cycle(carry: Carry) -> Carry:
+            for count, calls in schedule.runs(0, period // schedule.num_envs):
+                carry = _repeated(self._stages.learn, calls, _repeated(self._step, count, carry))
+            return carry
+
+        return _by_member(functools.partial(_repeated, cycle, _times("steps", steps, period)), carry)
+
+    def evaluate(self, carry: Carry, keys: Tensor, episodes: int) -> Tensor:
+        """The greedy policy's returns, [P, episodes]. A member's episodes depend on its row of `keys`."""
+        check_count("episodes", episodes)
+        step = functools.partial(worlds.played, self._stages.many, self._env)
+        numbers = torch.arange(episodes, device=keys.device)
+        first = worlds.trial(self._env, carry.state, keys, carry.world.settings, numbers)
+        return _by_member(functools.partial(_repeated, step, self._env.max_steps), first).returns
+
+    def _step(self, carry: Carry) -> Carry:
+        return worlds.stepped(self._stages, self._env, carry)
+
+
+def first_world(env: Env, keys: Tensor, num_envs: int, settings: dict[str, Tensor]) -> worlds.World:
+    return worlds.begun(env, random.split(random.fold_in(keys, WORLD_STREAM), num_envs), settings)
+
+
+def check_apart(agent: Agent, env: Env) -> None:
+    for name in sorted(agent.settings.keys() & env.settings.keys()):
+        raise InputError(f"both the agent and the environment have a setting called {name}; rename one")
+
+
+def _times(name: str, steps: int, period: int) -> int:
+    check_count(name, steps, 0)
+    if steps % period:
+        raise InputError(f"{name} must be a multiple of {period}, after which the loop repeats; got {steps}")
+    return steps // period
+
+
+def _repeated(fn: Callable[[tree.T], tree.T], count: int, carry: tree.T) -> tree.T:
+    return scan(lambda carry, _: (fn(carry), None), carry, length=count)[0] if count else carry
+
+
+def _by_member(fn: Callable[[tree.T], tree.T], carry: tree.T) -> tree.T:
+    result: tree.T = loops.by_member(fn, carry)
+    return result

@@ -1,0 +1,84 @@
+"""A population's copies of a pure environment, for training and for evaluation."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.pure import acting
+from functional_rl.pure.environment import Env, Episode, Outcome
+from functional_rl.pure.stages import Carry, Stages
+from functional_rl.settings import resolve
+from functional_rl.spaces import actions_of
+from functional_rl.tree import Tree
+from functional_rl.types import Agent
+
+
+class World(NamedTuple):
+    """`episodes` and their `keys` lead with [P, N], and `settings` with [P]."""
+
+    episodes: Episode
+    keys: Tensor
+    settings: dict[str, Tensor]
+
+
+def constants(env: Env, rows: list[Mapping[str, Any]], device: torch.device) -> dict[str, Tensor]:
+    """From each member's settings, those of the environment."""
+    own = [resolve(env.settings, {n: x for n, x in row.items() if n in env.settings}) for row in rows]
+    return tree.map(lambda x: x.to(device), tree.stack(own))
+
+
+def begun(env: Env, keys: Tensor, settings: dict[str, Tensor]) -> World:
+    first, later = random.split(keys).unbind(2)
+    episodes = tree.vmap(tree.vmap(env.begin, (0, None)))(first, settings)
+    return tree.map(
+        lambda x: x.clone(memory_format=torch.contiguous_format), World(episodes, later, settings)
+    )
+
+
+def advanced(env: Env, world: World, action: Tensor, step: Tensor) -> tuple[World, Outcome]:
+    """`step`, [P], is a number that no earlier call had."""
+    keys = random.fold_in(world.keys, step[:, None])
+    episodes, outcome = tree.vmap(tree.vmap(env.advance, (0, 0, 0, None)))(
+        world.episodes, action, keys, world.settings
+    )
+    return world._replace(episodes=episodes), outcome
+
+
+def stepped(stages: Stages, env: Env, carry: Carry) -> Carry:
+    """Choose, simulate and store one step of every environment."""
+    choice = stages.choose(carry, carry.world.episodes.obs, carry.world.episodes.steps == 0)
+    world, outcome = advanced(env, carry.world, choice.action, carry.clock.steps)
+    return stages.store(carry, choice, outcome)._replace(world=world)
+
+
+class Trial(NamedTuple):
+    """Greedy episodes, [P, N], that are played once each. `steps` is [P]."""
+
+    state: Tree
+    world: World
+    returns: Tensor
+    playing: Tensor
+    steps: Tensor
+
+
+def trial(env: Env, state: Tree, keys: Tensor, settings: dict[str, Tensor], numbers: Tensor) -> Trial:
+    """The episodes with these `numbers`, [N], of the members with these `keys`."""
+    keys = random.fold_in(random.fold_in(keys, acting.EVALUATION_STREAM)[:, None], numbers)
+    returns = keys.new_zeros(keys.shape[:2], dtype=torch.float64)
+    return Trial(state, begun(env, keys, settings), returns, returns == 0, keys.new_zeros(len(keys)))
+
+
+def played(many: Agent, env: Env, before: Trial) -> Trial:
+    """One more step. A member that gives a NaN action gets NaN returns."""
+    action = many.act(before.state, before.world.episodes.obs)
+    usable = acting.usable(action, actions_of(env.action_space))
+    world, outcome = advanced(env, before.world, usable, before.steps)
+    reward = acting.where(
+        action.flatten(1).isfinite().all(1), outcome.reward, torch.full_like(outcome.reward, torch.nan)
+    )
+    returns = before.returns + torch.where(before.playing, reward.double(), 0.0)
+    playing = before.playing & ~(outcome.terminated | outcome.truncated)
+    return Trial(before.state, world, returns, playing, before.steps + 1)

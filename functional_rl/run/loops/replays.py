@@ -1,0 +1,60 @@
+"""Makes the replay that a run's options ask for, and saves it as data sets."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from functional_rl import naming, tree
+from functional_rl.data import PrioritizedReplay, Replay, dataset_from_replay
+from functional_rl.data.frames import FramedPrioritizedReplay, FramedReplay, is_framed
+from functional_rl.data.interface import checked_replay
+from functional_rl.errors import InputError
+from functional_rl.run.loops.common import Start
+from functional_rl.run.plan import Plan
+from functional_rl.types import Transition
+
+
+def capacity_of(plan: Plan) -> int:
+    return min(plan.options.replay_size, max(plan.options.steps, 2 * plan.num_envs))
+
+
+def keeps_frames(plan: Plan, format: int) -> bool:
+    """Format 1 has whole observations in its rows, and so does the loop on a pure environment."""
+    has_images = any(is_framed(x, plan.stack) for x in tree.leaves(plan.blank_obs("meta")))
+    return has_images and format > 1 and not plan.is_pure and not plan.options.replay
+
+
+def make_replay(start: Start, example: Transition, capacity: int | None = None) -> Any:
+    options, capacity = start.plan.options, capacity or capacity_of(start.plan)
+    if options.replay:
+        own = options.replay if callable(options.replay) else naming.function(options.replay)
+        replay = checked_replay(own(example, capacity))
+    else:
+        shared: dict[str, Any] = {"n_step": options.n_step, "directory": options.replay_dir or None}
+        shared |= (
+            {"alpha": options.priority_alpha, "beta": options.priority_beta} if options.prioritized else {}
+        )
+        if keeps_frames(start.plan, start.format):
+            kind = FramedPrioritizedReplay if options.prioritized else FramedReplay
+            replay = kind(example, capacity, stack=start.plan.stack, **shared)
+        else:
+            replay = (PrioritizedReplay if options.prioritized else Replay)(example, capacity, **shared)
+    if options.save_replay and not isinstance(replay, Replay):
+        raise InputError("save_replay needs a frl.data.Replay, or a subclass of it")
+    if hasattr(replay, "update_priorities") and start.many.td_error is None:
+        raise InputError("prioritized replay needs an agent with a td_error function")
+    return replay
+
+
+def save_replay(replay: Replay, plan: Plan, out: Path, step: int, say: Callable[[str], None]) -> None:
+    """Write each member's replay as a data set. One with bad rows is named and left out."""
+    for row, member in enumerate(plan.members):
+        path = out / f"replay-{member.number}-step-{step}.npz"
+        try:
+            dataset = dataset_from_replay(replay, row, *plan.spaces)
+        except InputError as error:
+            say(f"the replay of member {member.number} is not saved: {error}")
+            continue
+        # A run that was cut off here has left this file, perhaps in part.
+        path.unlink(missing_ok=True)
+        dataset.save(path)

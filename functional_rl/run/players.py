@@ -1,0 +1,88 @@
+"""Plays a population's greedy episodes, in a pure environment or in any other."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from functional_rl import pure, random, tree
+from functional_rl.envs import Environments, evaluation
+from functional_rl.envs.evaluation import Played
+from functional_rl.pure import worlds
+from functional_rl.run.plan import Plan
+from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
+from functional_rl.tree import Tree
+from functional_rl.types import Agent
+
+# Fixed, so that a member plays the same evaluation episodes in a population of any size.
+SLOTS = 10
+# How often to ask whether all episodes have ended.
+_STEPS_PER_CALL = 50
+
+
+class Player(Protocol):
+    def compile(self, state: Tree) -> None:
+        """From now on it plays with whatever these buffers hold."""
+
+    def play(self) -> Played: ...
+
+
+def player(
+    plan: Plan, many: Agent, stack: contextlib.ExitStack, seeds: Sequence[int], episodes: int
+) -> Player:
+    """Each member plays the episodes of its seed, the same ones every time."""
+    assert plan.eval_env
+    if isinstance(plan.eval_env, pure.Env):
+        return _PurePlayer(plan, many, plan.eval_env, seeds, episodes)
+    slots, keys = min(episodes, SLOTS), plan.options.info_keys
+    envs = Environments(plan.eval_env, seeds, num_envs=slots, evaluation=True, info_keys=keys)
+    return _HostPlayer(plan, many, stack.enter_context(envs), episodes)
+
+
+class _HostPlayer:
+    def __init__(self, plan: Plan, many: Agent, envs: Environments, episodes: int) -> None:
+        self._identity, self._many, self.envs, self._episodes = plan.identity, many, envs, episodes
+
+    def compile(self, state: Tree) -> None:
+        self._link, self._view = evaluation.view_of(self.envs, state)
+        act = evaluation.greedy(self._many.act, self.envs)
+        self._routines = InPlace({"act": (act, self._view)}, {"act": self._identity})
+
+    def play(self) -> Played:
+        self._routines.refresh()
+        choose = self._routines.sequence((("act", 1),))
+        return evaluation.play(choose, self._view, self._link, self.envs, self._episodes)
+
+
+class _PurePlayer:
+    def __init__(self, plan: Plan, many: Agent, env: pure.Env, seeds: Sequence[int], episodes: int) -> None:
+        self._identity, self._many, self._env, self._episodes = plan.identity_with(env), many, env, episodes
+        self._keys = torch.stack([random.key(seed, plan.options.device) for seed in seeds])
+        # An environment of its own has its own constants.
+        rows = [member.settings if env is plan.env else {} for member in plan.members]
+        self._settings = worlds.constants(env, rows, self._keys.device)
+
+    def _begun(self, state: Tree, first: int) -> worlds.Trial:
+        numbers = torch.arange(first, first + SLOTS, device=self._keys.device)
+        return worlds.trial(self._env, state, self._keys, self._settings, numbers)
+
+    def compile(self, state: Tree) -> None:
+        self._trial = own_copy(self._begun((), 0))._replace(state=state)
+        step = functools.partial(worlds.played, self._many, self._env)
+        self._routines = InPlace({"play": (step, self._trial)}, {"play": self._identity})
+
+    def play(self) -> Played:
+        self._routines.refresh()
+        trial, steps, found = self._trial, self._routines.sequence((("play", _STEPS_PER_CALL),)), []
+        for first in range(0, self._episodes, SLOTS):
+            overwrite(trial, self._begun(trial.state, first))
+            trial.playing[:, self._episodes - first :] = False
+            while trial.playing.any():
+                steps()
+            found.append(trial.returns.numpy(force=True).copy())
+        returns = np.concatenate(found, 1)[:, : self._episodes]
+        returns[evaluation.has_nan_weights(trial.state, tree.leading_size(trial.state, "the state"))] = np.nan
+        return Played(returns, {})
