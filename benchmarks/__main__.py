@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import commands, ensembles, scaling, updates
+from benchmarks import collection, commands, ensembles, scaling, updates, whole_runs
 from benchmarks.harness import Figure
 
 RECORDED = Path(__file__).with_name("recorded.json")
@@ -14,6 +14,8 @@ BENCHMARKS = {
         *(updates.small, updates.paper, updates.family, ensembles.ensembles),
         *(scaling.members_and_rows, scaling.priorities, scaling.scan, scaling.critics, scaling.memory),
         *(commands.startup, commands.overlap, commands.td3_command, commands.ppo_command),
+        *(whole_runs.td3_pure, whole_runs.ppo_pure, whole_runs.second_start, whole_runs.busy_machine),
+        *(collection.gymnasium_steps, collection.workers, collection.set_up, collection.pixel_replay),
     )
 }
 # Worse than the recorded figure by this factor is more than noise.

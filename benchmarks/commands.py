@@ -13,14 +13,9 @@ from functools import partial
 import gymnasium as gym
 
 import functional_rl as frl
+from benchmarks.collection import loop_of
 from benchmarks.contenders import ours
 from benchmarks.harness import Case, Figure, Stepper, interleave
-from functional_rl.run.description import Description
-from functional_rl.run.loops.common import Start
-from functional_rl.run.loops.off_policy import OffPolicyLoop
-from functional_rl.run.loops.overlapped import OverlappedLoop
-from functional_rl.run.members import root_keys
-from functional_rl.run.plan import make_plan
 
 _SEEDS = 16
 _PENDULUM = "td3 --env Pendulum-v1 --steps 20000 --hidden 64 64 --batch-size 64 --lr 1e-3 --warmup 1000"
@@ -114,20 +109,9 @@ class _Waiting(gym.Wrapper):
 
 
 def _loop(case: Case, wait: float, overlap: int) -> Stepper:
-    options = {
-        "steps": case.rows,
-        "seeds": case.members,
-        "warmup": 0,
-        "batch_size": case.batch,
-        "overlap": overlap,
-    }
-    plan = make_plan(Description(frl.Recipe("td3"), partial(_Waiting, wait), None, {}, options))
-    keys, envs = root_keys(plan.members, "cpu"), frl.envs.Environments(plan.env, range(case.members))
-    kind = OverlappedLoop if overlap else OffPolicyLoop
-    many = frl.population(plan.agent)
-    collector = frl.envs.Collector(many, envs, keys)
-    loop = kind(Start(many, plan.initial_state(keys), keys, collector, plan.options, case.rows))
-    return Stepper(lambda: [loop.advance() for _ in range(16 // loop.stride)], 16)
+    options = {"seeds": case.members, "warmup": 0, "batch_size": case.batch, "overlap": overlap}
+    loop = loop_of(frl.Recipe("td3"), partial(_Waiting, wait), **options)
+    return Stepper(lambda: [loop.advance(10**8) for _ in range(16 // loop.stride)], 16)
 
 
 def overlap() -> Iterator[Figure]:

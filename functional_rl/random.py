@@ -7,6 +7,7 @@ then leads its result with the same axes.
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,7 +116,8 @@ def _words(key: Tensor, start: int | Tensor, count: int) -> Tensor:
         got = f"{key.dtype} {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
         raise InputError(f"expected a key from frl.key or frl.split (int64, shape [2]), got {got}")
     if isinstance(start, Tensor):
-        stack = torch.broadcast_shapes(key.shape[:-1], start.shape)  # type: ignore[no-untyped-call]
+        # Torch's function of this name would import SymPy, which takes half a second.
+        stack = np.broadcast_shapes(key.shape[:-1], start.shape)
         key, start = key.expand(*stack, 2), start.to(key.device).expand(stack)
     else:
         start = torch.full(key.shape[:-1], start, device=key.device)

@@ -106,8 +106,8 @@ def _listing(folder: Path) -> bytes:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    # In one piece, since a thread would wait for Python's lock after each.
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _digest(*parts: object) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from functional_rl import _torch
 from functional_rl._compiler import arguments, cuda, donation, guards, lost_gradients, program, tracing
 from functional_rl._compiler.cpu import tape
+from functional_rl._garbage import rarely_collecting
 from functional_rl._layout import Layout, flatten
 from functional_rl.errors import InputError
 
@@ -200,7 +201,7 @@ def _require_same(entry: _Entry, trace: tracing.Trace) -> None:
 def compiling() -> Iterator[None]:
     """One thread at a time, and outside inference mode, whose tensors could not serve later calls."""
     grad_enabled = torch.is_grad_enabled()
-    with _compiling, torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+    with _compiling, rarely_collecting(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         yield
 
 

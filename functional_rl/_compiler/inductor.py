@@ -160,7 +160,7 @@ def _command(compiler: str, instructions: Any) -> Command:
         warnings.filterwarnings("ignore", "Can't find Python.h")
         options = CppTorchDeviceOptions(vec_isa=instructions, device_type="cpu", include_pytorch=False)
     linking = [x for x in options.get_cflags() if x.startswith(("shared", "undefined"))]
-    compiling = [x for x in options.get_cflags() if x not in linking]
+    compiling = [x for x in options.get_cflags() if x not in linking and x != "g1"]
     flags = [f"-D{x.strip()}" for x in options.get_definitions()] + [
         f"-I{x}" for x in options.get_include_dirs()
     ]

@@ -122,7 +122,9 @@ class _Tapes:
             "q", [x for routine, count in runs for x in (tape.address(routine.play[0]), count)]
         )
         assert runs[0][0]._taped
-        self._work = runs[0][0]._taped.tape.player.with_threads(tape.address(self._words), len(runs), members)
+        self._work = tape.first_player(runs[0][0]._taped.tape.player).with_threads(
+            tape.address(self._words), len(runs), members
+        )
         self._pace = pace.Pace()
 
     def __call__(self) -> None:

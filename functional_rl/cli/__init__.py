@@ -1,6 +1,8 @@
 """The `functional-rl` command."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -34,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsed = parser.parse_args(argv)
     # As under `python -m`, an id such as my_envs:Maze-v0 finds a module in the current folder.
     sys.path.append(os.getcwd())
+    # A last search for garbage among torch's objects would add a second or two to every command.
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
         try:

@@ -13,6 +13,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from functional_rl import tree
+from functional_rl._garbage import rarely_collecting
 from functional_rl._transfers import to_device
 from functional_rl.envs import batched, groups, infos
 from functional_rl.envs.batched import ArrayGroup, Batched, TensorGroup
@@ -91,7 +92,8 @@ class Environments:
             if isinstance(env := resolved(env), Batched):
                 self._open_batched(env, num_envs, workers)
             else:
-                self._open(env, num_envs, workers, evaluation)
+                with rarely_collecting():
+                    self._open(env, num_envs, workers, evaluation)
             self._loose.clear()
         except BaseException:
             self.close()
@@ -109,8 +111,9 @@ class Environments:
         elif workers:
             groups.close(self._loose.popitem()[1])
             count = members * each if workers is True else min(workers, members * each)
-            for start, stop in itertools.pairwise(i * members * each // count for i in range(count + 1)):
-                self._groups.append(WorkerGroup(site, range(start, stop), functools.partial(self._make, env)))
+            for i in range(count):
+                span = range(i * members * each // count, (i + 1) * members * each // count)
+                self._groups.append(WorkerGroup(site, span, functools.partial(self._make, env), i, count))
             for group in self._groups:
                 group.wait_until_ready()  # type: ignore[attr-defined]
         else:

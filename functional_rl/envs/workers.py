@@ -1,6 +1,7 @@
 """`WorkerGroup`: ordinary environments in a process of their own, which writes to the shared buffers."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -25,8 +26,9 @@ from functional_rl.envs.records import Record
 # The attribute of an error that says where it was raised, since its traceback stays in the worker.
 PLACE = "raised_in_worker_at"
 _SECONDS_TO_CLOSE = 1.0
-# A sleeping process takes about this long to wake, so a worker looks for its next step for a while.
-_SECONDS_AWAKE = 2e-4
+# Waking a process can take as long as a step, so each side stays awake through waits that are shorter than this.
+_SECONDS_AWAKE = 2e-3
+_USUAL_THRESHOLDS = gc.get_threshold()
 # A step needs no pickle. Its answer is empty unless an episode ended.
 _STEP, _MASKED_STEP = b"s", b"m"
 
@@ -34,13 +36,21 @@ _STEP, _MASKED_STEP = b"s", b"m"
 class WorkerGroup:
     """It is forked, so the factory need not pickle. The worker ignores SIGTERM and Ctrl-C, which are the run's."""
 
-    def __init__(self, site: Site, span: range, make: Callable[[], Any]) -> None:
+    def __init__(self, site: Site, span: range, make: Callable[[], Any], number: int, count: int) -> None:
         self.span, self.at, context = span, span.start, multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
         # A worker learns of its parent's death from its pipe, so no worker may hold the parent's end.
         util.register_after_fork(self._pipe, type(self._pipe).close)
-        self._process = context.Process(target=_serve, args=(theirs, site, span, make))
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        self._inbox = _Inbox(self._pipe, count <= len(cores))
+        self._process = context.Process(
+            target=_serve, args=(_Inbox(theirs, count <= len(cores)), site, span, make)
+        )
         self._process.start()
+        # Otherwise the scheduler may put two workers on one core, and the idle parent on another.
+        if count == len(cores):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(self._process.pid or 0, [cores[number]])
         theirs.close()
         self._stop = util.Finalize(self, _stop, (self._process, self._pipe), exitpriority=0)
         self._is_busy = True
@@ -72,7 +82,7 @@ class WorkerGroup:
     def _answer(self) -> Any:
         try:
             # An environment's own child may hold the pipe open after the worker's death.
-            while not _arrives(self._pipe, 1.0):
+            while not self._inbox.wait(1.0):
                 if not self._process.is_alive():
                     raise EOFError
             message = self._pipe.recv_bytes()
@@ -104,11 +114,21 @@ class WorkerGroup:
         self._stop()
 
 
-def _arrives(pipe: Any, seconds: float) -> bool:
-    """As `pipe.poll`, at a fifth of its cost."""
-    poller = select.poll()
-    poller.register(pipe, select.POLLIN)
-    return bool(poller.poll(1000 * seconds))
+class _Inbox:
+    def __init__(self, pipe: Any, has_a_core: bool) -> None:
+        self.pipe, self._poller, self._waited = pipe, select.poll(), 0.0
+        self._seconds_awake = _SECONDS_AWAKE * has_a_core
+        self._poller.register(pipe, select.POLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a message arrives in that time."""
+        start, poll = time.perf_counter(), self._poller.poll
+        until = start + self._seconds_awake * (self._waited < self._seconds_awake)
+        while not poll(0) and time.perf_counter() < until:
+            os.sched_yield()
+        has_arrived = bool(poll(1000 * seconds))
+        self._waited = time.perf_counter() - start
+        return has_arrived
 
 
 def _stop(process: Any, pipe: Connection) -> None:
@@ -121,13 +141,14 @@ def _stop(process: Any, pipe: Connection) -> None:
     process.join()
 
 
-def _serve(pipe: Connection, site: Site, span: range, make: Callable[[], Any]) -> None:
+def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[], Any]) -> None:
     # A handler, since a program that an environment starts would inherit an ignored signal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     # The parent's threads did not come along, and OpenMP would wait for them.
     torch.set_num_threads(1)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    gc.set_threshold(*_USUAL_THRESHOLDS)
     envs: list[Any] = []
     group = None
     try:
@@ -138,7 +159,7 @@ def _serve(pipe: Connection, site: Site, span: range, make: Callable[[], Any]) -
     except Exception as error:
         answer = _failure(error, span.start)
     with contextlib.suppress(EOFError, OSError):
-        while message := _next_message(pipe, answer):
+        while message := _next_message(inbox, answer):
             assert group
             try:
                 result = _carry_out(group, message)
@@ -157,12 +178,10 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _next_message(pipe: Connection, answer: bytes) -> bytes:
-    pipe.send_bytes(answer)
-    until = time.perf_counter() + _SECONDS_AWAKE
-    while not _arrives(pipe, 0) and time.perf_counter() < until:
-        os.sched_yield()
-    return pipe.recv_bytes()
+def _next_message(inbox: _Inbox, answer: bytes) -> bytes:
+    inbox.pipe.send_bytes(answer)
+    inbox.wait(_SECONDS_AWAKE)
+    return bytes(inbox.pipe.recv_bytes())
 
 
 def _carry_out(group: PlainGroup, message: bytes) -> Any:

@@ -53,6 +53,10 @@ from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
 _PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
+# These options change nothing that is compiled, apart from shapes.
+_NO_CODE = {*(name for name, x in OPTIONS.items() if x.neutral), "warmup", "utd", "init_from"} - {
+    "sequential"
+}
 
 
 @dataclass(frozen=True)
@@ -106,9 +110,7 @@ class Plan:
         recipe = self.sources["recipe"]
         if not recipe or not is_built_in(recipe["algorithm"]):
             return None
-        options = {
-            n: x for n, x in self.options.stored().items() if not OPTIONS[n].neutral or n == "sequential"
-        }
+        options = {n: x for n, x in self.options.stored().items() if n not in _NO_CODE}
         spaces = [*tree.leaves(Observations(self.spaces[0]).map(lambda x: x)), self.spaces[1]]
         bounds = [
             (repr(x), *(np.asarray(getattr(x, n, 0)).tobytes() for n in ("low", "high"))) for x in spaces

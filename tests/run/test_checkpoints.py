@@ -94,8 +94,8 @@ def test_a_run_whose_checkpoint_was_deleted_is_not_erased(out):
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoint/manifest.json"])
 def test_a_newer_format_is_refused(out, name):
-    edit_json(out / name, lambda content: content.update(format=2))
-    check_refused(out, "has format 2.*upgrade")
+    edit_json(out / name, lambda content: content.update(format=3))
+    check_refused(out, "has format 3.*upgrade")
 
 
 @pytest.mark.parametrize(

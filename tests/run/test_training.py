@@ -77,7 +77,7 @@ def test_metrics_hold_each_training_episode_once_and_nothing_before_the_first_up
 def test_the_description_holds_what_was_resolved(tmp_path):
     train(tmp_path, frl.Recipe("td3", {"hidden": (2,)}), steps=4, warmup=2, settings={"tau": 0.25})
     described = json.loads((tmp_path / "run.json").read_text())
-    assert (described["format"], described["env"]) == (1, WALK)
+    assert (described["format"], described["env"]) == (2, WALK)
     assert described["recipe"]["arguments"] == {"hidden": [2], "num_critics": 2, "policy_delay": 2}
     assert described["options"]["batch_size"] == 256
     assert described["members"][1]["seed"] == 1

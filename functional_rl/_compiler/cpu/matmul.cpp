@@ -4,11 +4,12 @@
 #include <immintrin.h>
 #include <omp.h>
 
-#include <algorithm>
 #include <cstdint>
-#include <memory>
 
 namespace {
+
+// The standard library's headers would double the time that this file takes to build.
+inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // `load` and `store` touch only the first `count` floats. WIDEST vectors by 6 rows fill the registers.
 #ifdef __AVX512F__
@@ -150,17 +151,17 @@ void multiply_groups(const float* a, const float* b, float* c, int64_t groups, i
     const auto run = [&](int64_t task) {
         alignas(64) float packed[DEPTH * PANEL];
         const int64_t g = task / (bands * panels), top = task / panels % bands * HEIGHT, left = task % panels * PANEL;
-        const int64_t rows = std::min(HEIGHT, m - top), columns = std::min(PANEL, n - left);
+        const int64_t rows = least(HEIGHT, m - top), columns = least(PANEL, n - left);
         const bool in_place = b_col == 1 && columns % LANES == 0 && (b_row <= CLOSE_ROWS || rows <= 6);
         for (int64_t front = 0; front < k; front += DEPTH) {
-            const int64_t depth = std::min(DEPTH, k - front);
+            const int64_t depth = least(DEPTH, k - front);
             const float* source = b + g * b_group + front * b_row + left * b_col;
             if (!in_place) pack(source, b_row, b_col, depth, columns, packed);
             multiply({a + g * a_group + top * a_row + front * a_col, a_row, a_col, in_place ? source : packed,
                       in_place ? b_row : PANEL, c + (g * m + top) * n + left, n, rows, depth, columns, front > 0});
         }
     };
-    if (tasks == 1 || groups * m * n * k < PARALLEL_FROM || omp_in_parallel()) {
+    if (tasks == 1 || groups * m * n * k < PARALLEL_FROM || omp_in_parallel() || omp_get_max_threads() == 1) {
         for (int64_t task = 0; task < tasks; task++) run(task);
         return;
     }
@@ -174,20 +175,22 @@ void multiply_groups(const float* a, const float* b, float* c, int64_t groups, i
 struct Pairs {
     const float* data;
     int64_t group, along, across;
-    std::unique_ptr<uint32_t[]> copy;
+    uint32_t* copy = nullptr;
+
+    ~Pairs() { delete[] copy; }
 
     Pairs(const uint16_t* x, int64_t groups, int64_t k, int64_t lines, int64_t x_group, int64_t x_along,
           int64_t x_across)
         : data(reinterpret_cast<const float*>(x)), group(x_group / 2), along(1), across(x_across / 2) {
         if (x_along == 1 && (k | x_group | x_across | reinterpret_cast<intptr_t>(x) / 2) % 2 == 0) return;
         const int64_t pairs = (k + 1) / 2;
-        copy.reset(new uint32_t[groups * pairs * lines]);
-        data = reinterpret_cast<const float*>(copy.get()), group = pairs * lines, along = lines, across = 1;
+        copy = new uint32_t[groups * pairs * lines];
+        data = reinterpret_cast<const float*>(copy), group = pairs * lines, along = lines, across = 1;
 #pragma omp parallel for schedule(static) if (groups * k * lines >= PARALLEL_FROM && !omp_in_parallel())
         for (int64_t i = 0; i < groups * pairs; i++) {
             const bool is_whole = i % pairs * 2 + 1 < k;
             const uint16_t* low = x + i / pairs * x_group + i % pairs * 2 * x_along;
-            uint32_t* out = copy.get() + i * lines;
+            uint32_t* out = copy + i * lines;
             if (is_whole && x_across == 1) {
 #pragma omp simd
                 for (int64_t j = 0; j < lines; j++) out[j] = low[j] | uint32_t{low[j + x_along]} << 16;

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import re
+import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,24 +18,25 @@ import torch
 from torch import Tensor
 
 from functional_rl._compiler import inductor
-from functional_rl._compiler.cpu import exceptions, pace, toolchain
+from functional_rl._compiler.cpu import exceptions, pace, tanh, toolchain
 
 Listener = Callable[["Kernel", Sequence[Any]], None]
 
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("kernel_listener", default=None)
 _INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
-_STANDARD_HEADERS = [f"#include <{name}>" for name in ("cstdint", "exception", "string")]
+_STANDARD_HEADERS = [f"#include <{name}>" for name in ("cstdint", "cstdio", "exception")]
 _ENTRY = """
 using Function = void (*)(const int64_t*);
 static const Function table[] = {{{names}}};
 extern "C" Function address(int64_t index) {{ return table[index]; }}
 // Gives the message of the error, if there is one.
 extern "C" const char* call(Function function, const int64_t* arguments) {{
-    thread_local std::string message;
+    thread_local char message[2048];
     try {{
         function(arguments);
     }} catch (const std::exception& error) {{
-        return (message = error.what()).c_str();
+        std::snprintf(message, sizeof message, "%s", error.what());
+        return message;
     }}
     return nullptr;
 }}
@@ -128,7 +130,7 @@ class Library:
         for number, (source, kernel) in enumerate(self._kernels.items()):
             body = _INCLUDE.sub("", source).replace('extern "C"', "static")
             if inductor.HEADER in source:
-                body = exceptions.carried_out_of_threads(pace.on_any_number_of_threads(body))
+                body = tanh.quickened(exceptions.carried_out_of_threads(pace.on_any_number_of_threads(body)))
             casts = ", ".join(f"({kind})a[{i}]" for i, kind in enumerate(kernel.types))
             caller = f"static void call(const int64_t* a) {{ kernel({casts}); }}"
             lines += [f"namespace k{number} {{", body, caller, "}"]
@@ -144,7 +146,13 @@ def _typed(library: ctypes.CDLL) -> ctypes.CDLL:
 
 @functools.cache
 def _builders(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(2, torch.get_num_threads()))
+    return ThreadPoolExecutor(max(2, torch.get_num_threads()), initializer=_give_way)
+
+
+def _give_way() -> None:
+    """Compilers inherit this thread's priority. They should not slow down Python, which feeds them."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), os.getpriority(os.PRIO_PROCESS, 0) + 5)
 
 
 def precompile_header(tools: toolchain.Toolchain) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import torch
 
-# Waking a second thread takes about this many seconds.
-_TOO_SHORT_TO_SHARE = 2e-5
+# For less work than this many seconds, a second thread would gain nothing.
+_TOO_SHORT_TO_SHARE = 3e-5
 # Threads may lose this many seconds, net of what they gain, before they get a rest.
 _PATIENCE = 0.01
 # A rest lasts this many times as long as the loss, which therefore stays a small share of the run.

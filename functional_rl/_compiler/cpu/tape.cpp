@@ -1,11 +1,13 @@
 // Plays a recorded list of kernel calls and loops. tape.py describes the format.
 #include <omp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <unistd.h>
 
-#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <exception>
-#include <memory>
 #include <vector>
 
 namespace {
@@ -17,43 +19,120 @@ enum Instruction { END, COPY, REPEAT };
 template <Base>
 int64_t scratch(int64_t bytes) {
     struct alignas(64) Line { char bytes[64]; };
-    thread_local std::unique_ptr<Line[]> memory;
-    thread_local int64_t held = 0;
-    if (bytes > held) {
-        memory.reset();
-        held = 0;
-        memory.reset(new Line[bytes / sizeof(Line) + 1]);
-        held = bytes;
+    thread_local std::vector<Line> memory;
+    if (const size_t lines = bytes / sizeof(Line) + 1; lines > memory.size()) {
+        memory = std::vector<Line>();
+        memory.resize(lines);
     }
-    return reinterpret_cast<int64_t>(memory.get());
+    return reinterpret_cast<int64_t>(memory.data());
 }
 
-// A thread starts on the same rounds in every call, whose data its core's cache still holds, and then
-// takes over from the far end what a slower thread has not begun.
-template <typename Round>
-void in_parallel(int64_t rounds, int64_t threads, const Round& play) {
-    if (rounds == 1 || threads == 1) {
-        for (int64_t round = 0; round < rounds; round++) play(round);
-        return;
-    }
-    std::vector<std::atomic<bool>> taken(rounds);
+// Rounds that threads share. A thread starts on the same ones in every call, whose data its core's cache
+// still holds, and then takes over from the far end what a slower thread has not begun.
+struct Job {
+    int64_t rounds, threads;
+    void (*play)(const void* context, int64_t round);
+    const void* context;
+    std::vector<char> taken;
+    bool has_failed = false;
     std::exception_ptr failure;
-    const auto take = [&](int64_t round) {
-        if (taken[round].load(std::memory_order_relaxed) || taken[round].exchange(true)) return;
+
+    template <typename Round>
+    Job(int64_t rounds, int64_t threads, const Round& round) : rounds(rounds), threads(threads), context(&round), taken(rounds) {
+        play = [](const void* context, int64_t index) { (*static_cast<const Round*>(context))(index); };
+    }
+
+    void take(int64_t round) {
+        if (__atomic_load_n(&taken[round], __ATOMIC_RELAXED) || __atomic_exchange_n(&taken[round], 1, __ATOMIC_RELAXED))
+            return;
         try {
-            play(round);
+            play(context, round);
         } catch (...) {
-#pragma omp critical
-            failure = std::current_exception();
+            if (!__atomic_exchange_n(&has_failed, true, __ATOMIC_RELAXED)) failure = std::current_exception();
         }
-    };
-#pragma omp parallel num_threads(threads)
-    {
-        const int64_t own = omp_get_thread_num(), all = omp_get_num_threads(), first = own * rounds / all;
-        for (int64_t round = first; round < (own + 1) * rounds / all; round++) take(round);
+    }
+
+    void work(int64_t thread) {
+        const int64_t first = thread * rounds / threads;
+        for (int64_t round = first; round < (thread + 1) * rounds / threads; round++) take(round);
         for (int64_t back = 1; back <= rounds; back++) take((first + rounds - back) % rounds);
     }
-    if (failure) std::rethrow_exception(failure);
+};
+
+// Leaves the core's resources to its other hardware thread.
+inline void idle() {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+// Threads for a run's own loop. Unlike OpenMP's, nobody waits for one that has not begun, and an idle one
+// gives its core to whoever needs it, such as an environment's worker.
+class Helpers {
+    static constexpr double SECONDS_AWAKE = 2e-3;
+    pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_cond_t news = PTHREAD_COND_INITIALIZER;
+    Job* job = nullptr;
+    int64_t jobs = 0, started = 0, numbered = 0, at_work = 0;
+
+    template <typename T>
+    static T read(const T& x) { return __atomic_load_n(&x, __ATOMIC_SEQ_CST); }
+
+    static void* serve(void* pool) {
+        Helpers& self = *static_cast<Helpers*>(pool);
+        const int64_t number = __atomic_add_fetch(&self.numbered, 1, __ATOMIC_SEQ_CST);
+        omp_set_num_threads(1);
+        for (int64_t seen = 0;;) {
+            for (const double until = omp_get_wtime() + SECONDS_AWAKE; read(self.jobs) == seen && omp_get_wtime() < until;) {
+                for (int i = 0; i < 100 && read(self.jobs) == seen; i++) idle();
+                if (read(self.jobs) == seen) sched_yield();
+            }
+            if (read(self.jobs) == seen) {
+                pthread_mutex_lock(&self.lock);
+                while (read(self.jobs) == seen) pthread_cond_wait(&self.news, &self.lock);
+                pthread_mutex_unlock(&self.lock);
+            }
+            seen = read(self.jobs);
+            __atomic_add_fetch(&self.at_work, 1, __ATOMIC_SEQ_CST);
+            if (Job* job = read(self.job); job && number < job->threads) job->work(number);
+            __atomic_sub_fetch(&self.at_work, 1, __ATOMIC_SEQ_CST);
+        }
+    }
+
+    void start(int64_t count) {
+        // Signals are for Python's main thread.
+        sigset_t all, usual;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &usual);
+        for (pthread_t thread; started < count && !pthread_create(&thread, nullptr, serve, this); started++)
+            pthread_detach(thread);
+        pthread_sigmask(SIG_SETMASK, &usual, nullptr);
+    }
+
+   public:
+    const pid_t process = getpid();
+
+    void share(Job& work) {
+        if (pthread_mutex_trylock(&owner)) return work.work(0);
+        if (started < work.threads - 1) start(work.threads - 1);
+        __atomic_store_n(&job, &work, __ATOMIC_SEQ_CST);
+        pthread_mutex_lock(&lock);
+        __atomic_add_fetch(&jobs, 1, __ATOMIC_SEQ_CST);
+        pthread_mutex_unlock(&lock);
+        pthread_cond_broadcast(&news);
+        work.work(0);
+        __atomic_store_n(&job, nullptr, __ATOMIC_SEQ_CST);
+        // Giving way at once could cost this thread its core for a whole time slice.
+        for (const double until = omp_get_wtime() + 1e-4; read(at_work);)
+            omp_get_wtime() > until ? void(sched_yield()) : idle();
+        pthread_mutex_unlock(&owner);
+    }
+};
+
+Helpers& helpers() {
+    static Helpers* pool = new Helpers;
+    if (pool->process != getpid()) pool = new Helpers;  // A fork keeps no threads.
+    return *pool;
 }
 
 struct Player {
@@ -90,11 +169,16 @@ struct Player {
             for (int64_t round = 0; round < rounds; round++) play_round(rows, body, round);
             return body + word[3];
         }
-        in_parallel(rounds, threads, [&](int64_t round) {
+        const auto member = [&](int64_t round) {
             Player own = *this;
             own.bases[MEMBERS_SCRATCH] = scratch<MEMBERS_SCRATCH>(members_scratch_bytes);
             own.play_round(rows, body, round);
-        });
+        };
+        // Here OpenMP's threads do the work, since torch's operators around this call keep them awake.
+        Job job(rounds, threads, member);
+#pragma omp parallel num_threads(threads)
+        job.work(omp_get_thread_num());
+        if (job.failure) std::rethrow_exception(job.failure);
         return body + word[3];
     }
 };
@@ -129,6 +213,10 @@ struct UsingThreads {
 
 // The sequence has `length` pairs of a Play's address and how many times to play it.
 extern "C" void kernel(const int64_t* sequence, int64_t length, int64_t members, int64_t threads) {
-    const UsingThreads using_threads(threads);
-    in_parallel(members, threads, [&](int64_t member) { play_for(member, sequence, length, threads); });
+    const UsingThreads using_threads(members == 1 ? threads : 1);
+    const auto member = [&](int64_t index) { play_for(index, sequence, length, threads); };
+    if (members == 1) return member(0);
+    Job job(members, threads < members ? threads : members, member);
+    job.threads == 1 ? job.work(0) : helpers().share(job);
+    if (job.failure) std::rethrow_exception(job.failure);
 }

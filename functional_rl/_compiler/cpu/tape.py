@@ -28,6 +28,7 @@ from functional_rl._compiler.cpu import native, pace
 Body = Callable[[list[Tensor]], None]
 
 player = native.packaged("tape", ["const int64_t*", *["int64_t"] * 3])
+_players: dict[str, native.Kernel] = {}
 _ZERO, _SCRATCH, _MEMBERS_SCRATCH, _FIRST_TENSOR = range(4)
 _END, _COPY, _REPEAT = range(3)
 _CACHE_LINE = 64
@@ -224,6 +225,11 @@ class Tape:
         del play
         torch.autograd.graph.increment_version([inputs[i] for i in self.overwritten])
         return outputs
+
+
+def first_player(candidate: native.Kernel) -> native.Kernel:
+    """Each stored tape brings a copy of the player, and each copy would start threads of its own."""
+    return _players.setdefault("first", candidate)
 
 
 def address(words: "array[int]") -> int:

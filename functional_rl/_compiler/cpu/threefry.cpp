@@ -3,8 +3,7 @@
 
 extern "C" void kernel(const int64_t* key, const int64_t* start, int64_t* out, int64_t keys, int64_t count) {
     constexpr int rotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-#pragma omp parallel for schedule(static) if (keys > 1 && keys * count >= 4096)
-    for (int64_t g = 0; g < keys; g++) {
+    const auto encrypt = [&](int64_t g) {
         const uint32_t first = key[2 * g], second = key[2 * g + 1];
         const uint32_t schedule[3] = {first, second, first ^ second ^ 0x1BD11BDA};
         const uint64_t base = start[g];
@@ -25,5 +24,12 @@ extern "C" void kernel(const int64_t* key, const int64_t* start, int64_t* out, i
             out[2 * g * count + i] = x;
             out[(2 * g + 1) * count + i] = y;
         }
+    };
+    // Even a region that runs on one thread would cost several times as much as a small draw.
+    if (keys == 1 || keys * count < 4096) {
+        for (int64_t g = 0; g < keys; g++) encrypt(g);
+        return;
     }
+#pragma omp parallel for schedule(static)
+    for (int64_t g = 0; g < keys; g++) encrypt(g);
 }

@@ -1,0 +1,138 @@
+"""Whole runs on pure environments beside rejax, and what else a run's wall clock depends on."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import functional_rl as frl
+from benchmarks.harness import Figure
+
+_SEEDS = 16
+
+
+class Task(NamedTuple):
+    algorithm: str
+    arguments: dict[str, Any]
+    env: str
+    steps: int
+    options: dict[str, Any]
+
+    def train(self, out: str, *, pure: bool = True, **changes: Any) -> Any:
+        options = {"steps": self.steps, "seeds": _SEEDS, "eval_every": self.steps, **self.options, **changes}
+        recipe, env = frl.Recipe(self.algorithm, self.arguments), "frl/" * pure + self.env
+        return frl.train(recipe, env, out=out, settings={"lr": 1e-3}, quiet=True, **options)
+
+
+TASKS = {
+    "td3": Task("td3", {"hidden": [64, 64]}, "Pendulum-v1", 20_000, {"batch_size": 64, "warmup": 1000}),
+    "ppo": Task(
+        "ppo",
+        {"epochs": 4, "batch_size": 256},
+        "CartPole-v1",
+        204_800,
+        {"num_envs": 16, "rollout_steps": 128},
+    ),
+}
+
+
+def _python(*arguments: str, before: tuple[str, ...] = (), **environment: str) -> tuple[float, str]:
+    """The seconds from starting Python to its exit, and what it printed."""
+    start, command = time.perf_counter(), [*before, sys.executable, *arguments]
+    done = subprocess.run(
+        command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True
+    )
+    return time.perf_counter() - start, done.stdout
+
+
+def _ours(
+    label: str, name: str, cache: str, out: str = "", threads: str = "", **changes: Any
+) -> tuple[float, float]:
+    """The seconds of a new process, and those of its call to `train`."""
+    with tempfile.TemporaryDirectory() as folder:
+        code = (
+            "import atexit, gc, time; atexit.register(gc.freeze); import functional_rl as frl; frl.train; "
+            "from benchmarks.whole_runs import TASKS; start = time.perf_counter(); "
+            f"TASKS[{name!r}].train({out or folder!r}, **{changes}); print(time.perf_counter() - start)"
+        )
+        chosen = {"OMP_NUM_THREADS": threads} if threads else {}
+        whole, printed = _python("-c", code, TORCHINDUCTOR_CACHE_DIR=cache, **chosen)
+    print(f"  {label:44}{whole:8.1f} s, of which {float(printed):.1f} s in train")
+    return whole, float(printed)
+
+
+def _rejax(task: Task, processes: int) -> tuple[float, float]:
+    """One process on all cores, or one on each."""
+    cores = sorted(os.sched_getaffinity(0))[:processes]
+    command = (
+        "-m",
+        "benchmarks.contenders.rejax_run",
+        task.algorithm,
+        str(_SEEDS // processes),
+        str(task.steps),
+    )
+    pins = [("taskset", "-c", str(core)) for core in cores] if processes > 1 else [()]
+    with ThreadPoolExecutor(processes) as pool:
+        found = list(pool.map(lambda pin: _python(*command, before=pin), pins))
+    whole, running = max(x for x, _ in found), max(float(printed.split()[0]) for _, printed in found)
+    print(f"  {f'rejax, {processes} processes':44}{whole:8.1f} s, of which {running:.1f} s after compiling")
+    return whole, running
+
+
+def _against_rejax(name: str, targets: tuple[float, float, float]) -> Iterator[Figure]:
+    task, label = TASKS[name], f"16 pure {name.upper()} runs"
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as out:
+        cold, _ = _ours("functional-rl, empty cache", name, cache)
+        _, running = _ours("functional-rl, filled cache", name, cache, out)
+        returns = np.mean(list(frl.evaluate(out, eval_env=task.env, episodes=20).values()))
+    peer_cold, peer_running = map(min, zip(_rejax(task, 2), _rejax(task, 1), strict=True))
+    yield Figure(f"{label}, after compiling: x rejax", peer_running / running, targets[0])
+    yield Figure(f"{label}: x rejax", peer_cold / cold, targets[1])
+    # As a cost, since a recorded figure is compared by its ratio.
+    is_cost = returns < 0
+    yield Figure(
+        f"{label}: {'cost' if is_cost else 'return'} on Gymnasium", abs(returns), targets[2], is_cost
+    )
+
+
+def td3_pure() -> Iterator[Figure]:
+    """Sixteen TD3 seeds for 20k steps of the pure Pendulum."""
+    return _against_rejax("td3", (4, 2.5, 200))
+
+
+def ppo_pure() -> Iterator[Figure]:
+    """Sixteen PPO seeds for 204,800 steps of the pure CartPole."""
+    return _against_rejax("ppo", (1.5, 1, 450))
+
+
+def second_start() -> Iterator[Figure]:
+    """A whole run of 4 TD3 seeds with one update, on Gymnasium, which has run before."""
+    short = {"pure": False, "steps": 1002, "seeds": 4, "eval_episodes": 1}
+    with tempfile.TemporaryDirectory() as cache:
+        _ours("empty cache", "td3", cache, **short)
+        again = min(_ours("filled cache", "td3", cache, **short)[0] for _ in range(3))
+    torch = min(_python("-c", "import torch")[0] for _ in range(3))
+    print(f"  {'import torch':44}{torch:8.1f} s")
+    yield Figure("a run's first update / import torch", again / torch, 3, at_most=True)
+
+
+def busy_machine() -> Iterator[Figure]:
+    """TD3 on Gymnasium beside one busy process: on all threads, and on one."""
+    for seeds in (1, 4):
+        with tempfile.TemporaryDirectory() as cache:
+            run = partial(_ours, name="td3", cache=cache, pure=False, steps=10_000, seeds=seeds)
+            for threads in ("", "1"):
+                run("filling the cache", threads=threads)
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+                try:
+                    every, one = (run(f"{x or 'all'} threads", threads=x)[1] for x in ("", "1"))
+                finally:
+                    neighbour.kill()
+        yield Figure(f"beside a busy process, P={seeds}: all threads / one", every / one, 1.25, at_most=True)
