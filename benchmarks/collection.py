@@ -71,7 +71,7 @@ def _bare_steps(name: str, members: int) -> Stepper:
 
 
 def gymnasium_steps() -> Iterator[Figure]:
-    """One step of every environment in a run, beside a bare loop over the environments and the updates alone."""
+    """One step of a run, beside a bare loop over the environments and the updates alone."""
     for name in TASKS:
         for members in (4, 16):
             parts = {"a run's step": _whole_steps, "bare environments": _bare_steps, "updates": _updates}

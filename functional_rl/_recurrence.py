@@ -1,4 +1,4 @@
-"""`y[t] = x[t] + decay[t] * y[t + 1]` along axis 0, as one torch operator. `jit` calls a C++ twin on the CPU."""
+"""`y[t] = x[t] + decay[t] * y[t + 1]` along axis 0, as one operator, with a C++ twin for `jit`."""
 
 from typing import Any
 

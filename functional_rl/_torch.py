@@ -94,7 +94,7 @@ def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
 
 
 def _unrelated(examples: Sequence[Tensor]) -> list[Tensor]:
-    """The tracer would note which share memory. A large one stands for itself: a GPU may not hold it twice."""
+    """The tracer would note which share memory. A large one is not copied: it may not fit twice."""
     sharers = collections.Counter(x.untyped_storage().data_ptr() for x in examples)
 
     def is_large_and_alone(x: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """Trees of tensors as safetensors files, with each leaf under its path. Nothing is pickled."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors
@@ -18,11 +20,22 @@ __all__ = ["load", "save"]
 FORMAT = 1
 
 
+@contextlib.contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno:
+            error.filename = error.filename or str(path)
+        raise
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace a file, so that a crash at any moment leaves the old content or the new."""
     partial = path.with_name(f"{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with naming_errors(path), partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

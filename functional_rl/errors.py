@@ -1,5 +1,8 @@
 """The one exception that the library raises for input it cannot use."""
 
+# The attribute of another error, such as an environment's own, that holds all that a command should print.
+SUMMARY = "functional_rl_summary"
+
 
 class InputError(ValueError):
     """An argument, setting, space or file is unusable. The message names the cause."""
@@ -9,3 +12,9 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+
+
+def check_limit(name: str, value: float, limit: int) -> None:
+    """Refuse a size that could only stall the machine."""
+    if value > limit:
+        raise InputError(f"{name} can be at most {limit:,}, got {value:,}"[:200])

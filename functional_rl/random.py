@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from functional_rl import _torch
+from functional_rl._memory import SMALL_BYTES, check_fits
 from functional_rl._threefry import WORD, threefry
 from functional_rl.errors import InputError, check_count
 
@@ -115,6 +117,18 @@ def _words(key: Tensor, start: int | Tensor, count: int) -> Tensor:
     if not isinstance(key, Tensor) or key.dtype != torch.int64 or key.shape[-1:] != (2,):
         got = f"{key.dtype} {list(key.shape)}" if isinstance(key, Tensor) else repr(key)
         raise InputError(f"expected a key from frl.key or frl.split (int64, shape [2]), got {got}")
+    # An eager draw takes several times the memory of its result.
+    if (
+        (size := 32 * key.numel() * count) > 16 * SMALL_BYTES
+        and not _torch.inside_transform()
+        and not key.is_meta
+    ):
+        check_fits(
+            f"drawing {key.numel() // 2 * count:,} random numbers",
+            size,
+            key.device,
+            "lower the sizes, such as hidden",
+        )
     if isinstance(start, Tensor):
         # Torch's function of this name would import SymPy, which takes half a second.
         stack = np.broadcast_shapes(key.shape[:-1], start.shape)

@@ -77,7 +77,7 @@ def _play(plan: Plan, state: Tree, episodes: int) -> Array:
     with contextlib.ExitStack() as stack, torch.no_grad(), disable_jit():
         each = player(plan, many, stack, [_SEED] * len(plan.members), episodes)
         each.compile(state)
-        return each.play().returns
+        return each.play(lambda steps, finished: None).returns
 
 
 def _check_video(path: Path) -> None:

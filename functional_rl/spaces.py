@@ -8,7 +8,7 @@ import numpy as np
 import optree
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from torch import Tensor
 
 from functional_rl import random, tree
@@ -32,11 +32,18 @@ def torch_dtype(space: Space[Any]) -> torch.dtype:
 
 
 def stored_dtype(space: Any) -> torch.dtype:
-    """The dtype in which a Box or Discrete observation is collected."""
+    """The dtype in which a part of an observation is collected."""
     # torch cannot index the wider unsigned types.
     if space.dtype.kind == "u" and space.dtype.itemsize > 1:
         return torch.int64
     return torch.float32 if space.dtype.kind == "f" else torch_dtype(space)
+
+
+def bounds_of(space: Any) -> tuple[Any, Any]:
+    """The least and the greatest value of each entry of a space that has no parts."""
+    if isinstance(space, Discrete | MultiDiscrete):
+        return space.start, space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+    return (0, 1) if isinstance(space, MultiBinary) else (space.low, space.high)
 
 
 def check_shape(name: str, value: Tensor, leading: Sequence[int], trailing: Sequence[int] = ()) -> None:
@@ -48,7 +55,8 @@ def check_shape(name: str, value: Tensor, leading: Sequence[int], trailing: Sequ
 class Observations:
     """What networks see of an observation space: the same tree, with float32 leaves.
 
-    A Box keeps its shape, bytes are scaled to [0, 1], and a Discrete becomes one-hot.
+    A Box or MultiBinary keeps its shape, and bytes are scaled to [0, 1]. A Discrete becomes one-hot, and a
+    MultiDiscrete one row with the one-hot of each entry.
     """
 
     def __init__(self, space: Space[Any]) -> None:
@@ -61,7 +69,7 @@ class Observations:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each encoded leaf, in the order of `frl.tree.leaves`."""
-        return [(int(s.n),) if isinstance(s, Discrete) else s.shape for s in self._leaves]
+        return list(map(_encoded_shape, self._leaves))
 
     @property
     def images(self) -> list[bool]:
@@ -74,7 +82,7 @@ class Observations:
         return sum(math.prod(shape) for shape in self.shapes)
 
     def map(self, fn: Callable[..., Any], *observations: Tree) -> Tree:
-        """Call `fn(leaf_space, *leaves)` on each Box and Discrete."""
+        """Call `fn(leaf_space, *leaves)` on each part that is no Dict or Tuple."""
         try:
             matched = [self._structure.flatten_up_to(obs) for obs in observations]
         except ValueError as error:
@@ -106,18 +114,35 @@ def _leaf_spaces(space: Space[Any]) -> Tree:
         return {name: _leaf_spaces(part) for name, part in space.spaces.items()}
     if isinstance(space, Tuple):
         return tuple(_leaf_spaces(part) for part in space.spaces)
-    if isinstance(space, Box | Discrete):
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
         return space
     raise InputError(
-        f"a {type(space).__name__} observation space is not supported; use Box, Discrete, Dict or Tuple "
-        "(gymnasium.wrappers.FlattenObservation converts most others)"
+        f"a {type(space).__name__} observation space is not supported, only Box, Discrete, MultiDiscrete, "
+        "MultiBinary, and a Dict or Tuple of those. To leave out a part of a Dict, name the others, as in "
+        "--wrappers FilterObservation 'filter_keys=[\"image\"]'"
     )
+
+
+def _encoded_shape(space: Any) -> tuple[int, ...]:
+    if isinstance(space, Discrete | MultiDiscrete):
+        return (int(space.n if isinstance(space, Discrete) else space.nvec.sum()),)
+    return tuple(space.shape)
+
+
+def _choices(space: MultiDiscrete) -> tuple[Any, Any]:
+    """For each feature of the one-hot form, the entry that it is about and the value that turns it on."""
+    low, high = (np.ravel(x).astype(np.int64) for x in bounds_of(space))
+    values = [np.arange(a, b + 1) for a, b in zip(low, high, strict=True)]
+    return np.repeat(np.arange(len(low)), high - low + 1), np.concatenate(values)
 
 
 def _encode(space: Space[Any], leaf: Tensor) -> Tensor:
     if isinstance(space, Discrete):
         values = torch.arange(int(space.start), int(space.start) + int(space.n), device=leaf.device)
         return (leaf.unsqueeze(-1) == values).float()
+    if isinstance(space, MultiDiscrete):
+        entries, values = (torch.tensor(x, device=leaf.device) for x in _choices(space))
+        return (leaf.flatten(-len(space.shape))[..., entries] == values).float()
     return leaf.float() / 255 if is_bytes(space) else leaf.float()
 
 

@@ -27,7 +27,7 @@ DRAWS = {
 
 def in_cpp(key, start, count):
     out = key.new_empty(*key.shape, count)
-    kernels.run_threefry(key, start, out=out)
+    kernels.run_threefry(key, start, numbers=None, out=out)
     return out
 
 

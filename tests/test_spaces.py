@@ -48,7 +48,7 @@ def test_dict_entries_are_matched_by_name():
     assert encoded["a"].tolist() == [[7]] and encoded["z"].tolist() == [[0, 1]]
 
 
-@pytest.mark.parametrize("space", [spaces.Text(3), spaces.MultiBinary(2), spaces.Sequence(Discrete(2))])
+@pytest.mark.parametrize("space", [spaces.Text(3), spaces.OneOf([Discrete(2)]), spaces.Sequence(Discrete(2))])
 def test_other_spaces_are_refused_by_name(space):
     for make in (Observations, lambda part: Observations(Dict(a=part)), actions_of):
         with pytest.raises(frl.InputError, match=type(space).__name__):

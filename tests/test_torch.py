@@ -164,3 +164,11 @@ def test_gradient_hooks_are_found_by_the_name_of_their_method():
     with torch.autograd.graph.saved_tensors_hooks(abs, print):
         assert _torch.saved_tensor_hooks() == (abs, print)
     assert _torch.saved_tensor_hooks() is None
+
+
+def test_trace_keeps_large_examples_apart_too():
+    x = torch.ones(1 << 23)
+    for examples in ([x, x], [x, x.clone()]):
+        module = _torch.trace(lambda a, b: [a[:1] - b[:1]], examples)
+        module.recompile()
+        assert module(3 * x, x)[0].tolist() == [2]

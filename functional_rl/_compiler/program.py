@@ -52,8 +52,8 @@ def build(
 
     With `alone`, the whole trace is one member's, and is wanted only as a tape.
     """
-    for own in [trace.steps] if alone else [loop.steps for loop in loops_in(trace.steps) if loop.by_member]:
-        if any(rewrites.is_left_to_torch(x, device) for x in operations_in(own)):
+    for body in [trace.steps] if alone else [loop.steps for loop in loops_in(trace.steps) if loop.by_member]:
+        if any(rewrites.is_left_to_torch(x, device) for x in operations_in(body)):
             raise tape.UnrecordableError("it has operators that are left to torch")
     site = planning.Site(
         device, lambda graph, inputs, alone: compile_graph(graph, inputs, device, alone=alone)

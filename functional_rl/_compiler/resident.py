@@ -7,7 +7,7 @@ which each thread takes whole members through all of it. On a GPU it is one CUDA
 import functools
 import itertools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from functional_rl._compiler import calls, cuda, guards, program, tracing
@@ -30,7 +30,8 @@ class Routine:
     ) -> None:
         self.fn, self.buffers, self._announce = fn, buffers, announce
         self._tensors, self._layout = flatten(((buffers,), {}))
-        self.device, self._guards = self._tensors[0].device, []
+        self.device = self._tensors[0].device
+        self._guards: list[Any] = []
         shapes = [(x.shape, x.dtype) for x in self._tensors]
         self._name = (
             name and self.device.type == "cpu" and (name, str(self._layout.spec), shapes, calls.ambient())
@@ -50,7 +51,7 @@ class Routine:
         with calls.compiling():
             program.get_ready(self.device)
             self._announce(self.fn)
-            before = [] if self._name else guards.snapshot(self.fn)
+            before = {} if self._name else guards.snapshot(self.fn)
             try:
                 trace = self._build(
                     self.device.type == "cpu" and program.fills_threads(len(self._tensors[0]))
@@ -69,7 +70,7 @@ class Routine:
         constants = [x.detach().to(self.device) for x in trace.constants.values()]
         built = program.build(trace, constants, self.device, donate=True, alone=by_member)
         self.run = functools.partial(built.run, self._tensors + constants)
-        self._taped = built.whole and stored.Stored(built.whole, built.reads, constants, by_member)
+        self._taped = stored.Stored(built.whole, built.reads, constants, by_member) if built.whole else None
         return trace
 
     @property
@@ -135,5 +136,5 @@ def _on_a_gpu(runs: Runs) -> Callable[[], None]:
     """A sequence that comes only once or twice is not worth a graph of its own."""
     parts = functools.partial(_in_turn, [(routine.graph, count) for routine, count in runs])
     whole = cuda.Graph(functools.partial(_in_turn, [(x.run, n) for x, n in runs]), runs[0][0].device)
-    forms = itertools.chain([parts, parts], itertools.repeat(whole))
+    forms: Iterator[Callable[[], None]] = itertools.chain([parts, parts], itertools.repeat(whole))
     return lambda: next(forms)()

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from functional_rl import __version__
-from functional_rl.errors import InputError
+from functional_rl.errors import SUMMARY, InputError
 
 # Each is a module here with `run(arguments)`, imported only when it is used.
 _COMMANDS = {
@@ -42,8 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
         try:
             status: int = importlib.import_module(f"{__name__}.{parsed.command}").run(parsed.arguments)
-        except (InputError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+        except Exception as error:
+            if not isinstance(error, InputError | OSError) and not hasattr(error, SUMMARY):
+                raise
+            print(f"error: {getattr(error, SUMMARY, error)}", file=sys.stderr)
             return 2 if isinstance(error, InputError) else 1
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any
 from functional_rl.errors import InputError
 from functional_rl.run.fields import KINDS
 
-_LARGEST_BYTES = 1_000_000
+_LARGEST_BYTES, _MOST_DOTS = 1_000_000, 100
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -21,6 +21,11 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > _LARGEST_BYTES:
         raise InputError(f"{path} is larger than 1 MB, the limit for a file of flags")
+    # The parser's time grows with the square of a dotted key's parts.
+    if re.search(rb"(\.[^.=,\n]*){%d}" % _MOST_DOTS, re.sub(rb"(?m)^[ \t]*#.*", b"", content)):
+        raise InputError(
+            f"{path} has a key with more than {_MOST_DOTS} parts; write lines such as lr = [1e-3]"
+        )
     try:
         table = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:

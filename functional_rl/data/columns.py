@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from functional_rl import tree
 from functional_rl.data.files import Columns
 from functional_rl.errors import InputError
+from functional_rl.spaces import bounds_of
 from functional_rl.tree import Tree
 
 Array = NDArray[Any]
@@ -89,10 +90,7 @@ def fitted(key: str, column: Tree, space: Any) -> Tree:
     values = shaped(key, column, space.shape, space)
     if space.dtype.kind == "f":
         return values.astype(np.float32, order="C")
-    if isinstance(space, Discrete):
-        low, high = space.start, space.start + space.n - 1
-    else:
-        low, high = space.low, space.high
+    low, high = bounds_of(space)
     if values.dtype.kind == "f":
         refuse(key, values, values % 1 != 0, f"but {space} holds whole numbers")
     refuse(key, values, (values < low) | (values > high), f"outside {space}")
@@ -101,11 +99,13 @@ def fitted(key: str, column: Tree, space: Any) -> Tree:
     return values.astype(np.int64 if wide else space.dtype, order="C")
 
 
-def fitted_actions(column: Array, space: Space[Any]) -> Array:
+def fitted_actions(column: Array, space: Space[Any], clip: bool = False) -> Array:
     """As `fitted`, and inside the bounds, which observations need not be."""
     actions: Array = fitted("actions", column, space)
     if isinstance(space, Box) and actions.dtype.kind == "f":
         inside = actions.clip(space.low.astype(np.float32), space.high.astype(np.float32))
-        refuse("actions", actions, abs(actions - inside) > _ROUNDING * (1 + abs(inside)), f"outside {space}")
+        if not clip:
+            why = f"outside {space}; if the environment clipped them, so can clip_actions (--clip-actions)"
+            refuse("actions", actions, abs(actions - inside) > _ROUNDING * (1 + abs(inside)), why)
         return inside
     return actions

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._memory import check_fits
 from functional_rl.data import files, notes
-from functional_rl.data.memory import check_fits
 from functional_rl.errors import InputError
 from functional_rl.pure.ring import take_rows
 from functional_rl.types import Transition

@@ -1,6 +1,7 @@
 """Named arrays in HDF5 files, .npz files and mappings. Nothing here unpickles."""
 
 import importlib
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ import numpy as np
 import optree
 import torch
 
-from functional_rl.data.memory import check_fits
+from functional_rl._memory import check_fits
 from functional_rl.errors import InputError
 from functional_rl.tree import Tree
 
@@ -60,15 +61,31 @@ def read_file(path: Path) -> Columns:
     try:
         if path.suffix == ".npz":
             with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
-                parts = file.zip.infolist()  # type: ignore[union-attr]
-                check_room(sum(x.file_size for x in parts if _is_known(x.filename.removesuffix(".npy"))))
+                _check_sizes(file.zip)  # type: ignore[arg-type]
                 return read_mapping(file)
         with offline_package("h5py").File(path, "r") as file:
+            if "episode_0" in file and "rewards" not in file:
+                raise InputError(f"it is the inner file of a Minari data set; pass its folder, {path.parent}")
             return _read_episodes(file) if "num_episodes" in file else read_mapping(file)
     except InputError:
         raise
     except (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"the file is cut short, damaged or not what its name says: {error}") from error
+
+
+def _check_sizes(archive: zipfile.ZipFile) -> None:
+    """NumPy allocates what an array's header declares, before it reads any of it."""
+    parts = [x for x in archive.infolist() if _is_known(x.filename.removesuffix(".npy"))]
+    check_room(sum(x.file_size for x in parts))
+    for part in parts:
+        with archive.open(part) as stream:
+            is_short = np.lib.format.read_magic(stream) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+            shape, _, dtype = read(stream)
+        if not dtype.hasobject and math.prod(shape) * dtype.itemsize > part.file_size:
+            raise ValueError(
+                f"{part.filename} declares the shape {list(shape)}, but holds {part.file_size:,} bytes"
+            )
 
 
 def read_mapping(source: Mapping[str, Any]) -> Columns:
@@ -84,7 +101,7 @@ def read_mapping(source: Mapping[str, Any]) -> Columns:
         except ValueError as error:
             raise InputError(f"{name} cannot be read as a plain array: {error}") from error
     if missing := [key for key in REQUIRED if key not in nested]:
-        raise InputError(f"the key {missing[0]} is missing; found {sorted(map(str, source))}")
+        raise InputError(f"the key {missing[0]} is missing; found {sorted(map(str, source))!s:.300}")
     return _read({key: _as_tree(value) for key, value in nested.items()})
 
 

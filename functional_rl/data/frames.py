@@ -1,4 +1,4 @@
-"""Replays that keep each image once. A row holds the numbers of its frames, which lie in a ring of their own."""
+"""Replays that keep each image once. A row holds the numbers of its frames, which have their own ring."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._memory import check_fits
 from functional_rl.data.journal import LARGEST_PART_BYTES, Files
-from functional_rl.data.memory import check_fits
 from functional_rl.data.prioritized import PrioritizedReplay
 from functional_rl.data.replay import Replay, row_bytes
 from functional_rl.pure.ring import take_rows
@@ -20,7 +20,7 @@ from functional_rl.types import Transition
 
 # A smaller frame is not worth its numbers.
 _SMALLEST_BYTES = 256
-# Each episode has one frame more than it has rows. With shorter episodes than this allows for, the ring grows.
+# Each episode has one frame more than it has rows. If episodes are too short for this, the ring grows.
 _FRAMES_PER_ROW, _GROWTH = 1.125, 1.5
 
 

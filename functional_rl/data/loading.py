@@ -31,12 +31,15 @@ def load_dataset(
     observation_space: Space[Any] | None = None,
     action_space: Space[Any] | None = None,
     reference_scores: tuple[float, float] | None = None,
+    *,
+    clip_actions: bool = False,
 ) -> Dataset:
     """Load and check an HDF5 or .npz file, a local Minari id or folder, or a mapping of arrays.
 
     The keys are `observations`, `actions`, `rewards` and `terminals`, and optionally
     `next_observations` and `timeouts` (D4RL) or `episode_terminals` (d3rlpy). An argument that is
-    left out is taken from the source; a space that the source lacks too is inferred from the rows.
+    left out is taken from the source; a space that the source lacks too is inferred from the rows. Actions
+    outside their space are refused, or with `clip_actions` are moved to its bounds.
     """
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"a data set is a path, a Minari id or a mapping of arrays, got {type(source)}")
@@ -44,7 +47,9 @@ def load_dataset(
     try:
         columns, known = _read(source)
         return _assemble(
-            columns, known._replace(**{k: v for k, v in given._asdict().items() if v is not None})
+            columns,
+            known._replace(**{k: v for k, v in given._asdict().items() if v is not None}),
+            clip_actions,
         )
     except InputError as error:
         name = "" if isinstance(source, Mapping) else f" {source}"
@@ -97,7 +102,7 @@ def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Columns, 
     return columns, notes.decode(columns.pop(files.NOTES)) if files.NOTES in columns else notes.Notes()
 
 
-def _assemble(columns: Columns, known: notes.Notes) -> Dataset:
+def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool) -> Dataset:
     discrete = bool(np.any(columns.pop("discrete_action", False)))
     checks.check_numbers(columns)
     observation_space, action_space = known.observation_space, known.action_space
@@ -117,7 +122,7 @@ def _assemble(columns: Columns, known: notes.Notes) -> Dataset:
     terminated, truncated = _endings(columns)
     starts = np.flatnonzero(np.roll(terminated | truncated, 1))
     returns = known.episode_returns or np.add.reduceat(rewards.astype(np.float64), starts)
-    actions = checks.fitted_actions(columns["actions"], action_space)
+    actions = checks.fitted_actions(columns["actions"], action_space, clip_actions)
     obs, next_obs = columns["observations"], columns.get("next_observations", ())
     rows = Transition(obs, actions, rewards, terminated, next_obs, truncated)  # type: ignore[arg-type]
     return Dataset(

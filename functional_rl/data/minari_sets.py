@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,8 @@ def read_minari(source: str) -> tuple[Columns, Notes]:
     if not folder.is_dir():
         raise InputError(
             f"there is no such file or folder, and no Minari data set at {folder}. If it is a Minari id, "
-            f"fetch it with `minari download {source}`, or set MINARI_DATASETS_PATH"
+            f"fetch it with `pip install 'minari[hdf5,hf]'` and `minari download {shlex.quote(source)}`, "
+            "or set MINARI_DATASETS_PATH"
         )
     try:
         found = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)

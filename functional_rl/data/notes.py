@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy.typing import NDArray
 
 from functional_rl.errors import InputError
@@ -39,12 +39,20 @@ def _describe(space: Any) -> dict[str, Any]:
         return {"parts": space.spaces}
     if isinstance(space, Discrete):
         return {"n": int(space.n), "start": int(space.start)}
+    if isinstance(space, MultiDiscrete):
+        return {"counts": space.nvec.tolist(), "start": space.start.tolist(), "dtype": space.dtype.name}
+    if isinstance(space, MultiBinary):
+        return {"bits": np.asarray(space.n).tolist()}
     return {"bounds": [space.low.tolist(), space.high.tolist()], "dtype": space.dtype.name}
 
 
 def _build(described: Any) -> Space[Any]:
     if "n" in described:
         return Discrete(described["n"], start=described["start"])
+    if "counts" in described:
+        return MultiDiscrete(described["counts"], described["dtype"], start=described["start"])
+    if "bits" in described:
+        return MultiBinary(described["bits"])
     if "bounds" in described:
         low, high = (np.array(bound, described["dtype"]) for bound in described["bounds"])
         return Box(low, high, dtype=low.dtype.type)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from functional_rl.data.memory import check_fits
+from functional_rl._memory import check_fits
 from functional_rl.data.replay import Replay
 from functional_rl.errors import InputError
 from functional_rl.pure import ring

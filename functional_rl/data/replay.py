@@ -1,6 +1,8 @@
 """`Replay`: one ring of transitions per member, written and sampled in batched calls."""
 
 import math
+import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._memory import check_fits
 from functional_rl._transfers import to_device
 from functional_rl.data.journal import Files, Journal
-from functional_rl.data.memory import check_fits
-from functional_rl.errors import InputError, check_count
+from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.pure import ring
-from functional_rl.pure.ring import NO_ROW, Ring
+from functional_rl.pure.ring import MOST_STEPS_AHEAD, NO_ROW, Ring
 from functional_rl.types import Transition, present
 
 
@@ -46,6 +48,7 @@ class Replay:
         self, example: Transition, capacity: int, *, n_step: int = 1, directory: str | Path | None = None
     ) -> None:
         check_count("n_step", n_step)
+        check_limit("n_step", n_step, MOST_STEPS_AHEAD)
         if example.reward.ndim != 2:
             raise InputError(
                 f"the example must lead with [members, environments], got {list(example.reward.shape)}"
@@ -90,7 +93,16 @@ class Replay:
         if self._directory is None or 0 in shape:
             return torch.empty(shape, dtype=dtype, device=self.device)
         with tempfile.TemporaryFile(dir=self._directory) as file:
-            mapped = np.memmap(file, np.uint8, "w+", shape=math.prod(shape) * dtype.itemsize)
+            size = math.prod(shape) * dtype.itemsize
+            # Reserved now, because a write to a mapped file on a full disk kills the process.
+            try:
+                if sys.platform == "linux":
+                    os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                raise InputError(
+                    f"cannot reserve a replay's space in {self._directory}: {error.strerror}"
+                ) from None
+            mapped = np.memmap(file, np.uint8, "r+", shape=size)
         return torch.from_numpy(mapped).view(dtype).view(shape)
 
     def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:

@@ -18,16 +18,18 @@ from functional_rl._transfers import to_device
 from functional_rl.envs import batched, groups, infos
 from functional_rl.envs.batched import ArrayGroup, Batched, TensorGroup
 from functional_rl.envs.buffers import Array, Buffers
+from functional_rl.envs.checking import SAME_OBJECT
 from functional_rl.envs.groups import Group, PlainGroup, Restarts, Site, VectorGroup
 from functional_rl.envs.records import Record, Records
-from functional_rl.envs.sources import EnvSource, make, resolved
+from functional_rl.envs.sources import EnvSource, has_time_limit, make, resolved
 from functional_rl.envs.workers import WorkerGroup
-from functional_rl.errors import InputError, check_count
+from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.spaces import Observations, actions_of
 from functional_rl.tree import Tree
 
 # Gymnasium seeds sub-environments s, s + 1, ..., so each stream gets a block of seeds to itself.
 SEEDS_PER_STREAM = 1 << 16
+_MOST_WORKERS = 4096
 
 
 class Outcome(NamedTuple):
@@ -85,7 +87,8 @@ class Environments:
         # What was made, until a group has it.
         self._loose: dict[int, Any] = {}
         self._records: Records | None = None
-        self._is_recorded = self._has_filler = self._was_masked = False
+        self._has_time_limit = False
+        self._is_recorded = self._has_filler = self._was_masked = self._may_have_flags = False
         # The group that a step is waiting for. Meanwhile the records still describe the last whole step.
         self._waiting_for: Group | None = None
         try:
@@ -101,16 +104,18 @@ class Environments:
 
     def _open(self, env: EnvSource, num_envs: int, workers: bool | int, evaluation: bool) -> None:
         first = self._make(env)
+        self._has_time_limit = has_time_limit(first)
         self._is_recorded = not isinstance(first, VectorEnv) and not evaluation
         self._set_up(spaces_of(first), first.num_envs if isinstance(first, VectorEnv) else num_envs, None)
         site, (members, each) = self._site(), self.shape
         if isinstance(first, VectorEnv):
-            made = [first, *(self._make(env) for _ in range(members - 1))]
+            made: list[Any] = [first, *(self._make(env) for _ in range(members - 1))]
             vectors = [VectorGroup(site, range(i * each, (i + 1) * each), x) for i, x in enumerate(made)]
             self._groups, self._has_filler = list(vectors), any(x.has_filler for x in vectors)
         elif workers:
             groups.close(self._loose.popitem()[1])
             count = members * each if workers is True else min(workers, members * each)
+            check_limit("the number of worker processes", count, _MOST_WORKERS)
             for i in range(count):
                 span = range(i * members * each // count, (i + 1) * members * each // count)
                 self._groups.append(WorkerGroup(site, span, functools.partial(self._make, env), i, count))
@@ -124,6 +129,7 @@ class Environments:
         if workers:
             raise InputError("a batched simulator steps its environments itself, so it takes no workers")
         self._check_size(num_envs)
+        self._has_time_limit = getattr(env.make, "has_time_limit", False)
         seeds = [groups.small_seed(first + i) for first in self._streams for i in range(num_envs)]
         simulator = self._loose[0] = env.make(seeds)
         if (count := getattr(simulator, "num_envs", len(seeds))) != len(seeds):
@@ -158,32 +164,33 @@ class Environments:
 
     def _site(self) -> Site:
         assert self._arrays
-        return Site(self._arrays, self._structure, self._info_keys, self._is_recorded)
+        spaces = tree.leaves(Observations(self.observation_space).map(lambda space: space))
+        return Site(self._arrays, self._structure, self._info_keys, self._is_recorded, spaces)
 
     def _make(self, source: EnvSource) -> Any:
         env = make(source)
         if id(env.unwrapped) in self._loose:
-            raise InputError(
-                "the factory returned the same environment twice; it must make a new one at each call"
-            )
+            raise InputError(SAME_OBJECT)
         self._loose[id(env.unwrapped)] = env
         return env
 
     def reset(self) -> list[Array]:
         """Seed and reset every environment. Return the observations' leaves."""
         self._reset()
-        return _copied(self._buffers.tensors.obs)
+        return list(_copied(self._buffers.tensors.obs))
 
     def _reset(self, offset: int = 0) -> None:
         seeds = [first + offset + index for first in self._streams for index in range(self.shape[1])]
         for group in self._each_group():
             group.reset(seeds[group.span.start : group.span.stop])
         self._buffers.tensors.started.fill_(True)
+        self._may_have_flags = True
         self._records = Records(self._arrays, seeds) if self._arrays and self._is_recorded else None
 
     def _each_group(self) -> Iterator[Any]:
-        for self._waiting_for in self._groups:
-            yield self._waiting_for
+        for group in self._groups:
+            self._waiting_for = group
+            yield group
         self._waiting_for = None
 
     def step(self, actions: Array, wanted: Array | None = None) -> Outcome:
@@ -202,23 +209,23 @@ class Environments:
         )
 
     def _advance(self, wanted: Array | None = None) -> Restarts:
-        """Take the actions in the buffers, and leave the outcome there. This is all that a run's step calls."""
+        """Take the actions in the buffers, and leave the outcome there. A run's step calls only this."""
         out, restarts, is_masked = self._arrays, {}, wanted is not None
         if out is not None:
-            out.terminated.fill(False)
-            out.truncated.fill(False)
-            out.restarted.fill(False)
+            if had_flags := self._may_have_flags:
+                for flags in (out.terminated, out.truncated, out.restarted):
+                    flags.fill(False)
+            self._may_have_flags = True
             if is_masked or self._was_masked:
                 wanted = None if wanted is None else wanted.flatten()
-                out.valid[:], out.reward[:], self._was_masked = (
-                    True if wanted is None else wanted,
-                    0,
-                    is_masked,
-                )
-        for self._waiting_for in self._groups:
-            self._waiting_for.send(is_masked)
-        for self._waiting_for in self._groups:
-            restarts.update(self._waiting_for.receive())
+                out.valid[:], out.reward[:] = True if wanted is None else wanted, 0
+                self._was_masked = is_masked
+        for group in self._groups:
+            self._waiting_for = group
+            group.send(is_masked)
+        for group in self._groups:
+            self._waiting_for = group
+            restarts.update(group.receive())
         self._waiting_for = None
         if out is not None:
             for obs, next_obs, fresh in zip(out.obs, out.next_obs, out.fresh, strict=False):
@@ -228,10 +235,19 @@ class Environments:
                     obs[...] = next_obs
                 for index in restarts:
                     obs[index] = fresh[index]
-            out.started[:] = out.restarted
+            if had_flags or restarts:
+                out.started[:] = out.restarted
+            self._may_have_flags = bool(restarts)
         if self._records:
             self._records.note(restarts, wanted)
         return restarts
+
+    def _restart(self, which: Array) -> None:
+        """End these episodes early. A vector environment or simulator cannot, so its episode runs on."""
+        if isinstance(group := self._groups[0], PlainGroup):
+            self._waiting_for = group
+            group.restart(np.flatnonzero(which).tolist())
+            self._waiting_for = None
 
     def _has_infos(self) -> bool:
         out = self._arrays
@@ -250,7 +266,7 @@ class Environments:
         return infos.columns(self._info_keys, bool(has_success), *totals)
 
     def records(self) -> list[list[Record]] | None:
-        """How each environment reached its state. A vector environment or batched simulator keeps no record."""
+        """How each environment reached its state. Only ordinary environments keep a record."""
         flat, each = self._records and self._records.all(), self.shape[1]
         return [flat[start : start + each] for start in range(0, len(flat), each)] if flat else None
 

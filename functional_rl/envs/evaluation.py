@@ -1,6 +1,7 @@
 """`evaluate`: the greedy policy's returns, on the same episodes every time."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,8 +68,16 @@ class Played(NamedTuple):
     infos: dict[str, list[Any]]
 
 
-def play(choose: Callable[[], None], view: View, link: Link, envs: Environments, episodes: int) -> Played:
-    """`choose()` fills in the view's action."""
+def play(
+    choose: Callable[[], None],
+    view: View,
+    link: Link,
+    envs: Environments,
+    episodes: int,
+    cap: int | None = None,
+    report: Callable[[int, int], None] = lambda steps, finished: None,
+) -> Played:
+    """`choose()` fills in the view's action. Without a time limit, an episode is cut after `cap` steps."""
     check_count("episodes", episodes)
     (members, slots), out = envs.shape, envs._buffers.tensors
     returns, seen = np.zeros((members, episodes)), np.full((members, episodes, len(envs._info_keys)), np.nan)
@@ -77,28 +86,55 @@ def play(choose: Callable[[], None], view: View, link: Link, envs: Environments,
     length, running = np.zeros(envs.shape, np.int64), np.zeros(envs.shape)
     envs._reset()
     view.diverged.zero_()
+    cap, steps = None if envs._has_time_limit else cap, 0
     while (wanted := episode < episodes).any():
         link.read()
         choose()
         link.write_action()
         if (diverged := view.diverged.numpy(force=True)).any():
+            _blame(out.obs, diverged & wanted.any(1), "an observation")
             episode[diverged], wanted[diverged] = episodes, False
         envs._advance(wanted)
         reward, terminated, truncated, valid = (x.numpy(force=True) for x in out[4:8])
-        counted = valid & wanted
+        counted, steps = valid & wanted, steps + 1
         running += np.where(counted, reward, 0.0)
         length += counted
-        if (ended := counted & (terminated | truncated)).any():
+        is_over = terminated | truncated
+        if (ended := counted & (is_over | (length == cap))).any():
             at = np.nonzero(ended)[0], episode[ended]
             returns[at], seen[at] = running[ended], envs._ended_infos()[ended]
             episode[ended], running[ended], length[ended] = at[1] + slots, 0, 0
-        if length.max() >= LONGEST_EPISODE:
+            if (ended & ~is_over).any():
+                _cut(envs, ended & ~is_over, cap)
+        if cap is None and not envs._has_time_limit and length.max() >= LONGEST_EPISODE:
             raise InputError(
                 f"an evaluation episode passed {LONGEST_EPISODE} steps; "
                 "wrap the environment in gymnasium.wrappers.TimeLimit"
             )
+        if not steps % 64:
+            report(steps, int((episode // slots).sum()))
+    _blame([torch.from_numpy(returns)], np.ones(members, bool), "a reward")
     returns[view.diverged.numpy(force=True) | has_nan_weights(view.state, members)] = np.nan
     return Played(returns, envs._info_columns(infos.totals(seen)))
+
+
+def _cut(envs: Environments, which: Array, cap: int | None) -> None:
+    warnings.warn(
+        f"the environment has no time limit, so an evaluation episode was cut at {cap:,} steps. Set that "
+        "with eval_max_steps (--eval-max-steps), or give it one, as in --env-kwargs max_episode_steps=500",
+        stacklevel=1,
+    )
+    envs._restart(which)
+
+
+def _blame(leaves: list[Tensor], suspects: Array, what: str) -> None:
+    for row in np.flatnonzero(suspects):
+        if not all(leaf[row].isfinite().all() for leaf in leaves):
+            warnings.warn(
+                f"in an evaluation, the environment of the member in row {row} returned {what} "
+                "that is NaN or infinite",
+                stacklevel=1,
+            )
 
 
 def has_nan_weights(state: Tree, members: int) -> Array:

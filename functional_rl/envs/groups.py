@@ -1,5 +1,6 @@
 """Some of a population's environments behind one interface, whatever their kind or autoreset mode."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,21 +15,24 @@ from functional_rl.envs.buffers import Array, Fields
 from functional_rl.envs.infos import SUCCESS
 from functional_rl.envs.records import Record, checksum, generator_of
 from functional_rl.errors import InputError
+from functional_rl.spaces import bounds_of
 
 # For each environment that was reset in a step, the state that its generator had before.
 Restarts = dict[int, Any]
 # Whether an environment reached its record, the record that now describes it, and its sum of rewards.
 Retraced = tuple[bool, Record, float]
 SMALL_SEEDS = 1 << 31
+CHOICES = (gym.spaces.Discrete, gym.spaces.MultiDiscrete)
 
 
 class Site(NamedTuple):
-    """Where groups write: the flat buffers, the structure of an observation, and the keys of `info` to keep."""
+    """Where groups write: the flat buffers, an observation's structure, and the keys of `info` to keep."""
 
     arrays: Fields
     structure: optree.PyTreeSpec
     keys: Sequence[str]
     is_recorded: bool
+    spaces: Sequence[Any]
 
     def write(self, leaves: list[Array], where: Any, obs: Any) -> None:
         try:
@@ -36,7 +40,7 @@ class Site(NamedTuple):
         except ValueError as error:
             raise InputError(f"the environment's observation lacks its space's structure: {error}") from None
         # Copied at once, because an environment may reuse its buffer.
-        for leaf, value in zip(leaves, values, strict=True):
+        for leaf, value, space in zip(leaves, values, self.spaces, strict=True):
             if np.shape(value) != leaf[where].shape:
                 raise InputError(
                     f"the environment returned an observation of shape {np.shape(value)}, "
@@ -49,6 +53,17 @@ class Site(NamedTuple):
                     f"the environment returned an observation that its space's {leaf.dtype} cannot hold; "
                     "a wrapper that rescales observations must change the space too"
                 )
+            if isinstance(space, CHOICES):
+                _warn_unless_inside(leaf[where], space)
+
+
+def _warn_unless_inside(value: Any, space: Any) -> None:
+    low, high = bounds_of(space)
+    if ((value < low) | (value > high)).any():
+        warnings.warn(
+            f"the environment returned an observation outside {space}; networks cannot tell those apart",
+            stacklevel=1,
+        )
 
 
 class Group(Protocol):
@@ -97,12 +112,15 @@ class PlainGroup:
         self._own = slice(span.start, span.stop)
         [first, *_] = site.arrays.next_obs
         # An array of this shape and one of these dtypes needs no further check.
-        self._shape = first.shape[1:] if site.structure.is_leaf() else None
+        self._shape = (
+            first.shape[1:] if site.structure.is_leaf() and not isinstance(site.spaces[0], CHOICES) else None
+        )
         self._dtypes = (first.dtype, np.dtype(np.float64)) if first.dtype.kind == "f" else (first.dtype,)
         self._each = [(index, env, first[index, ...]) for index, env in zip(span, envs, strict=True)]
 
     def reset(self, seeds: Sequence[int]) -> None:
-        for self.at, env, seed in zip(self.span, self._envs, seeds, strict=True):
+        for index, env, seed in zip(self.span, self._envs, seeds, strict=True):
+            self.at = index
             self._site.write(self._site.arrays.obs, self.at, seeded_reset(env, seed))
 
     def send(self, is_masked: bool) -> None:
@@ -143,10 +161,16 @@ class PlainGroup:
             site.write(arrays.fresh, index, obs)
         return generator
 
+    def restart(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self.at = index
+            self._site.write(self._site.arrays.obs, index, self._envs[index - self.span.start].reset()[0])
+
     def retrace(self, records: Sequence[Record]) -> list[Retraced]:
         """Play each record again. One that ends in another observation or sum of rewards starts anew."""
         found = []
-        for self.at, env, record in zip(self.span, self._envs, records, strict=True):
+        for index, env, record in zip(self.span, self._envs, records, strict=True):
+            self.at = index
             found.append(self._retraced(env, record))
         return found
 

@@ -21,7 +21,7 @@ _TRIM_EVERY = 256
 
 
 class Records:
-    """Keeps each environment's first seed, its generator's state at the latest reset, and the actions since."""
+    """Keeps each environment's first seed, its generator's state at the last reset, and the actions since."""
 
     def __init__(self, arrays: Fields, seeds: Sequence[int]) -> None:
         self._arrays, self._seeds, self._steps = arrays, seeds, 0

@@ -26,7 +26,7 @@ _PROBED_STEPS = 5
 
 
 def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
-    """The pure environment or batched simulator that the source stands for, with `kwargs`, or else the source."""
+    """The pure environment or batched simulator that the source stands for, or else the source."""
     if isinstance(source, str) and source.startswith(batched.ENVPOOL):
         return batched.envpool(source.removeprefix(batched.ENVPOOL), **kwargs)
     if isinstance(source, str) and source.startswith("frl/"):
@@ -138,6 +138,11 @@ def outline(env: Any) -> str:
     return " ".join(
         [*(type(x).__name__ for x in layers), *(f"{name}={x}" for name, x in sorted(plain.items()))]
     )
+
+
+def has_time_limit(env: Any) -> bool:
+    limits = (getattr(getattr(x, "spec", None), "max_episode_steps", None) for x in _layers(env))
+    return any(isinstance(x, gym.wrappers.TimeLimit) for x in _layers(env)) or any(limits)
 
 
 def stack_of(env: Any) -> int:

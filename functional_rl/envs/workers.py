@@ -26,7 +26,7 @@ from functional_rl.envs.records import Record
 # The attribute of an error that says where it was raised, since its traceback stays in the worker.
 PLACE = "raised_in_worker_at"
 _SECONDS_TO_CLOSE = 1.0
-# Waking a process can take as long as a step, so each side stays awake through waits that are shorter than this.
+# Waking a process can take as long as a step, so each side stays awake through shorter waits than this.
 _SECONDS_AWAKE = 2e-3
 _USUAL_THRESHOLDS = gc.get_threshold()
 # A step needs no pickle. Its answer is empty unless an episode ended.
@@ -34,7 +34,7 @@ _STEP, _MASKED_STEP = b"s", b"m"
 
 
 class WorkerGroup:
-    """It is forked, so the factory need not pickle. The worker ignores SIGTERM and Ctrl-C, which are the run's."""
+    """It is forked, so the factory need not pickle. It ignores SIGTERM and Ctrl-C, which are the run's."""
 
     def __init__(self, site: Site, span: range, make: Callable[[], Any], number: int, count: int) -> None:
         self.span, self.at, context = span, span.start, multiprocessing.get_context("fork")

@@ -8,11 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count
+from functional_rl._memory import check_copies
+from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.nets.modules import from_module, from_trained
 from functional_rl.nets.network import Network
 from functional_rl.tree import T, Tree
 from functional_rl.types import Variables
+
+_LARGEST = 100_000
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,15 @@ def ensemble(
         member = network if isinstance(network, Network) else from_module(network)
     check_count("the ensemble size", size)
     assert size is not None
+    check_limit("the ensemble size, such as num_critics,", size, _LARGEST)
 
     def init(key: Tensor) -> Variables:
         if trained is not None:
             return tree.map(lambda x: x.to(key.device, copy=True), trained)
-        return tree.stack([member.init(member_key) for member_key in random.split(key, size)])
+        keys = random.split(key, size)
+        first = member.init(keys[0])
+        check_copies(f"an ensemble of {size:,}", size, tree.leaves(first), "lower its size or its width")
+        return tree.stack([first, *map(member.init, keys[1:])])
 
     return Ensemble(init, functools.partial(_forward, member, sequential, None), member, size, sequential)
 

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count
+from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.renormalization import STATISTICS, initial_statistics, renormalize
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
 LayerInit = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
+
+_WIDEST = 1_000_000
 
 
 def uniform_init(key: Tensor, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
@@ -66,6 +68,8 @@ def mlp(
     widths = (inputs, *hidden, outputs)
     for width in widths:
         check_count("a layer's width", width)
+    for width in hidden:
+        check_limit("a hidden layer's width", width, _WIDEST)
     if not 0 <= dropout < 1:
         raise InputError(f"dropout must be in [0, 1), got {dropout}")
     last = len(hidden)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._loops import trees as loops
-from functional_rl.errors import InputError, check_count
+from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.pure import ring, worlds
 from functional_rl.pure.acting import WORLD_STREAM
 from functional_rl.pure.environment import Env
@@ -57,6 +57,7 @@ class Loop:
         }
         for name, value in counts.items():
             check_count(name, value)
+        check_limit("n_step", n_step, ring.MOST_STEPS_AHEAD)
         check_count("replay_size", replay_size, 2 * num_envs)
         if not isinstance(env, Env):
             raise InputError(f"a Loop needs a pure environment, such as frl.pure.pendulum(), got {env!r}")

@@ -16,6 +16,8 @@ from functional_rl import random, tree
 from functional_rl.types import Transition, present
 
 NO_ROW = -1
+# Each is code of its own.
+MOST_STEPS_AHEAD = 1000
 _BRANCHES = 32
 _SMALLEST_ERROR = 1e-6
 _overwriting = contextvars.ContextVar("overwriting", default=False)

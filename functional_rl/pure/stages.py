@@ -44,7 +44,7 @@ class Clock(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """All of a run. `state` is the population's, `data` its replay or rollout, and `world` its environments."""
+    """A run. `state` is the population's, `data` its replay or rollout, and `world` its environments."""
 
     state: Tree
     data: Any
@@ -136,7 +136,7 @@ class Stages:
         # Afterwards, so that the update sees its observations as the acting policy did.
         if many.observe:
             rows = tree.map(lambda x: x.flatten(1, 2), carry.data)
-            state = many.observe(state, Transition(*rows[:6], weight=rows.valid.float()))
+            state = many.observe(state, Transition(*rows[:6])._replace(weight=rows.valid.float()))
         return carry._replace(state=state)
 
     def _from_replay(self, carry: Carry) -> Carry:

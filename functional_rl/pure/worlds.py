@@ -1,6 +1,6 @@
 """A population's copies of a pure environment, for training and for evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class World(NamedTuple):
     settings: dict[str, Tensor]
 
 
-def constants(env: Env, rows: list[Mapping[str, Any]], device: torch.device) -> dict[str, Tensor]:
+def constants(env: Env, rows: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Tensor]:
     """From each member's settings, those of the environment."""
     own = [resolve(env.settings, {n: x for n, x in row.items() if n in env.settings}) for row in rows]
     return tree.map(lambda x: x.to(device), tree.stack(own))

@@ -64,7 +64,11 @@ def _rows(
     if not rows or not ("\n" in text or "\r" in text):
         return []
     header = [name.strip() for name in rows.pop(0)[1]]
+    for name in (name for name in header if name and header.count(name) > 1):
+        raise InputError(f"{path} has two columns called {name!r}; rename or remove one")
     if missing := [name for name in required if name not in header]:
+        for line, _ in (x for x in rows if {*required} <= {name.strip() for name in x[1]}):
+            raise InputError(f"{path} has its column names in line {line}; remove what stands above them")
         raise InputError(
             f"{path} has no column {missing[0]!r}. If a spreadsheet saved it, save it again with commas "
             "between cells and points in numbers"

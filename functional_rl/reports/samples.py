@@ -100,8 +100,14 @@ def read_samples(
         algorithm = _printable(names[run.argument] if names else algorithm)
         task = _printable(tasks[run.argument] if tasks else task)
         for group, configuration in zip(groups, configurations, strict=True):
-            own = [histories[member.number] for member in group]
-            samples.append(Sample(run.path, algorithm, configuration, task, group, own))
+            own, own_task = [histories[member.number] for member in group], task
+            # A pure environment's constants belong to the task, if that is where the member was scored.
+            for name, usual in (
+                described.get("env_settings", {}).items() if options.get("eval_env") == "" else ()
+            ):
+                if (value := configuration.pop(name)) != _text(float(usual)):
+                    own_task += f" {name}={value}"
+            samples.append(Sample(run.path, algorithm, configuration, own_task, group, own))
     if len({sample.path for sample in samples if sample.task == _UNNAMED}) > 1:
         notes.append("Environments that were Python objects are taken to be one task; name them with tasks.")
     for name in _PER_TASK:

@@ -1,6 +1,7 @@
 """What a run shows while it goes: a live bar on a terminal, and plain lines elsewhere."""
 
 import datetime
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Self
@@ -17,7 +18,7 @@ from functional_rl.run.plan import Plan
 from functional_rl.transforms.jit import compile_listeners
 from functional_rl.tree import Tree
 
-_REFRESH_SECONDS = 0.25
+_REFRESH_SECONDS, _SILENT_SECONDS = 0.25, 3.0
 _WIDEST_TABLE = 1000
 
 
@@ -38,7 +39,7 @@ class Display:
         self._task = self._bar.add_task("", total=total)
         self._total = total
         self._returns = ""
-        self._announced = False
+        self._announced, self._evaluating = False, (math.inf, 0.0)
         self.start_clock(0)
 
     def __enter__(self) -> Self:
@@ -75,8 +76,19 @@ class Display:
                 self._task, completed=step, description=f"{self._returns}  {self._pace(step)}", refresh=True
             )
 
+    def evaluating(self, steps: int, finished: int) -> None:
+        """Called throughout an evaluation. Only a long one says anything."""
+        now, (last_call, due) = time.monotonic(), self._evaluating
+        if steps <= last_call:
+            due = now + _SILENT_SECONDS
+        elif now >= due:
+            self.say(f"Still evaluating: {steps:,} steps so far, and {finished:,} episodes finished.")
+            due = now + 3 * _SILENT_SECONDS
+        self._evaluating = steps, due
+
     def evaluated(self, step: int, returns: Array | None) -> None:
         """Report the mean return of each member that has not diverged."""
+        self._evaluating = math.inf, 0.0
         if returns is not None:
             finite = returns[np.isfinite(returns)]
             self._returns = "no returns"

@@ -12,7 +12,7 @@ from functional_rl import checkpoint, tree
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.evaluation import Played
 from functional_rl.run.plan import Plan
-from functional_rl.run.players import Player, player
+from functional_rl.run.players import Player, Report, player
 from functional_rl.run.store import folder
 from functional_rl.transforms.in_place import overwrite
 from functional_rl.tree import Tree
@@ -23,6 +23,7 @@ class Evaluator:
     """`best` is None, or a tree with each member's best `state`, its `return` and its `step`."""
 
     def __init__(self, plan: Plan, many: Agent, out: Path, stack: contextlib.ExitStack) -> None:
+        self.playing: Player | None = None
         self._path, options, seeds = out / folder.BEST, plan.options, [member.seed for member in plan.members]
         self.best: Tree = None
         opened = functools.partial(player, plan, many, stack)
@@ -40,15 +41,17 @@ class Evaluator:
         for each in self._players.values():
             each.compile(state)
 
-    def test(self, state: Tree, *, last: bool) -> Played:
-        return self._play("final" if last and "final" in self._players else "usual", state)
+    def test(self, state: Tree, report: Report, *, last: bool) -> Played:
+        return self._play("final" if last and "final" in self._players else "usual", state, report)
 
-    def rank(self, state: Tree) -> Array:
-        return self._play("ranking", state).returns
+    def rank(self, state: Tree, report: Report) -> Array:
+        return self._play("ranking", state, report).returns
 
-    def _play(self, name: str, state: Tree) -> Played:
+    def _play(self, name: str, state: Tree, report: Report) -> Played:
         overwrite(self._state, state)
-        return self._players[name].play()
+        self.playing = self._players[name]
+        played, self.playing = self.playing.play(report), None
+        return played
 
     def keep_best(self, step: int, state: Tree, returns: Array) -> None:
         """Of two equal returns the later counts, since it has had more training."""

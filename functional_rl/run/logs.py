@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from functional_rl import tree
+from functional_rl import checkpoint, tree
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.evaluation import Played
 from functional_rl.errors import InputError
@@ -18,6 +18,7 @@ from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
 from functional_rl.run.store import folder
+from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.run.tensorboard import Boards
 from functional_rl.tree import Tree
 
@@ -61,8 +62,8 @@ class Logs:
                 self._blamed.add((row, column))
                 member, what = self._members[row], ("an observation", "a reward")[column]
                 warnings.warn(
-                    f"the environment of member {member.number} (seed {member.seed}) returned {what} that is NaN "
-                    f"or infinite at step {spoiled[row, column]}, which can make that member diverge",
+                    f"the environment of member {member.number} (seed {member.seed}) returned {what} that "
+                    f"is NaN or infinite at step {spoiled[row, column]}, which can make that member diverge",
                     stacklevel=1,
                 )
 
@@ -137,28 +138,49 @@ class Logs:
             folder.LINEAGE, step, {"parent": numbers, "return": scores.tolist(), **self._settings(state)}
         )
 
-    def snapshot(self) -> dict[str, Any]:
-        """How far the logs go, once they are safe on disk."""
+    def snapshot(self, store: Checkpoints) -> dict[str, Any]:
+        """How far the logs go, once they are safe on disk, and a copy of them."""
         if self._boards:
             self._boards.flush()
-        sizes = {}
+        contents = {}
         for name in folder.LOGS:
             if (path := self._out / name).exists():
-                with path.open("ab") as file:
+                with path.open("r+b") as file:
                     os.fsync(file.fileno())
-                    sizes[name] = file.tell()
-        return {"sizes": sizes, "diverged": list(self.diverged.items())}
+                    contents[name] = torch.from_numpy(np.fromfile(file, np.uint8))
+        sizes = {name: len(x) for name, x in contents.items()}
+        return {
+            "sizes": sizes,
+            "copy": store.write("logs", contents),
+            "diverged": list(self.diverged.items()),
+        }
 
-    def restore(self, saved: dict[str, Any] | None) -> None:
+    def restore(self, saved: dict[str, Any] | None, store: Checkpoints) -> None:
         """Cut the logs back to a snapshot, or to nothing. The run writes the same rows again."""
         sizes, self.diverged = (saved["sizes"], dict(saved["diverged"])) if saved else ({}, {})
+        # Format 1 kept no copy.
+        copies = store.read(saved["copy"]) if saved and "copy" in saved else {}
         paths = {self._out / name: sizes.get(name, 0) for name in folder.LOGS}
         for path, size in paths.items():
-            if size and not _ends_a_row(path, size):
-                raise InputError(f"{path} was changed or removed after the checkpoint was written")
+            if path.name not in copies and size and not _ends_a_row(path, size):
+                raise InputError(
+                    f"{path} was changed or removed after the checkpoint was written. Put it back as it was; "
+                    "if a spreadsheet saved it, its lines must end in LF alone again"
+                )
+            if (
+                path.name in copies
+                and path.exists()
+                and path.read_bytes()[:size] != bytes(copies[path.name].numpy())
+            ):
+                raise InputError(
+                    f"{path} was changed after the checkpoint was written, perhaps by a spreadsheet. "
+                    "Rename or remove it, and resuming will write it again as it was"
+                )
         for path, size in paths.items():
             if path.exists():
                 os.truncate(path, size)
+            elif path.name in copies:
+                checkpoint.write_atomically(path, bytes(copies[path.name].numpy()))
 
 
 def check_info_keys(plan: Plan, state: Tree) -> None:

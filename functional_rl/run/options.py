@@ -10,13 +10,33 @@ from typing import Any
 
 import torch
 
-from functional_rl.errors import InputError
+from functional_rl.envs.environments import SEEDS_PER_STREAM
+from functional_rl.errors import InputError, check_limit
+from functional_rl.pure.ring import MOST_STEPS_AHEAD
 from functional_rl.run.fields import Field, as_json, fits
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
 
 _REPLAY, _ROLLOUTS, _DATASET = ("replay",), ("rollouts",), ("dataset",)
 _ONLINE, _ALL = _REPLAY + _ROLLOUTS, _REPLAY + _ROLLOUTS + _DATASET
+
+
+# The most that each can be. Other sizes are held to the memory that is free.
+LIMITS = {
+    "steps": 10**15,
+    "eval_episodes": 1_000_000,
+    "final_episodes": 1_000_000,
+    "num_envs": SEEDS_PER_STREAM,
+    "frame_stack": 1000,
+    "n_step": MOST_STEPS_AHEAD,
+    "utd": 1_000_000,
+    "overlap": 1_000_000,
+}
+
+
+def check_size(name: str, value: float) -> None:
+    if value != math.inf:
+        check_limit(name, value, LIMITS[name])
 
 
 def _option(default: Any, help: str, loops: tuple[str, ...] = _ALL, *, minimum: int = 1, **more: Any) -> Any:
@@ -98,6 +118,10 @@ class RunOptions:
     workers: int = _neutral(
         0, "processes that share the environments; 0 steps them in this one", _ONLINE, minimum=0
     )
+    eval_max_steps: int = _neutral(27_000, "where an evaluation cuts an episode that has no time limit")
+    clip_actions: bool = _option(
+        False, "move a data set's actions that lie outside their bounds onto them", _DATASET
+    )
     replay: Any = _option("", "MODULE:FUNCTION that makes your own replay", _REPLAY, takes_function=True)
 
     def stored(self) -> dict[str, Any]:
@@ -107,6 +131,8 @@ class RunOptions:
     def __post_init__(self) -> None:
         for name, field in OPTIONS.items():
             field.check(name, getattr(self, name))
+        for name in LIMITS:
+            check_size(name, getattr(self, name))
         if not 0 < self.utd < math.inf:
             raise InputError(f"utd must be above 0, got {self.utd}")
         if self.anneal_lr and self.pbt_every:

@@ -22,6 +22,7 @@ from functional_rl import pure, tree
 from functional_rl.agents import normalize_observations, normalize_rewards, with_bfloat16
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.data.columns import fitted, fitted_actions
+from functional_rl.envs import checking
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.environments import spaces_of
@@ -34,7 +35,7 @@ from functional_rl.envs.sources import (
     reward_changer,
     stack_of,
 )
-from functional_rl.errors import InputError
+from functional_rl.errors import InputError, check_limit
 from functional_rl.pure.loop import check_apart
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
@@ -42,16 +43,17 @@ from functional_rl.run import tensorboard
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.fields import as_json
 from functional_rl.run.members import Member, grid, names_in, varied
-from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolve_options
+from functional_rl.run.options import OPTIONS, RunOptions, check_options, check_size, resolve_options
 from functional_rl.run.presets import with_preset
 from functional_rl.run.recipes import Recipe, is_built_in
 from functional_rl.settings import Setting, check_names
-from functional_rl.spaces import Observations, actions_of, stored_dtype
+from functional_rl.spaces import Observations, actions_of, bounds_of, stored_dtype
 from functional_rl.transforms.evolution import check_round
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
+_MOST_ENVS = 1_000_000
 _PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
 # These options change nothing that is compiled, apart from shapes.
 _NO_CODE = {*(name for name, x in OPTIONS.items() if x.neutral), "warmup", "utd", "init_from"} - {
@@ -112,9 +114,7 @@ class Plan:
             return None
         options = {n: x for n, x in self.options.stored().items() if n not in _NO_CODE}
         spaces = [*tree.leaves(Observations(self.spaces[0]).map(lambda x: x)), self.spaces[1]]
-        bounds = [
-            (repr(x), *(np.asarray(getattr(x, n, 0)).tobytes() for n in ("low", "high"))) for x in spaces
-        ]
+        bounds = [(repr(x), *(np.asarray(bound).tobytes() for bound in bounds_of(x))) for x in spaces]
         return hashlib.sha256(repr((as_json(recipe), options, bounds)).encode()).hexdigest()
 
     def identity_with(self, env: pure.Env) -> object:
@@ -174,21 +174,33 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     num_envs, stack = 0, 1
     defaults = {**getattr(agent, "run_defaults", {}), **options}
     env, eval_env = _sources(env, defaults)
-    for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
-        with _probe(source) as probe:
+    with contextlib.ExitStack() as probes:
+        made = []
+        for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
+            made.append(probe := probes.enter_context(_probe(source)))
             if source is env:
                 spaces, num_envs, stack = spaces_of(probe), getattr(probe, "num_envs", 0), stack_of(probe)
                 sources |= {} if sources["env"] else {"env_outline": outline(probe)}
-            _check_evaluation(
-                probe, spaces, is_training=source is env and members is None, is_scored=source is eval_env
-            )
+            _check_spaces(probe, spaces)
+            if members is None and not isinstance(source, Batched | pure.Env):
+                # A worker has a copy of its own, whatever the factory returns.
+                shares = dataset is None and not (defaults.get("env_workers") or defaults.get("workers"))
+                if shares and len(made) > 1 and probe.unwrapped is getattr(made[0], "unwrapped", None):
+                    raise InputError(checking.SAME_OBJECT)
+                is_evaluated = source is eval_env
+                twice = shares and is_evaluated and source is env
+                checking.check(source, probe, is_evaluated=is_evaluated, is_made_twice=twice)
+                if source is env:
+                    _check_wrappers(probe, is_scored=is_evaluated)
     if isinstance(eval_env, Batched) and not eval_env.evaluates:
         eval_env, sources["evaluated"] = None, False
     if isinstance(dataset, str | Path):
         sources["dataset"] = located(dataset)
     if dataset is not None:
         if not isinstance(dataset, Dataset):
-            dataset = load_dataset(dataset, *spaces)
+            dataset = load_dataset(dataset, *spaces, clip_actions=bool(defaults.get("clip_actions")))
+        elif defaults.get("clip_actions"):
+            raise InputError("this data set is already loaded; pass clip_actions to frl.data.load_dataset")
         elif env is not None:
             _check_fits(dataset, *spaces)
         spaces = (dataset.observation_space, dataset.action_space) if env is None else spaces
@@ -240,7 +252,12 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
 def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
     description, stored = read_description(out, **given)
-    options = {**description.options, **{name: x for name, x in changes.items() if x is not None}}
+    # Format 1 let an episode run for this long.
+    options = {
+        "eval_max_steps": 200_000,
+        **description.options,
+        **{name: x for name, x in changes.items() if x is not None},
+    }
     for name in (name for name, x in options.items() if x is None):
         raise InputError(f"{out} was trained with a Python object as its {name}; pass it again, as {name}=")
     plan = make_plan(description._replace(options=options))
@@ -288,6 +305,12 @@ def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
 
 def _check_can_start(plan: Plan) -> None:
     run, agent = plan.options, plan.agent
+    if not plan.is_pure and not isinstance(plan.env, Batched | None):
+        check_limit(
+            "the number of environments, of all members together,",
+            len(plan.members) * plan.num_envs,
+            _MOST_ENVS,
+        )
     if plan.is_pure:
         for name in ("env_workers", "workers", "overlap", "replay", "info_keys"):
             if getattr(run, name):
@@ -325,13 +348,14 @@ def _sources(env: EnvSource | None, given: Mapping[str, Any]) -> tuple[EnvSource
     for name, value in zip(names, values, strict=True):
         OPTIONS[name].check(name, value)
     kwargs, wrappers, other, other_kwargs, other_wrappers, frames = values
+    check_size("frame_stack", frames)
     if env is None and (kwargs or wrappers):
         raise InputError("env_kwargs and wrappers need an environment")
     env = None if env is None else configured(env, as_json(kwargs), wrappers, frames)
     return env, configured(other, as_json(other_kwargs), other_wrappers, frames) if other else env
 
 
-def _check_evaluation(env: Any, spaces: tuple[Any, Any], *, is_training: bool, is_scored: bool) -> None:
+def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:
     observations, actions = spaces_of(env)
     shapes = [
         None if space is None else Observations(space).map(lambda leaf: str(leaf.shape))
@@ -341,13 +365,18 @@ def _check_evaluation(env: Any, spaces: tuple[Any, Any], *, is_training: bool, i
         raise InputError(
             f"eval_env has the spaces {observations} and {actions}, but env has {spaces[0]} and {spaces[1]}"
         )
-    if is_training and keeps_observation_statistics(env):
+
+
+def _check_wrappers(env: Any, *, is_scored: bool) -> None:
+    if keeps_observation_statistics(env):
         warnings.warn(
             "NormalizeObservation keeps statistics that neither evaluation nor an exported policy has; "
             "use normalize_observations (--normalize-observations)",
             stacklevel=2,
         )
-    if is_training and is_scored and (name := reward_changer(env)):
+    with checking.watching_global_generators():
+        name = is_scored and reward_changer(env)
+    if name:
         warnings.warn(
             f"the wrapper {name} changes rewards, so eval.csv will hold its returns and not the task's own; "
             "name the plain task in eval_env (--eval-env)",

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,13 +21,17 @@ from functional_rl.types import Agent
 SLOTS = 10
 # How often to ask whether all episodes have ended.
 _STEPS_PER_CALL = 50
+# Is told now and then how many steps have been taken, and how many episodes are finished.
+Report = Callable[[int, int], None]
 
 
 class Player(Protocol):
+    envs: Environments | None
+
     def compile(self, state: Tree) -> None:
         """From now on it plays with whatever these buffers hold."""
 
-    def play(self) -> Played: ...
+    def play(self, report: Report) -> Played: ...
 
 
 def player(
@@ -43,21 +47,26 @@ def player(
 
 
 class _HostPlayer:
+    envs: Any
+
     def __init__(self, plan: Plan, many: Agent, envs: Environments, episodes: int) -> None:
         self._identity, self._many, self.envs, self._episodes = plan.identity, many, envs, episodes
+        self._cap = plan.options.eval_max_steps
 
     def compile(self, state: Tree) -> None:
         self._link, self._view = evaluation.view_of(self.envs, state)
         act = evaluation.greedy(self._many.act, self.envs)
         self._routines = InPlace({"act": (act, self._view)}, {"act": self._identity})
 
-    def play(self) -> Played:
+    def play(self, report: Report) -> Played:
         self._routines.refresh()
         choose = self._routines.sequence((("act", 1),))
-        return evaluation.play(choose, self._view, self._link, self.envs, self._episodes)
+        return evaluation.play(choose, self._view, self._link, self.envs, self._episodes, self._cap, report)
 
 
 class _PurePlayer:
+    envs: Environments | None = None
+
     def __init__(self, plan: Plan, many: Agent, env: pure.Env, seeds: Sequence[int], episodes: int) -> None:
         self._identity, self._many, self._env, self._episodes = plan.identity_with(env), many, env, episodes
         self._keys = torch.stack([random.key(seed, plan.options.device) for seed in seeds])
@@ -74,7 +83,7 @@ class _PurePlayer:
         step = functools.partial(worlds.played, self._many, self._env)
         self._routines = InPlace({"play": (step, self._trial)}, {"play": self._identity})
 
-    def play(self) -> Played:
+    def play(self, report: Report) -> Played:
         self._routines.refresh()
         trial, steps, found = self._trial, self._routines.sequence((("play", _STEPS_PER_CALL),)), []
         for first in range(0, self._episodes, SLOTS):
@@ -82,6 +91,7 @@ class _PurePlayer:
             trial.playing[:, self._episodes - first :] = False
             while trial.playing.any():
                 steps()
+                report(int(trial.steps[0]), first * len(self._keys))
             found.append(trial.returns.numpy(force=True).copy())
         returns = np.concatenate(found, 1)[:, : self._episodes]
         returns[evaluation.has_nan_weights(trial.state, tree.leading_size(trial.state, "the state"))] = np.nan

@@ -1,7 +1,9 @@
 """Carries out a plan, from its start or from its checkpoint."""
 
 import contextlib
+import errno
 import functools
+import shlex
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,18 +15,22 @@ import torch
 from functional_rl import checkpoint, random, tree
 from functional_rl.envs import Environments
 from functional_rl.envs.buffers import Array
-from functional_rl.errors import InputError
+from functional_rl.envs.checking import why_resuming_differs
+from functional_rl.envs.evaluation import Played
+from functional_rl.errors import SUMMARY, InputError
 from functional_rl.pure.acting import EVOLUTION_STREAM
 from functional_rl.run.display import Display
 from functional_rl.run.evaluating import Evaluator, best_record
+from functional_rl.run.faults import blame
 from functional_rl.run.logs import Logs, check_info_keys
 from functional_rl.run.loops.choice import make_loop
 from functional_rl.run.loops.common import Loop, Start
 from functional_rl.run.loops.compiled import CompiledLoop
 from functional_rl.run.loops.replays import save_replay
 from functional_rl.run.members import root_keys
+from functional_rl.run.memory import check_memory
 from functional_rl.run.plan import Plan
-from functional_rl.run.signals import Interruptions
+from functional_rl.run.signals import Interrupted, Interruptions
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.tensorboard import Boards
@@ -89,6 +95,7 @@ class _Runner:
         boards = None
         if self.options.tensorboard:
             boards = stack.enter_context(contextlib.closing(Boards(out, plan.members)))
+        check_memory(plan)
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
@@ -140,7 +147,9 @@ class _Runner:
         # A checkpoint replaces the first state, so resuming needs no earlier run.
         if self.options.init_from and is_new:
             state = warm_started(state, plan.members, Path(self.options.init_from))
-        loop = make_loop(Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, format))
+        loop = make_loop(
+            Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, format, self.signals)
+        )
         if self.evaluator:
             self.evaluator.compile(loop.state if isinstance(loop, CompiledLoop) else own_copy(state))
         return loop
@@ -148,25 +157,62 @@ class _Runner:
     def run(self, on_evaluation: Callback | None) -> Result:
         options, loop = self.options, self.loop
         self.on_evaluation, self.is_told_to_stop = on_evaluation, False
-        periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
-        self.signals.holding = bool(options.checkpoint_every)
+        self.signals.holding, self.signals.can_break = bool(options.checkpoint_every), self._can_break
         self.display.start_clock(loop.step)
-        if options.eval_at_start and not self.store.values:
-            self._evaluate(0)
-        while self.logged < options.steps and not self.is_told_to_stop:
-            stop = min(options.steps, *(self.logged + n - self.logged % n for n in periods))
-            while loop.step + loop.stride <= stop and not self.signals.pending:
-                loop.advance(stop)
-                self.display.progress(loop.step)
-            if self.signals.pending:
-                self._save()
-                self.display.say(f"Saved at step {loop.step}. To go on: functional-rl resume {self.out}")
-                self.signals.stop()
-            self._reach(stop)
+        try:
+            self._train()
+        except Interrupted:
+            self.display.say(self._saved_if_whole())
+            self.signals.stop()
+        except Exception as error:
+            player = self.evaluator and self.evaluator.playing
+            if (envs := player.envs if player else self.envs) and envs._waiting_for:
+                when = f"in the evaluation at step {loop.step}" if player else f"after step {loop.step}"
+                self.signals.can_break = lambda: False
+                blame(error, envs, self.plan.members, when, self._saved_if_whole())
+            elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                vars(error)[SUMMARY] = (
+                    f"cannot write {error.filename or self.out}: {error.strerror}. Any checkpoint is whole; "
+                    f"make room, and then: functional-rl resume {shlex.quote(str(self.out))}"
+                )
+            raise
         self.signals.holding = False
         if self.signals.pending:
             self.signals.stop()
         return Result(loop.state, self.returns, self.logs.diverged)
+
+    def _train(self) -> None:
+        options, loop, signals, progress = self.options, self.loop, self.signals, self.display.progress
+        periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
+        if options.eval_at_start and self.returns is None:
+            self._evaluated(0, self._played(0))
+        while self.logged < options.steps and not self.is_told_to_stop:
+            stop = min(options.steps, *(self.logged + n - self.logged % n for n in periods))
+            while loop.step + loop.stride <= stop and not signals.pending:
+                loop.advance(stop)
+                progress(loop.step)
+            self._unless_interrupted()
+            self._reach(stop)
+
+    def _unless_interrupted(self) -> None:
+        if self.signals.pending:
+            self.signals.can_break = lambda: False
+            raise Interrupted
+
+    def _can_break(self) -> bool:
+        # An overlapped run's environments step in another thread.
+        is_stepping = self.envs and self.envs._waiting_for and not self.options.overlap
+        return bool(is_stepping or (self.evaluator and self.evaluator.playing))
+
+    def _saved_if_whole(self) -> str:
+        """Save the run where that can be done, and say how to go on."""
+        if not self.options.checkpoint_every:
+            return "Nothing is saved, since checkpoint_every is 0."
+        command = f"functional-rl resume {shlex.quote(str(self.out))}"
+        if getattr(self.loop, "is_in_a_block", False):
+            return f"An overlapped run is saved only between blocks. To go on from its checkpoint: {command}"
+        self._save()
+        return f"Saved at step {self.loop.step}. To go on: {command}"
 
     def _reach(self, step: int) -> None:
         options, loop, last = self.options, self.loop, step == self.options.steps
@@ -174,13 +220,20 @@ class _Runner:
         def due(period: int) -> bool:
             return bool(period) and (last or step % period == 0)
 
+        # Episodes are played before any log is written, so that the run can be saved in the middle of one.
+        played = self._played(step) if due(options.eval_every) else None
+        ranking = (
+            self.evaluator.rank(loop.state, self._evaluating)
+            if due(options.pbt_every) and self.evaluator and not last
+            else None
+        )
         if due(options.log_every):
             self.logs.metrics(step, loop.state, loop.take_episodes())
         if due(options.eval_every):
-            self._evaluate(step)
+            self._evaluated(step, played)
         self.logged = step
-        if due(options.pbt_every) and self.evaluator and not last:
-            scores = self.logs.sound(step, loop.state, self.evaluator.rank(loop.state)).mean(1)
+        if ranking is not None:
+            scores = self.logs.sound(step, loop.state, ranking).mean(1)
             loop.state, parents = self._evolved(loop.state, scores, step)
             self.logs.lineage(step, loop.state, scores, parents.tolist())
         if last and options.save_replay and (replay := getattr(loop, "replay", None)):
@@ -188,11 +241,17 @@ class _Runner:
         if due(options.checkpoint_every) or (self.is_told_to_stop and options.checkpoint_every):
             self._save()
 
-    def _evaluate(self, step: int) -> None:
+    def _played(self, step: int) -> Played | None:
+        checkpoint.save(self.out / folder.STATE, self.loop.state)
+        return (
+            self.evaluator.test(self.loop.state, self._evaluating, last=step == self.options.steps)
+            if self.evaluator
+            else None
+        )
+
+    def _evaluated(self, step: int, played: Played | None) -> None:
         state = self.loop.state
-        checkpoint.save(self.out / folder.STATE, state)
-        if self.evaluator:
-            played = self.evaluator.test(state, last=step == self.options.steps)
+        if self.evaluator and played:
             self.returns = self.logs.evaluation(step, state, played)
             if self.options.keep_best:
                 self.evaluator.keep_best(step, state, self.returns)
@@ -201,6 +260,10 @@ class _Runner:
             # Copies, because the next update overwrites the state.
             copies = tree.map(torch.clone, state), None if self.returns is None else self.returns.copy()
             self.is_told_to_stop = bool(self.on_evaluation(step, *copies))
+
+    def _evaluating(self, steps: int, finished: int) -> None:
+        self._unless_interrupted()
+        self.display.evaluating(steps, finished)
 
     def _evolved(self, state: Tree, scores: Array, step: int = 0) -> tuple[Tree, torch.Tensor]:
         return exploit_and_explore(
@@ -224,7 +287,7 @@ class _Runner:
                     "loop": values,
                     **({"best": self.store.write("best", best)} if best else {}),
                     "logged": self.logged,
-                    "logs": self.logs.snapshot(),
+                    "logs": self.logs.snapshot(self.store),
                     "returns": None if self.returns is None else self.returns.tolist(),
                 }
             )
@@ -248,8 +311,14 @@ class _Runner:
                     "so this run will differ from an uninterrupted one",
                     stacklevel=2,
                 )
+            elif self.envs and self.plan.env and loop.step and (cause := why_resuming_differs(self.plan.env)):
+                warnings.warn(
+                    f"the environment {cause}, which a checkpoint cannot hold, so this run may differ from "
+                    "an uninterrupted one",
+                    stacklevel=2,
+                )
             self.logged, self.returns = saved["logged"], saved["returns"] and np.array(saved["returns"])
-        self.logs.restore(saved and saved["logs"])
+        self.logs.restore(saved and saved["logs"], self.store)
         if saved and "best" in saved and self.evaluator:
             self.evaluator.set_best(self.store.fill(saved["best"], best_record(loop.state)))
         self.store.tidy()

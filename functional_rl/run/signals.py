@@ -3,18 +3,23 @@
 import os
 import signal
 import threading
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+
+class Interrupted(BaseException):
+    """A signal has broken off work that left the run as it was, such as an evaluation or a step."""
 
 
 class Interruptions:
-    """While `holding`, the first signal only sets `pending`. Otherwise it stops the run at once.
+    """While `holding`, the first signal sets `pending`, and raises `Interrupted` if `can_break()`.
 
-    Enter it before environment workers are forked: they then ignore both signals, and can still
-    be asked for their state. A handler that the user had set is called when the run stops.
+    Otherwise it stops the run at once. A handler that the user had set is called when the run stops.
     """
 
     def __init__(self) -> None:
         self.holding, self.pending = False, 0
+        self.can_break: Callable[[], bool] = lambda: False
         self._process = os.getpid()
 
     def __enter__(self) -> Self:
@@ -25,6 +30,7 @@ class Interruptions:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.can_break = lambda: False  # It holds the run, which holds this.
         for number, handler in self._previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
@@ -34,8 +40,11 @@ class Interruptions:
             impatient, self.pending = self.pending == number == signal.SIGINT, number
             if impatient or not self.holding:
                 self.stop()
+            elif self.can_break():
+                self.can_break = lambda: False
+                raise Interrupted
 
-    def stop(self) -> None:
+    def stop(self) -> NoReturn:
         """Pass the pending signal on, and raise what it stands for."""
         if callable(handler := self._previous.get(signal.Signals(self.pending))):
             handler(self.pending, None)

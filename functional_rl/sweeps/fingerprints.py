@@ -9,9 +9,9 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl._compiler.cache import package_digest
 from functional_rl._torch import TorchDispatchMode
+from functional_rl.run.memory import estimate
 from functional_rl.run.plan import Plan, versions
 from functional_rl.run.store.checkpoints import digest
-from functional_rl.sweeps.memory import estimate
 
 
 def software() -> str:

@@ -10,9 +10,9 @@ from rich.filesize import decimal
 from functional_rl.errors import InputError
 from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import LARGEST_POPULATION, Member
+from functional_rl.run.memory import Estimate, estimate
 from functional_rl.run.store.checkpoints import digest
 from functional_rl.sweeps.fingerprints import fingerprint
-from functional_rl.sweeps.memory import Estimate, estimate
 from functional_rl.sweeps.request import MOST_POPULATIONS, Request
 
 
@@ -77,7 +77,7 @@ def make_groups(request: Request) -> list[Group]:
             **{name: x for name, x in chosen.items() if name not in ("dataset", "init_from")},
             "device": request.device,
             "steps": None,
-            **{n: list(dict.fromkeys(m.settings[n] for m in members)) for n in plan.agent.settings},
+            **{n: list(dict.fromkeys(m.settings[n] for m in members)) for n in plan.settings},
             "state_bytes": memory.state,
         }
         if not isinstance(request.shared.settings, Mapping):

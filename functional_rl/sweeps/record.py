@@ -127,14 +127,16 @@ def merge_evaluations(out: Path, populations: Sequence[Population]) -> bool:
             continue
         settings = {str(member.number): member.settings for member in population.members}
         static = {name: label(x) for name, x in population.static.items()}
-        with path.open(newline="", encoding="utf-8") as file:
+        with path.open(newline="", encoding="utf-8-sig") as file:
             for row in csv.DictReader(file):
                 if (own := settings.get(row.get("member", ""))) is None or not (
                     row.get("step") or ""
                 ).isdecimal():
                     raise InputError(f"{path} was changed: it has a row that this population did not write")
                 # A row's own value comes first: population-based training changes it.
-                rows.append(row | {name: row.get(name, own.get(name)) for name in numeric} | static)
+                rows.append(
+                    row | {name: row.get(name, own.get(name)) for name in numeric} | folder.as_text(static)
+                )
     if not rows:
         return False
     rows.sort(key=lambda row: (int(row["step"]), int(row["member"])))

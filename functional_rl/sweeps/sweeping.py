@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,18 +11,18 @@ import torch
 from rich.console import Console
 from rich.filesize import decimal
 
-from functional_rl.data.memory import free_bytes
+from functional_rl._memory import free_bytes
 from functional_rl.envs.sources import EnvSource
 from functional_rl.errors import InputError
 from functional_rl.run.description import Description
 from functional_rl.run.members import Settings
+from functional_rl.run.memory import parse_bytes
 from functional_rl.run.options import RunOptions
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder
 from functional_rl.sweeps import cluster, record
 from functional_rl.sweeps.jobs import Job
 from functional_rl.sweeps.layout import Group, Population, Shard, count_parts, divide, make_groups
-from functional_rl.sweeps.memory import parse_bytes
 from functional_rl.sweeps.request import AgentSource, Request
 from functional_rl.sweeps.summary import show_plan
 
@@ -157,7 +158,10 @@ def _carry_out(
         try:
             job.run(quiet=quiet)
         except (KeyboardInterrupt, SystemExit):
-            say(f"To go on with the whole sweep, start it again, or: functional-rl resume {out}")
+            say(
+                f"To go on with the whole sweep, start it again, or: "
+                f"functional-rl resume {shlex.quote(str(out))}"
+            )
             raise
     say(_conclude(out, jobs))
     return _result(jobs)

@@ -15,6 +15,7 @@ from functional_rl.testing.assertions import (
     assert_trees_equal,
 )
 from functional_rl.testing.batches import sample_batch, sample_space
+from functional_rl.testing.environments import assert_environment_laws
 from functional_rl.testing.gradients import assert_numerical_gradients
 from functional_rl.testing.laws import (
     assert_compiled_equals_eager,
@@ -38,6 +39,7 @@ __all__ = [
     "assert_agent_laws",
     "assert_compiled_equals_eager",
     "assert_dtype",
+    "assert_environment_laws",
     "assert_finite",
     "assert_fresh_noise",
     "assert_functions_agree",

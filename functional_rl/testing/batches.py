@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Discrete
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl.errors import check_count
-from functional_rl.spaces import Observations, torch_dtype
+from functional_rl.spaces import Observations, bounds_of, torch_dtype
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition
 
@@ -18,7 +19,7 @@ _WIDEST = 1e6
 
 
 def sample_space(space: Space[Any], key: Tensor, shape: Sequence[int] = ()) -> Tree:
-    """Draw `shape` values of a Box, Discrete, Dict or Tuple space, in its dtype, on the key's device.
+    """Draw `shape` values of any space that observations may have, in its dtype, on the key's device.
 
     Bounded entries are uniform. Others are standard normal, or lie near their one bound.
     """
@@ -31,7 +32,7 @@ def _sample_leaf(space: Any, key: Tensor, shape: Sequence[int]) -> Tensor:
     dtype, full = torch_dtype(space), (*shape, *space.shape)
     if isinstance(space, Discrete):
         return random.integers(key, full, int(space.start), int(space.start) + int(space.n)).to(dtype)
-    low, high = (torch.tensor(x.astype(float), device=key.device) for x in (space.low, space.high))
+    low, high = (torch.tensor(np.asarray(x, float), device=key.device) for x in bounds_of(space))
     # Many environments write "unbounded" as the largest float.
     below, above = low > -_WIDEST, high < _WIDEST
     unit, normal = random.uniform(key, full), random.normal(random.fold_in(key, 0), full)

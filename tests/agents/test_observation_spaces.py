@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
 from torch.testing import assert_close
 
 import functional_rl as frl
@@ -87,5 +87,5 @@ def test_floats_flags_and_byte_vectors_are_flattened_and_not_convolved(space):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_another_kind_of_space_is_refused_by_name(name):
-    with pytest.raises(frl.InputError, match="MultiDiscrete"):
-        small(name, Dict(a=MultiDiscrete([2, 3])))
+    with pytest.raises(frl.InputError, match="Text"):
+        small(name, Dict(a=Text(3)))

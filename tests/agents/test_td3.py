@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
 from torch.testing import assert_close
 
 import functional_rl as frl
@@ -205,7 +205,7 @@ def test_nested_observations_and_matrix_actions_equal_their_flat_forms():
     [
         ({"actions": Box(-np.inf, np.inf, (2,))}, "finite action bounds"),
         ({"actions": Discrete(2)}, "continuous"),
-        ({"observations": MultiBinary(3)}, "MultiBinary"),
+        ({"observations": Text(3)}, "Text"),
         ({"num_critics": 0}, "at least 1"),
         ({"policy_delay": 0}, "policy_delay"),
         ({"optimizer": torch.optim.Adam}, r"frl\.optim"),

@@ -119,7 +119,7 @@ def test_a_diverged_member_is_reported_and_fails_the_command_only_if_all_did(com
         (f"{TD3} --utd 0", "utd must be above 0"),
         (f"{TD3} --eval-every 0", "eval.every must be"),
         (f"{TD3} --prioritized --priority-alpha 2", "alpha"),
-        (f"{TD3} --steps {10**13} --replay-size {10**13}", "a replay of .* needs .* free"),
+        (f"{TD3} --steps {10**13} --replay-size {10**13}", "needs .* free.* the replay"),
         (f"{TD3} --device cuda", "device cuda is not available"),
         (f"{TD3} --device gpu", "device must be cpu, cuda or cuda:N"),
         (f"train ppo {TINY} --warmup 5 --out run", "warmup does not apply"),

@@ -80,9 +80,7 @@ def test_compiling_leaves_inductor_and_the_environment_as_they_were():
     frl.jit(torch.cos)(torch.ones(3))
     environment = dict(os.environ)
     frl.jit(torch.tan)(torch.ones(3))
-    assert (
-        dict(os.environ) == environment and "functional_rl" not in inductor.cache_folder().split(os.sep)[-2:]
-    )
+    assert dict(os.environ) == environment and "functional_rl" not in inductor.cache_folder().parts[-2:]
     patched = [
         AsyncCompile.cpp_pybinding,
         OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr,
@@ -90,3 +88,13 @@ def test_compiling_leaves_inductor_and_the_environment_as_they_were():
         *(isa.check_build for isa in cpu_vec_isa.supported_vec_isa_list),
     ]
     assert all(fn.__module__.startswith("torch.") for fn in patched)
+
+
+@pytest.mark.parametrize("folder", [None, "elsewhere"])
+def test_the_cache_folder_is_inductors(monkeypatch, tmp_path, folder):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / str(folder)))
+    if folder is None:
+        monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    assert str(inductor.cache_folder()) == cache_dir()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import types
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_another_process_does_not_wait_for_this_ones_build(kernel, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(toolchain, "load", lambda tools, source: never.wait(60))
         kernel.library.start()
-    monkeypatch.setattr(native, "os", type("Child", (), {"getpid": lambda: -os.getpid()}))
+    monkeypatch.setattr(native, "os", types.SimpleNamespace(**{**vars(os), "getpid": lambda: -os.getpid()}))
     assert runs(kernel)
     never.set()
 

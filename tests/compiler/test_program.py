@@ -41,12 +41,11 @@ def tapes(monkeypatch):
     """The lengths of the parallel loops in each tape that is made, with two threads."""
     made, threads = [], torch.get_num_threads()
 
-    class Noted(tape.Tape):
-        def __init__(self, recording):
-            made.append([x.length for x in recording.instructions if getattr(x, "parallel", False)])
-            super().__init__(recording)
+    def noted(recording, make=tape.Tape.of):
+        made.append([x.length for x in recording.instructions if getattr(x, "parallel", False)])
+        return make(recording)
 
-    monkeypatch.setattr(tape, "Tape", Noted)
+    monkeypatch.setattr(tape.Tape, "of", noted)
     torch.set_num_threads(2)
     yield made
     torch.set_num_threads(threads)
@@ -77,7 +76,7 @@ def test_code_cached_for_another_vector_width_is_not_served(monkeypatch):
     sources = []
     monkeypatch.setattr(native.Library, "start", lambda library: sources.append(library._source()))
     monkeypatch.setattr(program, "get_ready", lambda device: None)
-    monkeypatch.setattr(tape, "Tape", lambda recording: lambda x: [x])
+    monkeypatch.setattr(tape.Tape, "of", lambda recording: lambda x: [x])
     for bits in (None, 0):
         with config.patch({"cpp.simdlen": bits}):
             frl.jit(lambda x: x * 5)(torch.ones(64))

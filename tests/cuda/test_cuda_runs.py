@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import _transfers
+from functional_rl import _memory, _transfers
+from functional_rl.run.loops.fused import FusedLoop
 from tests.run.toys import WALK, results, stopped
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -29,20 +30,40 @@ def test_td3_learns_pendulum(tmp_path):
         ("ppo", {"rollout_steps": 16}),
     ],
 )
-def test_a_run_resumes_exactly(tmp_path, algorithm, options):
+@pytest.mark.parametrize("env", [WALK, "frl/Pendulum-v1"])
+def test_a_run_resumes_exactly(tmp_path, algorithm, options, env):
+    options = options if env == WALK else {name: x for name, x in options.items() if name != "overlap"}
     recipe = frl.Recipe(algorithm, {"hidden": [16]})
-    frl.train(recipe, WALK, out=tmp_path / "whole", **SHORT, **options)
+    frl.train(recipe, env, out=tmp_path / "whole", **SHORT, **options)
     with stopped(20, signal.SIGTERM):
-        frl.train(recipe, WALK, out=tmp_path / "pieces", **SHORT, **options)
+        frl.train(recipe, env, out=tmp_path / "pieces", **SHORT, **options)
     frl.resume(tmp_path / "pieces", quiet=True)
     assert results(tmp_path / "pieces") == results(tmp_path / "whole")
+
+
+def test_the_compiled_loop_never_waits_for_the_gpu(tmp_path, monkeypatch):
+    advance = FusedLoop.advance
+
+    def watched(loop, stop):
+        # Capturing a graph waits, so the later steps are the ones that count.
+        torch.cuda.set_sync_debug_mode("error" if loop.step >= 44 else "default")
+        try:
+            advance(loop, min(stop, loop.step + 4))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(FusedLoop, "advance", watched)
+    result = frl.train(
+        frl.Recipe("td3", {"hidden": [16]}), "frl/Pendulum-v1", out=tmp_path, **SHORT, **REPLAY
+    )
+    assert result.state.step.tolist() == [40, 40]
 
 
 def test_finished_runs_keep_no_memory(tmp_path):
     held = []
     for name in "abc":
         frl.train(frl.Recipe("td3", {"hidden": [16]}), WALK, out=tmp_path / name, **SHORT, **REPLAY)
-        frl.data.memory.free_bytes(torch.device("cuda"))
+        _memory.free_bytes(torch.device("cuda"))
         held.append(torch.cuda.memory_allocated())
     assert held[1] == held[2]
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from functional_rl import tree
-from functional_rl._compiler import calls, cuda, program, steps, tracing
+from functional_rl._compiler import calls, cuda, program, resident, steps, tracing
 from functional_rl._layout import flatten
+from functional_rl.data import Replay
 from functional_rl.testing.leaves import copied
+from functional_rl.transforms.in_place import overwrite
 from tests.cuda_check import interpreter, pretend_gpu
 
 COMPILE_GRAPH = program.compile_graph
@@ -86,7 +88,7 @@ def gpu(worker, monkeypatch, stop_at_the_traced_graph):
 
 @pytest.fixture
 def gpu_beside_every_jit(gpu, monkeypatch):
-    """The first and third call of each signature are compared. The third is past a run's rehearsal."""
+    """The first and third call of each signature or routine are compared. The third is past a rehearsal."""
     seen = {}
 
     def call(jitted, args, kwargs, check):
@@ -99,5 +101,24 @@ def gpu_beside_every_jit(gpu, monkeypatch):
             else jitted.fn(*args)
         )
 
+    class Routine:
+        def __init__(self, fn, buffers, *_):
+            self.fn, self.buffers, self.count = fn, buffers, 0
+            self.compiled = gpu.jit(fn, donate=True)
+
+        def refresh(self):
+            return False
+
+        def play(self):
+            self.count += 1
+            compare = functools.partial(gpu.assert_equals_the_cpu, self.fn, compiled=self.compiled)
+            overwrite(self.buffers, (compare if self.count in (1, 3) else self.fn)(self.buffers))
+
     monkeypatch.setattr(calls.Compiled, "call", call)
+    monkeypatch.setattr(resident, "Routine", Routine)
+    monkeypatch.setattr(
+        resident, "sequence", lambda runs: lambda: [x.play() for x, n in runs for _ in range(n)]
+    )
+    # Rows that are not yet written must be comparable too.
+    monkeypatch.setattr(Replay, "_allocate", lambda replay, shape, dtype: torch.zeros(shape, dtype=dtype))
     return gpu

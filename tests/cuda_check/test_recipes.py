@@ -9,6 +9,8 @@ from gymnasium.spaces import Box, Discrete
 import functional_rl as frl
 from functional_rl._compiler import cuda
 from tests.agents.test_conformance import CASES
+from tests.pure.toys import SLIDE
+from tests.run.toys import toy
 
 ACTIONS = {"box": Box(-1, 2, (2,)), "discrete": Discrete(3)}
 SHORT = {"seeds": 2, "eval_episodes": 1, "checkpoint_every": 0, "quiet": True}
@@ -31,11 +33,12 @@ class Drift(gymnasium.Env):
         return obs, float(obs[0] + np.sum(action)), self.steps == 5, False, {}
 
 
-def train(name, kind, out, **more):
+def train(name, kind, out, env=None, **more):
     # SGD, because Adam would blow a rounding error in a tiny gradient up to a whole step.
     static = {"optimizer": frl.optim.sgd(momentum=0.5)} if name not in ("td3", "ppo") else {}
     static |= {"epochs": 2, "batch_size": 4} if name == "ppo" else {}
-    agent = frl.agents.RECIPES[name](Drift.observation_space, ACTIONS[kind], hidden=(8, 8), **static)
+    spaces = (env.observation_space, env.action_space) if env else (Drift.observation_space, ACTIONS[kind])
+    agent = frl.agents.RECIPES[name](*spaces, hidden=(8, 8), **static)
     if agent.learns_from == "rollouts":
         options = {"steps": 16, "rollout_steps": 8}
     elif agent.learns_from == "dataset":
@@ -45,7 +48,7 @@ def train(name, kind, out, **more):
         options = {"steps": 2 * agent.updates_per_call, "batch_size": 4, "dataset": dataset}
     else:
         options = {"steps": 10, "warmup": 7, "batch_size": 4, "utd": agent.updates_per_call}
-    frl.train(agent, lambda: Drift(kind), out=out, **SHORT, **options, **more)
+    frl.train(agent, env or (lambda: Drift(kind)), out=out, **SHORT, **options, **more)
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
@@ -57,7 +60,30 @@ def test_recipe(gpu_beside_every_jit, tmp_path, name, kind):
 
 def test_priorities_several_steps_and_running_statistics(gpu_beside_every_jit, tmp_path):
     train("dqn", "discrete", tmp_path, prioritized=True, n_step=3, normalize_observations=True)
-    assert len(set(gpu_beside_every_jit.compared)) == 6
+    # Choosing, storing, learning and evaluation.
+    assert len(set(gpu_beside_every_jit.compared)) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "env"),
+    [
+        ("td3", "Pendulum-v1"),
+        ("ppo", "CartPole-v1"),
+        ("reinforce", "Acrobot-v1"),
+        ("reinforce", "MountainCar-v0"),
+        ("reinforce", "MountainCarContinuous-v0"),
+        ("dqn", "Courier-v0"),
+    ],
+)
+def test_the_compiled_loop(gpu_beside_every_jit, tmp_path, name, env):
+    train(name, None, tmp_path, frl.pure.ENVS[f"frl/{env}"](), env_kwargs={"max_episode_steps": 3})
+    # A whole step, learning and evaluation.
+    assert len(set(gpu_beside_every_jit.compared)) == 3
+
+
+def test_the_loop_as_a_pure_function(gpu):
+    loop = frl.pure.Loop(toy(), SLIDE, batch_size=2, replay_size=4)
+    gpu.assert_equals_the_cpu(lambda carry: loop.train(carry, 6), loop.init(frl.split(frl.key(0), 2)))
 
 
 def test_a_scan_and_its_gradient(gpu):

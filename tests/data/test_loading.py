@@ -3,9 +3,10 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text, Tuple
 
 import functional_rl as frl
+from functional_rl import _memory
 from functional_rl.data import load_dataset
 
 
@@ -191,7 +192,7 @@ def test_a_bad_value_is_named_with_its_key_and_row(columns, key, row, value, mes
         ({}, {"observation_space": gym.make("Pendulum-v1").observation_space}, r"shape \[2\].*needs \[3\]"),
         ({}, {"observation_space": Dict(a=Box(0, 1, (2,)))}, "observations does not have the structure"),
         ({}, {"observation_space": Box(0, 10, (2,), np.uint8)}, "observations has 11.0 in row 11, outside"),
-        ({}, {"observation_space": MultiDiscrete([3, 13])}, "MultiDiscrete"),
+        ({}, {"observation_space": Text(3)}, "Text"),
         ({}, {"action_space": MultiDiscrete([3])}, "MultiDiscrete"),
         ({}, {"action_space": Discrete(3)}, "in row 1, but Discrete.3. holds whole numbers"),
         ({"actions": np.arange(12)}, {"action_space": Discrete(3)}, "actions has 3 in row 3, outside"),
@@ -242,6 +243,6 @@ def test_a_file_larger_than_memory_is_refused_before_it_is_read(columns, tmp_pat
         file.create_dataset("observations", (10**13, 2), np.float32, chunks=True)
     with pytest.raises(frl.InputError, match=r"needs 160\.0 TB"):
         load_dataset(tmp_path / "a.h5")
-    monkeypatch.setattr(frl.data.memory, "free_bytes", lambda place: 100)
+    monkeypatch.setattr(_memory, "free_bytes", lambda place: 100)
     with pytest.raises(frl.InputError, match="only 100 bytes of memory"):
         load_dataset(write(tmp_path / "a.npz", columns))

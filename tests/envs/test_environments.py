@@ -3,7 +3,7 @@ import multiprocessing
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Text
 
 import functional_rl as frl
 from functional_rl.envs import Environments
@@ -66,8 +66,8 @@ def test_a_shared_environment_is_refused_and_closed(counter):
 
 
 def test_an_unsupported_space_is_named(counter):
-    counter = type("Bits", (counter,), {"observation_space": MultiBinary(2)})
-    with pytest.raises(frl.InputError, match="MultiBinary"):
+    counter = type("Bits", (counter,), {"observation_space": Text(2)})
+    with pytest.raises(frl.InputError, match="Text"):
         Environments(counter, [0])
 
 

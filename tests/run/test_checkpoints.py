@@ -59,7 +59,16 @@ def test_a_checkpoint_writes_the_new_rows_only(tmp_path, monkeypatch):
         write(path, content)
 
     monkeypatch.setattr(checkpoint, "write_atomically", counted)
-    train(tmp_path, steps=2560, checkpoint_every=256, num_envs=64, utd=0.01, eval_every=9999, **OPTIONS)
+    train(
+        tmp_path,
+        steps=2560,
+        checkpoint_every=256,
+        num_envs=64,
+        utd=0.01,
+        eval_every=9999,
+        log_every=9999,
+        **OPTIONS,
+    )
     first, *later = written[1:-2]
     assert len(later) == 8 and first > 512 * 30
     assert max(later) < 1.3 * first
@@ -68,7 +77,7 @@ def test_a_checkpoint_writes_the_new_rows_only(tmp_path, monkeypatch):
 def test_files_of_overwritten_rows_are_removed(tmp_path):
     train(tmp_path, steps=60, replay_size=10, utd=0.1)
     kinds = sorted(path.stem.partition("-")[2] for path in (tmp_path / "checkpoint").glob("*.safetensors"))
-    assert kinds == ["loop", "replay", "replay", "state"]
+    assert kinds == ["logs", "loop", "replay", "replay", "state"]
 
 
 DAMAGE = {
@@ -113,10 +122,16 @@ def test_an_edited_description_is_refused(out, change, message):
     check_refused(out, message)
 
 
-@pytest.mark.parametrize("damage", ["missing", "cut"])
-def test_a_shortened_log_is_refused(out, damage):
-    DAMAGE[damage](out / "eval.csv")
-    check_refused(out, "eval.csv was changed or removed")
+def test_a_missing_log_is_written_again(out):
+    before = (out / "eval.csv").read_bytes()
+    DAMAGE["missing"](out / "eval.csv")
+    frl.resume(out, toy(), quiet=True)
+    assert (out / "eval.csv").read_bytes().startswith(before)
+
+
+def test_a_shortened_log_is_refused(out):
+    DAMAGE["cut"](out / "eval.csv")
+    check_refused(out, "eval.csv was changed")
 
 
 def test_other_arguments_than_the_runs_own_are_refused(out):

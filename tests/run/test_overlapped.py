@@ -9,11 +9,11 @@ from tests.run.toys import Walk, toy, train
 
 
 def test_a_block_acts_with_the_state_from_before_the_last_blocks_updates(tmp_path):
-    seen = []
+    seen = {}
 
     class Watched(Walk):
         def step(self, action):
-            seen.append(round(100 * float(action[0])))
+            seen.setdefault(self, []).append(round(100 * float(action[0])))
             return super().step(action)
 
     def explore(state, carry, obs, key):
@@ -21,7 +21,7 @@ def test_a_block_acts_with_the_state_from_before_the_last_blocks_updates(tmp_pat
 
     agent = dataclasses.replace(toy(), explore=explore)
     result = train(tmp_path, agent, Watched, steps=12, seeds=1, warmup=0, overlap=3, eval_every=100)
-    assert seen[:12] == [0, 0, 0, 0, 0, 0, 3, 3, 3, 6, 6, 6]
+    assert max(seen.values(), key=len) == [0, 0, 0, 0, 0, 0, 3, 3, 3, 6, 6, 6]
     assert result.state.step.tolist() == [9]
 
 

@@ -29,6 +29,8 @@ RUNS = {
     "td3-hopper": f"td3 --env Hopper-v5 --warmup {WARMUP}",
     "sac-prioritized": f"sac --env Pendulum-v1 --warmup {WARMUP} --prioritized --n-step 3 --replay-size 150",
     "ppo": "ppo --env CartPole-v1 --num-envs 2 --rollout-steps 10 --epochs 2 --normalize-observations",
+    "td3-pure": f"td3 --env frl/Pendulum-v1 --warmup {WARMUP} --gravity 5 10 --replay-size 150",
+    "ppo-pure": "ppo --env frl/CartPole-v1 --num-envs 2 --rollout-steps 10 --epochs 2",
     "iql": "iql --env Pendulum-v1 --dataset {dataset}",
     "pbt": f"td3 --env Pendulum-v1 --warmup {WARMUP} --pbt-every 40 --lr 1e-4 1e-2",
 }

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import functional_rl as frl
+from functional_rl.run import memory
 from functional_rl.run.description import Description
 from functional_rl.run.plan import make_plan
-from functional_rl.sweeps import memory
 
 
 def estimate(algorithm="td3", arguments=None, dataset=None, **options):

@@ -58,7 +58,7 @@ torch.library.define(_NAME, "(Tensor x, Tensor decay) -> Tensor")
 torch.library.register_fake(_NAME, lambda x, decay: x.new_empty(x.shape))
 recurrence = torch.ops.functional_rl.recurrence.default
 
-# Images, [B, H, W, C], to the windows of a convolution, [B, rows, columns, height, width, C], and the adjoint.
+# Images, [B, H, W, C], to a convolution's windows, [B, rows, columns, height, width, C], and the adjoint.
 _NAME = "functional_rl::windows"
 torch.library.define(_NAME, "(Tensor x, SymInt[] shape, int down, int across) -> Tensor")
 torch.library.register_fake(_NAME, lambda x, shape, down, across: x.new_empty(shape))

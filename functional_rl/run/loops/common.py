@@ -7,6 +7,7 @@ from torch import Tensor
 
 from functional_rl.envs.buffers import Array
 from functional_rl.run.plan import Plan
+from functional_rl.run.signals import Interruptions
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
@@ -26,6 +27,7 @@ class Start(NamedTuple):
     first_steps: int
     is_new: bool
     format: int
+    signals: Interruptions
 
 
 class Episodes(NamedTuple):

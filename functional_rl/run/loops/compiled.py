@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from functional_rl import tree
-from functional_rl.data.memory import check_fits
+from functional_rl._memory import check_fits
 from functional_rl.pure import ring
 from functional_rl.pure.acting import Choice
 from functional_rl.pure.stages import Carry

@@ -16,8 +16,8 @@ class FusedLoop(CompiledLoop):
     """It plays the functions that `frl.pure.Loop` scans over, but can stop at any step without compiling."""
 
     def __init__(self, start: Start) -> None:
-        plan = start.plan
-        assert isinstance(env := plan.env, Env)
+        plan, env = start.plan, start.plan.env
+        assert isinstance(env, Env)
         settings = worlds.constants(env, [member.settings for member in plan.members], start.keys.device)
         world = first_world(env, start.keys, plan.num_envs, settings)
         super().__init__(start, world.episodes.obs, world)

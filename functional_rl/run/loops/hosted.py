@@ -41,7 +41,7 @@ def _store(stages: Stages, x: _Storing) -> _Storing:
 
 
 class HostedLoop(CompiledLoop):
-    """After the environments have stepped, one call stores that step, learns, and chooses the next actions."""
+    """After the environments have stepped, one call stores that step, learns and chooses again."""
 
     def __init__(self, start: Start) -> None:
         envs: Environments = start.envs
@@ -55,7 +55,7 @@ class HostedLoop(CompiledLoop):
         outcome = Outcome(next_obs, out.reward, out.terminated, out.truncated)
         storing = _Storing(self._carry, choice, outcome, out.valid if envs._has_filler else None)
         choosing = _Choosing(self._carry._replace(data=()), obs, out.started, choice)
-        functions = {"store": (_store, storing), "choose": (_choose, choosing)}
+        functions: dict[str, Any] = {"store": (_store, storing), "choose": (_choose, choosing)}
         self._compile(
             {n: (functools.partial(fn, self._stages), x) for n, (fn, x) in functions.items()},
             start.plan.identity,

@@ -1,18 +1,22 @@
 """The off-policy loop, with environments that step while the update runs."""
 
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from typing import Any
 
 from functional_rl.run.loops.common import Start
 from functional_rl.run.loops.off_policy import OffPolicyLoop
+from functional_rl.run.signals import Interrupted
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.transforms.jit import jit_is_disabled
 from functional_rl.tree import Tree
 
 # Python's own 5 ms would keep a simulator that has answered waiting for the update to yield.
 _SWITCH_SECONDS = 1e-4
+# After a signal, a block gets at least this long to end.
+_SECONDS_TO_FINISH = 2.0
 
 
 class OverlappedLoop(OffPolicyLoop):
@@ -28,9 +32,10 @@ class OverlappedLoop(OffPolicyLoop):
     def __init__(self, start: Start) -> None:
         super().__init__(start)
         self.stride *= self.options.overlap
+        self._signals, self.is_in_a_block = start.signals, False
 
     def advance(self, stop: int) -> None:
-        acting, collected = self.state, self.step
+        acting, collected, self.is_in_a_block = self.state, self.step, True
 
         def block() -> list[Any]:
             return [self.collect(acting) for _ in range(self.options.overlap)]
@@ -43,16 +48,36 @@ class OverlappedLoop(OffPolicyLoop):
             usual = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS)
             try:
-                with ThreadPoolExecutor(1) as thread:
-                    pending = thread.submit(block)
-                    self.learn_up_to(collected)
-                steps = pending.result()
+                pending = _in_a_thread(block)
+                self.learn_up_to(collected)
+                steps = self._awaited(pending)
             finally:
                 sys.setswitchinterval(usual)
         for step in steps:
             self.store(*step)
+        self.is_in_a_block = False
+
+    def _awaited(self, pending: Future[list[Any]]) -> list[Any]:
+        while not wait([pending], _SECONDS_TO_FINISH).done:
+            if self._signals.pending and not wait([pending], _SECONDS_TO_FINISH).done:
+                raise Interrupted
+        return pending.result()
 
     def restore(self, store: Checkpoints, fill: Callable[[Tree], Tree], values: dict[str, Any]) -> int:
         lost = super().restore(store, fill, values)
         self.calls = self.calls_due(self.step - self.stride)
         return lost
+
+
+def _in_a_thread(work: Callable[[], list[Any]]) -> Future[list[Any]]:
+    """An executor's thread would keep the process alive if a step were stuck."""
+    future: Future[list[Any]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -4,6 +4,8 @@ import contextlib
 import csv
 import json
 import os
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safeten
 BEST = "best.safetensors"
 EVALUATIONS, METRICS, LINEAGE = LOGS = "eval.csv", "metrics.csv", "lineage.csv"
 _LARGEST_JSON_BYTES = 1 << 30
+_NUMBER = re.compile(r"[+-]?(\d*\.?\d+(e[+-]?\d+)?|inf)")
 
 
 def check_unused(folder: Path) -> None:
@@ -38,7 +41,10 @@ def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     try:
         held = filelock.FileLock(folder / ".lock").acquire(timeout=wait_seconds)
     except filelock.Timeout:
-        raise InputError(f"another process is running in {folder}") from None
+        raise InputError(
+            f"another process is running in {folder}. If none is, as after a machine has died on a file "
+            f"system without locks, then: rm {shlex.quote(str(folder / '.lock'))}"
+        ) from None
     with held:
         yield
 
@@ -67,17 +73,31 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error!r}") from None
     if version not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has format {version!r}, and this release reads up to format {FORMAT}; upgrade functional-rl"
+            f"{path} has format {version!r}, and this release reads up to format {FORMAT}; "
+            "upgrade functional-rl"
         )
     return content
 
 
+def as_text(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row, with an apostrophe before each name or cell that a spreadsheet would run as a formula."""
+
+    def cell(value: Any) -> Any:
+        is_formula = (
+            isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) and not _NUMBER.fullmatch(value)
+        )
+        return f"'{value}" if is_formula else value
+
+    return {cell(name): cell(value) for name, value in row.items()}
+
+
 def append_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Add rows to a CSV file. The first rows set its columns, which a run from an earlier release keeps."""
-    with path.open("a+", newline="", encoding="utf-8") as file:
+    with checkpoint.naming_errors(path), path.open("a+", newline="", encoding="utf-8") as file:
         file.seek(0)
         header = next(csv.reader([file.readline().removeprefix("\ufeff")]))
         file.seek(0, os.SEEK_END)
+        rows = [as_text(row) for row in rows]
         writer = csv.DictWriter(file, header or list(rows[0]), extrasaction="ignore", lineterminator="\n")
         if not header:
             writer.writeheader()

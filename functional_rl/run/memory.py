@@ -11,9 +11,9 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._compiler.cuda import without_garbage_collection
+from functional_rl._memory import check_fits, free_bytes
 from functional_rl._torch import TorchDispatchMode
 from functional_rl.data.frames import framed_row_bytes
-from functional_rl.data.memory import check_fits
 from functional_rl.data.prioritized import PRIORITY_BYTES
 from functional_rl.data.replay import row_bytes
 from functional_rl.errors import InputError
@@ -27,7 +27,7 @@ from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle, Rollout, Transition
 
 # A larger batch is extrapolated, so that estimating it cannot itself run out of memory.
-_MEASURED_ROWS = 256
+_MEASURED_ROWS, _MEASURED_BYTES = 256, 1 << 33
 # The state itself, the copy that jit's buffers hold, and a checkpoint on its way to disk.
 _STATE_COPIES = 3
 
@@ -58,7 +58,25 @@ def parse_bytes(size: int | str) -> int:
     return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** power)
 
 
-def estimate(plan: Plan) -> Estimate:
+def check_memory(plan: Plan) -> None:
+    """Refuse a run that would not fit. An update is tried only if a generous guess at it is too large."""
+    device, members = torch.device(plan.options.device), len(plan.members)
+    sizes = estimate(plan, guess=True)
+    if sizes.total(members) > free_bytes(device):
+        sizes = estimate(plan)
+    largest = max(("state", "replay", "rollout", "update"), key=lambda part: getattr(sizes, part))
+    advice = {
+        "state": "the networks; lower their sizes",
+        "replay": "the replay; lower replay_size, or keep it on disk with replay_dir",
+        "rollout": "the rollout; lower rollout_steps",
+        "update": "the update; lower batch_size or the networks' sizes",
+    }[largest]
+    # A data set on the CPU is in memory already.
+    size = sizes.total(members) - sizes.dataset * (device.type == "cpu")
+    check_fits("this run", size, device, f"most is for {advice}, or split the members with a sweep")
+
+
+def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
     """What a plan needs, apart from its environments. It depends on shapes, not on the machine."""
     options, one = plan.options, dataclasses.replace(plan, members=plan.members[:1])
     many, keys = population(plan.agent, sequential=options.sequential), root_keys(one.members, "cpu")
@@ -66,7 +84,7 @@ def estimate(plan: Plan) -> Estimate:
     sizes = Estimate(_STATE_COPIES * _bytes(state), 0, 0, 0, 0)
     with disable_jit():
         if plan.dataset is not None:
-            update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size)
+            update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size, guess)
             return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
         stages, obs, count = one.stages(many), one.blank_obs("cpu"), plan.num_envs
         carry = stages.start(state, keys, obs, warmup=0, horizon=1)
@@ -75,6 +93,10 @@ def estimate(plan: Plan) -> Estimate:
             rows = Rollout(*step[:6], extras=step.extras, valid=torch.ones(1, count, dtype=torch.bool))
             size = options.rollout_steps * _bytes(rows)
             check_fits("one member's rollout", size, keys.device, "lower rollout_steps")
+            if guess:
+                return sizes._replace(
+                    rollout=size, update=options.rollout_steps * count * _guess(state, _bytes(rows) // count)
+                )
             rollout = tree.map(lambda x: torch.stack([x] * options.rollout_steps, 1), rows)
             return sizes._replace(rollout=size, update=_update(many, state, rollout))
         row = tree.map(lambda x: (x.float() if x.is_floating_point() else x)[:, :1], step)
@@ -83,7 +105,7 @@ def estimate(plan: Plan) -> Estimate:
         return sizes._replace(
             replay=capacity_of(plan)
             * (stored * (not options.replay_dir) + PRIORITY_BYTES * options.prioritized),
-            update=_batched_update(many, state, row, options.batch_size),
+            update=_batched_update(many, state, row, options.batch_size, guess),
         )
 
 
@@ -91,17 +113,31 @@ def _bytes(tensors: Tree) -> int:
     return sum(leaf.nbytes for leaf in tree.leaves(tensors))
 
 
-def _batched_update(many: Agent, state: Tree, row: Transition, batch_size: int) -> int:
+def _batched_update(many: Agent, state: Tree, row: Transition, batch_size: int, guess: bool) -> int:
     """The memory of one call, given one transition that leads with [1, 1]."""
 
     def measured(rows: int) -> int:
         batch = tree.map(lambda x: x.expand(1, many.updates_per_call, rows, *x.shape[2:]).clone(), row)
         return _bytes(batch) + _update(many, state, batch)
 
-    if batch_size <= _MEASURED_ROWS:
+    each = _guess(state, _bytes(row) * many.updates_per_call)
+    if guess:
+        return batch_size * each + 2 * _bytes(state)
+    rows = _MEASURED_ROWS if _MEASURED_ROWS * each < _MEASURED_BYTES else 4
+    if batch_size <= rows:
         return measured(batch_size)
-    half, whole = measured(_MEASURED_ROWS // 2), measured(_MEASURED_ROWS)
-    return whole + 2 * (whole - half) * (batch_size - _MEASURED_ROWS) // _MEASURED_ROWS
+    half, whole = measured(rows // 2), measured(rows)
+    return whole + 2 * (whole - half) * (batch_size - rows) // rows
+
+
+def _guess(state: Tree, row_bytes: int) -> int:
+    """More than an update takes for one row, from the row itself and the outputs of all layers."""
+    outputs = sum(
+        x.numel() // min(x.shape[-2:])
+        for x in tree.leaves(getattr(state, "variables", state))
+        if x.ndim > 2 and x.numel()
+    )
+    return 100 * row_bytes + 64 * outputs
 
 
 def _update(many: Agent, state: Tree, batch: Tree) -> int:

@@ -1,0 +1,80 @@
+"""Laws that a pure environment must keep."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.errors import InputError, check_count
+from functional_rl.pure import Env, worlds
+from functional_rl.settings import Setting, resolve
+from functional_rl.spaces import Observations, bounds_of
+from functional_rl.testing.batches import sample_space
+from functional_rl.testing.laws import assert_compiled_equals_eager, assert_population_equals_loop
+from functional_rl.testing.leaves import differences, fail_if
+from functional_rl.testing.purity import assert_pure
+from functional_rl.tree import Tree
+
+__tracebackhide__ = True
+
+_COPIES = 8
+
+
+def assert_environment_laws(env: Env, *, steps: int = 100, idle: Iterable[str] = ()) -> None:
+    """Assert that a pure environment can be trained on, by random play for `steps` steps.
+
+    Its functions must be pure, and give the same when compiled and when mapped over copies. Observations
+    must lie in their space, rewards must be finite, and each setting outside `idle` must have an effect.
+    """
+    check_count("steps", steps)
+    keys, settings = random.split(random.key(0), _COPIES), resolve(env.settings, {})
+    actions = sample_space(env.action_space, random.key(1), (steps, _COPIES))
+
+    def first_step(key: Tensor, action: Tensor, settings: dict[str, Tensor]) -> Tree:
+        return env.advance(env.begin(key, settings), action, key, settings)
+
+    try:
+        assert_pure(env.begin, keys[0], settings)
+        assert_pure(env.advance, env.begin(keys[0], settings), actions[0, 0], keys[1], settings)
+    except InputError as error:
+        raise AssertionError(str(error)) from error
+    try:
+        assert_population_equals_loop(first_step, keys, actions[0], tree.stack([settings] * _COPIES))
+    except RuntimeError as error:
+        raise AssertionError(
+            f"the environment cannot be mapped over copies; use torch.where, not if: {error}"
+        ) from error
+    assert_compiled_equals_eager(
+        first_step, keys[0], actions[0, 0], settings, then=[(keys[1], actions[0, 1], settings)]
+    )
+    seen, rewards = usual = _played(env, keys, actions, {})
+    faults = [] if rewards.isfinite().all() else ["a reward is not finite"]
+
+    def look(space: Tree, leaf: Tensor) -> None:
+        (low, high), values = bounds_of(space), leaf.numpy()
+        if (wrong := ~((values >= low) & (values <= high) & np.isfinite(values))).any():
+            faults.append(f"an observation has {values[wrong][0]}, which is outside {space}")
+
+    Observations(env.observation_space).map(look, seen)
+    faults += [
+        f"the setting {name} has no effect"
+        for name, setting in env.settings.items()
+        if name not in idle and not differences(_played(env, keys, actions, {name: _other(setting)}), usual)
+    ]
+    fail_if(faults, f"in {steps} steps of random play, the environment breaks its laws")
+
+
+def _played(env: Env, keys: Tensor, actions: Tensor, changes: Mapping[str, float]) -> tuple[Tree, Tensor]:
+    world, steps = worlds.begun(env, keys[None], worlds.constants(env, [changes], keys.device)), []
+    for index, action in enumerate(actions):
+        shown = world.episodes.obs
+        world, outcome = worlds.advanced(env, world, action[None], torch.tensor([index]))
+        steps.append((tree.stack([shown, outcome.next_obs]), outcome.reward))
+    return tree.stack(steps)
+
+
+def _other(setting: Setting) -> float:
+    higher = min(2 * setting.default if setting.default > 0 else setting.default + 1, setting.high)
+    return higher if higher > setting.default else max(setting.low, setting.default / 2)
