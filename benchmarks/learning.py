@@ -4,6 +4,7 @@ import argparse
 import csv
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 from functional_rl import cli
@@ -12,8 +13,27 @@ _SMALL = "--hidden 64 64 --batch-size 64 --lr 1e-3"
 _PENDULUM = f"--env Pendulum-v1 {_SMALL} --warmup 1000"
 _DEEP_SEA = "--env benchmarks.tasks:DeepSea-v0 --steps 14000"
 _OFFLINE = f"--env Pendulum-v1 --dataset DATASET --steps 20000 {_SMALL}"
+_BLIND = "--env benchmarks.tasks:Blindfolded --num-envs 8"
+BLIND_PPO = (
+    f"{_BLIND} --steps 100000 --hidden 64 --rollout-steps 32 --batch-size 256 --epochs 20 --lr 1e-3 "
+    "--anneal-lr --gamma 0.98 --gae-lambda 0.8 --normalize-observations --normalize-rewards"
+)
+_BLIND_DQN = (
+    f"{_BLIND} --steps 150000 --utd 0.125 --lr 1e-3 --target-period 100 --epsilon-updates 4000 "
+    "--epsilon-end 0.02 --next-action double --normalize-observations --warmup 1000"
+)
+_TAXI = "--env Taxi-v4 --action-masks --num-envs 8"
+_BITS = (
+    "dqn --env stable_baselines3.common.envs:BitFlippingEnv --env-kwargs n_bits=15 --steps 20000 "
+    "--num-envs 4 --hidden 128 --batch-size 128 --lr 1e-3 --gamma 0.9 --target-period 50 "
+    "--epsilon-updates 1000"
+)
+_MEETING = (
+    "ppo --env benchmarks.tasks:Meeting --steps 40000 --num-envs 8 --rollout-steps 60 --epochs 4 --lr 1e-3"
+)
 
-# The arguments of `functional-rl train`, and the range that the mean return must end in.
+# The arguments of `functional-rl train`, and the range that the mean return must end in. Where the
+# environment reports success, its rate stands for the return.
 RUNS = {
     **{x: (f"{x} {_PENDULUM} --steps 20000", -250, 0) for x in ("td3", "ddpg", "sac", "tqc", "crossq")},
     **{x: (f"{x} {_PENDULUM} --steps 6000", -250, 0) for x in ("redq", "droq")},
@@ -42,6 +62,34 @@ RUNS = {
     ),
     "a2c": ("a2c --env CartPole-v1 --steps 300000 --num-envs 8 --anneal-lr", 400, 500),
     "reinforce": ("reinforce --env CartPole-v1 --steps 200000 --num-envs 4 --rollout-steps 250", 400, 500),
+    "blind-recurrent-ppo": (f"recurrent-ppo {BLIND_PPO} --memory-size 64", 400, 500),
+    "blind-ppo": (f"ppo {BLIND_PPO}", 0, 400),
+    "blind-recurrent-dqn": (f"recurrent-dqn {_BLIND_DQN} --memory-size 32", 400, 500),
+    "blind-dqn": (f"dqn {_BLIND_DQN}", 0, 400),
+    "repeat-previous": (
+        "recurrent-ppo --env popgym:popgym-RepeatPreviousEasy-v0 --steps 300000 --num-envs 16 "
+        "--rollout-steps 32 --memory-size 64 --hidden 64 --epochs 4 --lr 3e-3 --gamma 0.5 "
+        "--normalize-rewards",
+        0.9,
+        1,
+    ),
+    "taxi-ppo": (
+        f"ppo {_TAXI} --steps 300000 --rollout-steps 256 --batch-size 256 --epochs 4 --lr 3e-3 "
+        "--entropy-weight 0.01 --normalize-rewards",
+        0,
+        20,
+    ),
+    "taxi-dqn": (
+        f"dqn {_TAXI} --steps 150000 --utd 0.125 --batch-size 64 --lr 2e-3 --gamma 0.95 --target-period 100 "
+        "--epsilon-updates 8000 --critic-loss mse --warmup 5000",
+        0,
+        20,
+    ),
+    "bits-her": (f"{_BITS} --her", 0.9, 1),
+    "bits": (_BITS, 0, 0.1),
+    "meeting": (_MEETING, -5, 0),
+    "meeting-separate": (f"{_MEETING} --separate-players", -5, 0),
+    "meeting-mappo": (f"{_MEETING} --critic-only state", -5, 0),
 }
 OFFLINE_RUNS = {
     **{x: (f"{x} {_OFFLINE}", -250, 0) for x in ("iql", "td3-bc")},
@@ -65,7 +113,7 @@ def final_returns(arguments: str, folder: Path, dataset: str = "") -> list[float
     ]
     cli.main(["train", *(places.get(word, word) for word in arguments.split()), *common])
     with (folder / "run" / "eval.csv").open() as file:
-        return [float(row["return"]) for row in csv.DictReader(file)]
+        return [float(row.get("is_success", row["return"])) for row in csv.DictReader(file)]
 
 
 def main() -> None:
@@ -76,11 +124,14 @@ def main() -> None:
     for name in args.names:
         arguments, low, high = (RUNS | OFFLINE_RUNS)[name]
         with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
             returns = final_returns(arguments, Path(folder), args.dataset)
         mean = statistics.mean(returns)
         verdict = "ok" if low <= mean <= high else "MISSED"
         print(
-            f"{name}: mean {mean:.4g}, from {min(returns):.4g} to {max(returns):.4g}, {verdict}", flush=True
+            f"{name}: mean {mean:.4g}, from {min(returns):.4g} to {max(returns):.4g}, {verdict}, in "
+            f"{time.perf_counter() - start:.0f} s",
+            flush=True,
         )
 
 

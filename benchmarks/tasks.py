@@ -1,4 +1,4 @@
-"""Two small tasks: one that needs deep exploration, and one that is seen only in pixels."""
+"""Small tasks that need deep exploration, pixels, memory or several players."""
 
 import gymnasium as gym
 import numpy as np
@@ -46,6 +46,57 @@ class Catch(gym.Env):
         cells = np.zeros((8, 5, 1), np.uint8)
         cells[self._row, self._ball] = cells[7, self._paddle] = 255
         return cells.repeat(2, 0).repeat(2, 1)
+
+
+class Blindfolded(gym.ObservationWrapper):
+    """CartPole without its two velocities."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self.observation_space = gym.spaces.Box(
+            *(x[::2] for x in (self.env.observation_space.low, self.env.observation_space.high))
+        )
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation[::2]
+
+
+class Meeting:
+    """A PettingZoo parallel environment. Three players on a line all earn more, the closer they are together.
+
+    Each sees its own place and the mean of the others'. Standing still earns about -13, and the best play -3.
+    """
+
+    possible_agents = ("left", "middle", "right")
+    state_space = gym.spaces.Box(-1, 1, (3,))
+
+    def observation_space(self, agent: str) -> gym.Space:
+        return gym.spaces.Box(-1, 1, (2,))
+
+    def action_space(self, agent: str) -> gym.Space:
+        return gym.spaces.Discrete(3)
+
+    def state(self) -> np.ndarray:
+        return self._places.astype(np.float32)
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple:
+        self._places, self._steps = np.random.default_rng(seed).uniform(-1, 1, 3), 0
+        self.agents = list(self.possible_agents)
+        return self._seen(), {name: {} for name in self.agents}
+
+    def step(self, actions: dict) -> tuple:
+        moves = np.array([actions[name] - 1 for name in self.agents])
+        self._places, self._steps = np.clip(self._places + 0.1 * moves, -1, 1), self._steps + 1
+        self.agents = self.agents if self._steps < 30 else []
+        shared = -float(self._places.std()), False, not self.agents, {}
+        return self._seen(), *(dict.fromkeys(self.possible_agents, x) for x in shared)
+
+    def _seen(self) -> dict:
+        rows = np.stack([self._places, (self._places.sum() - self._places) / 2], 1).astype(np.float32)
+        return dict(zip(self.possible_agents, rows, strict=True))
+
+    def close(self) -> None:
+        pass
 
 
 gym.register("DeepSea-v0", DeepSea)

@@ -17,8 +17,7 @@ FlatFn = Callable[..., Sequence[Tensor]]
 # The attributes that torch itself puts on every module.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 GENERATOR_ADVICE = (
-    "it draws from torch's global generator. Only dropout layers, torch.rand and torch.randn follow the key; "
-    "set the dropout between recurrent layers to 0"
+    "it draws from torch's global generator. Only dropout layers, torch.rand and torch.randn follow the key"
 )
 # `(shape, strides, dtype)`, as plain tuples, to a new CPU tensor. It takes a quarter of `torch.empty`'s time.
 empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]

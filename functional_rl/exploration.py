@@ -13,6 +13,7 @@ from functional_rl.errors import InputError, check_count
 from functional_rl.ops.distributions import ActionValues, Deterministic, pick
 from functional_rl.schedules import Schedule
 from functional_rl.settings import Declared, Setting, declare, declared
+from functional_rl.spaces import any_allowed
 from functional_rl.tree import Tree
 from functional_rl.types import TrainState, present
 
@@ -145,7 +146,10 @@ def _action_values(distribution: Any) -> Tensor:
 
 
 def epsilon_greedy(decay: Callable[[Tensor, Tensor, Tensor], Schedule] = schedules.linear) -> Exploration:
-    """Act uniformly with probability `decay(epsilon_start, epsilon_end, epsilon_updates)(updates)`."""
+    """Act uniformly with probability `decay(epsilon_start, epsilon_end, epsilon_updates)(updates)`.
+
+    An action whose value is minus infinity is never taken.
+    """
 
     @declare(
         epsilon_start=Setting(1.0, high=1.0, help="the first chance of a uniformly random action"),
@@ -153,15 +157,11 @@ def epsilon_greedy(decay: Callable[[Tensor, Tensor, Tensor], Schedule] = schedul
         epsilon_updates=Setting(10_000, low=1.0, help="the updates over which that chance falls"),
     )
     def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
-        _, rows, size = _action_values(distribution).shape
+        allowed = (_action_values(distribution) != -torch.inf).all(0)
         start, end, updates = (state.settings[f"epsilon_{name}"] for name in ("start", "end", "updates"))
         coin_key, action_key = random.split(key)
-        strays = random.uniform(coin_key, (rows,)) < decay(start, end, updates)(state.step)
-        return (
-            torch.where(strays, random.integers(action_key, (rows,), 0, size), distribution.mode()),
-            (),
-            carry,
-        )
+        strays = random.uniform(coin_key, allowed.shape[:1]) < decay(start, end, updates)(state.step)
+        return torch.where(strays, any_allowed(action_key, allowed), distribution.mode()), (), carry
 
     return Exploration(choose)
 

@@ -31,20 +31,22 @@ def export(
     """Return `agent.act(state, obs)` as a CPU module of torch operators, for batches of any size.
 
     `state` is one member's, such as `frl.tree.take(states, 3)`. The module holds copies of the tensors
-    that acting reads, and no others. `to` also writes it to a new `.pt2` or `.onnx` file.
+    that acting reads, and no others. `to` also writes it to a new `.pt2` or `.onnx` file. It takes no entry
+    that is `critic_only`. With memory, it maps `(obs, memory)` to `(action, memory)`; an episode starts from
+    zeros.
     """
     if to is not None:
         check_destination(to := Path(to).expanduser())
     if isinstance(state, TrainState) and state.key.ndim > 1:
         raise InputError("this is a population's state; export one member, as in frl.tree.take(state, 0)")
-    obs = example(observation_space)
-    policy = _standalone(_traced(agent, state, obs), obs)
+    given = example(agent, state, observation_space)
+    policy = _standalone(_traced(_Acting(agent, state, observation_space), given), given)
     if broken := [name for name, x in policy.named_buffers() if x.isnan().any()]:
         raise InputError(f"this member has diverged: {broken[0]} holds NaN")
     if to is not None:
         encode = _onnx if to.suffix.lower() == ".onnx" else _pt2
         with _without_torch_notices():
-            checkpoint.write_atomically(to, encode(_program(policy, obs), obs))
+            checkpoint.write_atomically(to, encode(_program(policy, given), given))
     return policy
 
 
@@ -55,18 +57,24 @@ def check_destination(path: Path) -> None:
         raise InputError("writing ONNX needs the onnx extra: pip install '.[onnx]'")
 
 
-def example(space: Space[Any]) -> Tree:
-    """A batch of two blank observations: a tracer takes a size of 1 for a constant."""
-    return Observations(space).map(lambda leaf: torch.zeros(2, *leaf.shape, dtype=torch_dtype(leaf)))
+def _blank(space: Space[Any]) -> Tree:
+    """A batch of two observations: a tracer takes a size of 1 for a constant."""
+    return Observations(space).map(lambda leaf: torch.ones(2, *leaf.shape, dtype=torch_dtype(leaf)))
 
 
-def named_inputs(obs: Tree) -> dict[str, Tensor]:
+def example(agent: Agent, state: Tree, space: Space[Any]) -> dict[str, Tree]:
+    """The exported policy's arguments, by name."""
+    given = {"obs": _blank(Observations(space).without(agent.critic_only).space)}
+    return given | ({"memory": agent.init_memory(state, _blank(space)).cpu()} if agent.init_memory else {})
+
+
+def named_inputs(given: dict[str, Tree]) -> dict[str, Tensor]:
     """The leaves as ONNX names them: `obs`, or `obs.position` and `obs.0` in a Dict or Tuple."""
-    return {_name(path): leaf for path, leaf in _in_torch_order(obs, ())}
+    return {_name(path): leaf for path, leaf in _in_torch_order(given, ())}
 
 
 def _name(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, ("obs", *path)))
+    return ".".join(map(str, path))
 
 
 def _in_torch_order(obs: Tree, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
@@ -79,11 +87,12 @@ def _in_torch_order(obs: Tree, path: tuple[Any, ...]) -> Iterator[tuple[tuple[An
 
 
 class _Acting(nn.Module):
-    """`act` on flat observations, with every tensor of the state as a buffer."""
+    """`act` on flat arguments, with every tensor of the state as a buffer."""
 
-    def __init__(self, agent: Agent, state: Tree, obs: Tree) -> None:
+    def __init__(self, agent: Agent, state: Tree, space: Any) -> None:
         super().__init__()
-        self._act, self._trees = agent.act, (optree.tree_structure(state), optree.tree_structure(obs))
+        self._act, self._unseen = agent.act, {name: Observations(space[name]) for name in agent.critic_only}
+        self._trees = optree.tree_structure(state), optree.tree_structure(example(agent, state, space))  # type: ignore[arg-type]
         for path, leaf in tree.named_leaves(state).items():
             name = "state_" + re.sub(r"\W", "_", path, flags=re.ASCII)
             while hasattr(self, name):
@@ -91,22 +100,25 @@ class _Acting(nn.Module):
             # A copy, because a member's row is a view that would bring the whole population with it.
             self.register_buffer(name, leaf.detach().to("cpu", copy=True).contiguous())
 
-    def forward(self, leaves: list[Tensor]) -> Tensor:
-        return self._act(self._trees[0].unflatten(self.buffers()), self._trees[1].unflatten(leaves))
+    def forward(self, leaves: list[Tensor]) -> Any:
+        given: Any = self._trees[1].unflatten(leaves)
+        obs, rows = given.pop("obs"), leaves[0].shape[0]
+        for name, unseen in self._unseen.items():
+            obs[name] = unseen.map(lambda x: torch.zeros(rows, *x.shape, dtype=torch_dtype(x)))
+        return self._act(self._trees[0].unflatten(self.buffers()), obs, **given)
 
 
-def _export(module: nn.Module, obs: Tree) -> torch.export.ExportedProgram:
+def _export(module: nn.Module, *given: Tree) -> torch.export.ExportedProgram:
     batch = torch.export.Dim("batch")
-    return torch.export.export(module, (obs,), dynamic_shapes=(tree.map(lambda _: {0: batch}, obs),))
+    return torch.export.export(module, given, dynamic_shapes=tree.map(lambda _: {0: batch}, given))
 
 
-def _traced(agent: Agent, state: Tree, obs: Tree) -> torch.export.ExportedProgram:
+def _traced(acting: _Acting, given: dict[str, Tree]) -> torch.export.ExportedProgram:
     # A plain call first, so that a state or space that does not fit gets the agent's own message.
-    acting = _Acting(agent, state, obs)
-    acting(tree.leaves(obs))
+    acting(tree.leaves(given))
     try:
         with _looping_over_members():
-            program = _export(acting, tree.leaves(obs))
+            program = _export(acting, tree.leaves(given))
     except RuntimeError as error:
         raise InputError(
             "the policy cannot be traced for a free batch size. A network must use x.shape[0], not len(x), "
@@ -135,11 +147,11 @@ def _without_torch_notices() -> Iterator[None]:
             yield
 
 
-def _standalone(program: torch.export.ExportedProgram, obs: Tree) -> fx.GraphModule:
+def _standalone(program: torch.export.ExportedProgram, given: dict[str, Tree]) -> fx.GraphModule:
     """The program's graph as an ordinary module, without what the action does not depend on."""
     _torch.drop_dtype_checks(program.graph_module)
     root, graph = nn.Module(), fx.Graph()
-    inputs = iter(_inputs(graph, obs))
+    inputs = iter(_inputs(graph, given))
     tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
     sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     nodes = {}
@@ -157,15 +169,16 @@ def _standalone(program: torch.export.ExportedProgram, obs: Tree) -> fx.GraphMod
         if node.op not in ("placeholder", "output"):
             nodes[node] = graph.node_copy(node, nodes.__getitem__)
             nodes[node].meta = {}
-    graph.output(nodes[program.graph.output_node().args[0][-1]])  # type: ignore[index]
+    results = [nodes[x] for x in program.graph.output_node().args[0][-len(given) :]]  # type: ignore[index, union-attr]
+    graph.output(tuple(results) if "memory" in given else results[0])
     return fx.GraphModule(root, graph, "Policy").eval()
 
 
-def _inputs(graph: fx.Graph, obs: Tree) -> list[fx.Node]:
-    """Nodes that take each leaf out of the argument, check its shape and cast it."""
-    whole, nodes = graph.placeholder("obs"), []
-    for path, leaf in zip(optree.tree_paths(obs), tree.leaves(obs), strict=True):
-        x: Any = fx.Proxy(whole)
+def _inputs(graph: fx.Graph, given: dict[str, Tree]) -> list[fx.Node]:
+    """Nodes that take each leaf out of the arguments, check its shape and cast it."""
+    arguments, nodes = {name: fx.Proxy(graph.placeholder(name)) for name in given}, []
+    for path, leaf in zip(optree.tree_paths(given), tree.leaves(given), strict=True):  # type: ignore[arg-type]
+        x: Any = arguments
         for step in path:
             x = x[step]
         shape = tuple(leaf.shape[1:])
@@ -177,20 +190,21 @@ def _inputs(graph: fx.Graph, obs: Tree) -> list[fx.Node]:
     return nodes
 
 
-def _program(policy: nn.Module, obs: Tree) -> torch.export.ExportedProgram:
-    program = _export(policy, obs)
+def _program(policy: nn.Module, given: dict[str, Tree]) -> torch.export.ExportedProgram:
+    program = _export(policy, *given.values())
     _torch.drop_dtype_checks(program.graph_module)
     return program
 
 
-def _pt2(program: torch.export.ExportedProgram, obs: Tree) -> bytes:
+def _pt2(program: torch.export.ExportedProgram, given: dict[str, Tree]) -> bytes:
     torch.export.save(program, file := io.BytesIO())
     return file.getvalue()
 
 
-def _onnx(program: torch.export.ExportedProgram, obs: Tree) -> bytes:
+def _onnx(program: torch.export.ExportedProgram, given: dict[str, Tree]) -> bytes:
+    outputs = ["action", "next_memory"][: len(given)]
     converted: Any = torch.onnx.export(
-        program, input_names=list(named_inputs(obs)), output_names=["action"], verbose=False
+        program, input_names=list(named_inputs(given)), output_names=outputs, verbose=False
     )
     converted.rename_axes({converted.model.graph.inputs[0].shape[0].value: "batch"})
     content: bytes = converted.model_proto.SerializeToString()

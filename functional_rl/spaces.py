@@ -1,8 +1,8 @@
 """The edge between Gymnasium spaces and networks: checks, one cast, and one rescaling."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import optree
@@ -12,10 +12,16 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._torch import has_values
 from functional_rl.errors import InputError
+from functional_rl.settings import check_names
 from functional_rl.tree import Tree
+from functional_rl.types import Masked
 
-__all__ = ["BoxActions", "DiscreteActions", "Observations", "actions_of"]
+__all__ = ["Actions", "BoxActions", "DiscreteActions", "MultiDiscreteActions", "Observations", "actions_of"]
+
+# Entries that a run adds to observations: the action mask, and what a team's players need to be told apart.
+MASK, ABSENT, LAST_STEP = "action_mask", "absent", "last_step"
 
 # Some environments write "no bound" as the largest float.
 _NO_BOUND = 1e30
@@ -81,8 +87,19 @@ class Observations:
         """The number of features in one encoded observation."""
         return sum(math.prod(shape) for shape in self.shapes)
 
+    def without(self, names: Sequence[str]) -> "Observations":
+        """What is left of a Dict without these entries, such as what an actor may see."""
+        if not names:
+            return self
+        if isinstance(names, str) or not isinstance(self.space, Dict):
+            raise InputError(f"critic_only is a list of entries of a Dict, got {names!r} for {self.space}")
+        check_names("entry of the observation", names, self.space.spaces)
+        return Observations(Dict({name: x for name, x in self.space.spaces.items() if name not in names}))
+
     def map(self, fn: Callable[..., Any], *observations: Tree) -> Tree:
         """Call `fn(leaf_space, *leaves)` on each part that is no Dict or Tuple."""
+        if observations and isinstance(first := observations[0], Masked):
+            return first._replace(obs=self.map(fn, first.obs, *observations[1:]))
         try:
             matched = [self._structure.flatten_up_to(obs) for obs in observations]
         except ValueError as error:
@@ -107,6 +124,22 @@ class Observations:
     def encode(self, obs: Tree) -> Tree:
         """Turn observations into network inputs."""
         return self.map(_encode, obs)
+
+
+def with_entries(obs: Any, **entries: Any) -> dict[str, Any]:
+    """An observation or its space with more entries. One that is no Dict becomes the entry `observation`."""
+    own = dict(obs) if isinstance(obs, Mapping) else {"observation": obs}
+    for name in own.keys() & entries.keys():
+        raise InputError(f"the observation has an entry called {name}, which this run needs; rename it")
+    return own | entries
+
+
+def without_entries(obs: Tree, space: Space[Any]) -> Tree:
+    """The inverse, given the space from before."""
+    names = list(space.spaces) if isinstance(space, Dict) else ["observation"]
+    if not isinstance(obs, Mapping) or not obs.keys() >= {*names}:
+        raise InputError(f"the observation must be a dict with the entries {', '.join(names)}")
+    return {name: obs[name] for name in names} if isinstance(space, Dict) else obs["observation"]
 
 
 def _leaf_spaces(space: Space[Any]) -> Tree:
@@ -146,7 +179,32 @@ def _encode(space: Space[Any], leaf: Tensor) -> Tensor:
     return leaf.float() / 255 if is_bytes(space) else leaf.float()
 
 
-class BoxActions:
+class Actions:
+    """How the actions of a space look to a policy. For a kind of your own, subclass this or a built-in one.
+
+    Your space returns it from a method `actions()`. `space` and `shape` are the environment's, and `size` is
+    the number of outputs of an on-policy actor. A method `head(output)`, if there is one, reads those as a
+    distribution with `mode`, `sample`, `log_prob` and `entropy`.
+    """
+
+    space: Any
+    shape: tuple[int, ...]
+    size: int
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """The environment's actions, [B, *shape], as the policy has them."""
+        raise NotImplementedError
+
+    def to_env(self, action: Tensor) -> Tensor:
+        """The policy's actions as the environment takes them."""
+        raise NotImplementedError
+
+    def sample(self, key: Tensor, count: int) -> Tensor:
+        """Draw `count` uniform actions in the environment's units."""
+        raise NotImplementedError
+
+
+class BoxActions(Actions):
     """Maps a bounded Box to `size` numbers in [-1, 1]. Entries with low = high are left out.
 
     With `allow_unbounded`, an entry that lacks a bound keeps the environment's units.
@@ -191,7 +249,7 @@ class BoxActions:
         return self.to_env(random.uniform(key, (count, self.size), -1.0, 1.0))
 
 
-class DiscreteActions:
+class DiscreteActions(Actions):
     """Maps a Discrete space to the indices 0 to `size - 1`."""
 
     def __init__(self, space: Space[Any]) -> None:
@@ -213,11 +271,91 @@ class DiscreteActions:
         return self.to_env(random.integers(key, (count,), 0, self.size))
 
 
-Actions = BoxActions | DiscreteActions
+class MultiDiscreteActions(Actions):
+    """Maps a MultiDiscrete or MultiBinary space to one index for each entry. Entry i has `counts[i]` choices.
+
+    Logits and masks list the choices of one entry after those of another, `size` in all.
+    """
+
+    def __init__(self, space: Space[Any]) -> None:
+        if not isinstance(space, MultiDiscrete | MultiBinary):
+            raise InputError(
+                f"expected a MultiDiscrete or MultiBinary space, but the action space is {space}"
+            )
+        low, high = (np.broadcast_to(x, space.shape).astype(np.int64).ravel() for x in bounds_of(space))
+        self.space, self.shape, self.counts = space, space.shape, tuple((high - low + 1).tolist())
+        self.size, self._starts = sum(self.counts), torch.tensor(low)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """[B, *shape] in the environment's units to indices, [B, entries]."""
+        return action.flatten(1).long() - self._starts.to(action.device)
+
+    def to_env(self, action: Tensor) -> Tensor:
+        """Indices to the environment's actions."""
+        return (action + self._starts.to(action.device)).to(torch_dtype(self.space)).unflatten(1, self.shape)  # type: ignore[no-any-return]
+
+    def sample(self, key: Tensor, count: int) -> Tensor:
+        """Draw `count` uniform actions in the environment's units."""
+        counts = torch.tensor(self.counts, device=key.device)
+        return self.to_env(random.integers(key, (count, len(self.counts)), 0, counts))
 
 
-def actions_of(space: Space[Any]) -> Actions:
-    """The mapping for either kind of action space."""
-    if not isinstance(space, Box | Discrete):
-        raise InputError(f"a {type(space).__name__} action space is not supported; use Box or Discrete")
-    return BoxActions(space, allow_unbounded=True) if isinstance(space, Box) else DiscreteActions(space)
+Kind = TypeVar("Kind", bound=Actions)
+
+
+@overload
+def actions_of(space: Space[Any]) -> Actions: ...
+@overload
+def actions_of(space: Space[Any], kind: type[Kind]) -> Kind: ...
+def actions_of(space: Space[Any], kind: Any = None) -> Actions:
+    """The mapping for an action space. An algorithm that takes only one `kind`, as `BoxActions`, names it."""
+    if callable(own := getattr(space, "actions", None)):
+        if not isinstance(actions := own(), kind or Actions):
+            raise InputError(
+                f"this algorithm needs {(kind or Actions).__name__}, but the action space is {space}"
+            )
+        return actions  # type: ignore[no-any-return]
+    if kind is not None:
+        return kind(space)  # type: ignore[no-any-return]
+    if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        raise InputError(
+            f"a {type(space).__name__} action space is not supported; use Box, Discrete, MultiDiscrete or "
+            "MultiBinary, or give your own space a method actions(), as frl.spaces.Actions describes"
+        )
+    if isinstance(space, Box):
+        return BoxActions(space, allow_unbounded=True)
+    return DiscreteActions(space) if isinstance(space, Discrete) else MultiDiscreteActions(space)
+
+
+def counts_of(actions: Actions) -> tuple[int, ...]:
+    """How many choices each entry of an action has."""
+    if not isinstance(actions, DiscreteActions | MultiDiscreteActions):
+        raise InputError(f"action masks need discrete actions, but the action space is {actions.space}")
+    return actions.counts if isinstance(actions, MultiDiscreteActions) else (actions.size,)
+
+
+def has_no_choice(actions: Actions, mask: Tensor) -> Tensor:
+    """For each row of masks, whether it forbids every choice of some entry."""
+    return ~torch.stack([x.any(-1) for x in mask.split(counts_of(actions), -1)]).all(0)
+
+
+def check_choices(actions: Actions, mask: Tensor) -> None:
+    """Refuse a row that allows no action, where Python can read the masks."""
+    if has_values(mask) and not mask.is_meta and has_values(stuck := has_no_choice(actions, mask)):
+        for *member, row in stuck.nonzero().tolist():
+            whose = f" of member {member[0]}" if member else ""
+            raise InputError(f"the action mask in row {row}{whose} allows no action")
+
+
+def any_allowed(key: Tensor, allowed: Tensor) -> Tensor:
+    """For each row, the index of one of its true entries, uniformly."""
+    before = allowed.long().cumsum(-1)
+    chosen = random.integers(key, allowed.shape[:-1], 0, before[..., -1].clamp(min=1))
+    return (before <= chosen.unsqueeze(-1)).sum(-1).clamp(max=allowed.shape[-1] - 1)
+
+
+def sample_allowed(actions: Actions, key: Tensor, mask: Tensor) -> Tensor:
+    """As `actions.sample`, among the actions that each row of `mask` allows."""
+    parts = mask.split(counts := counts_of(actions), -1)
+    chosen = [any_allowed(own, x) for own, x in zip(random.split(key, len(counts)), parts, strict=True)]
+    return actions.to_env(torch.stack(chosen, -1) if isinstance(actions, MultiDiscreteActions) else chosen[0])

@@ -11,7 +11,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl._layout import ChangedStateError
 from functional_rl._loops import trees as loops
-from functional_rl.errors import check_count
+from functional_rl.errors import InputError, check_count
 from functional_rl.settings import Setting
 from functional_rl.tree import Tree
 
@@ -54,6 +54,13 @@ class Rollout(NamedTuple):
     truncated: Tensor
     extras: Tree = ()
     valid: Any = ()
+
+
+class Masked(NamedTuple):
+    """Observations with the actions that they allow. Networks see only `obs`, and a policy obeys `mask`."""
+
+    obs: Tree
+    mask: Tensor
 
 
 class Variables(NamedTuple):
@@ -124,14 +131,26 @@ def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:
 class Acting:
     """An agent's `act`, which follows the agent's `explore` when that is replaced."""
 
-    greedy: Callable[[Any, Tree], Tensor]
+    greedy: Callable[..., Any]
     explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
     init_carry: Callable[[Any, Tree, Tensor], Tree]
+    has_memory: bool = False
 
-    def __call__(self, state: Any, obs: Tree, key: Tensor | None = None) -> Tensor:
+    def __call__(self, state: Any, obs: Tree, key: Tensor | None = None, *, memory: Any = None) -> Any:
+        if self.has_memory != (memory is not None):
+            raise InputError(
+                "this agent has memory: start with memory = agent.init_memory(state, obs), and at each step "
+                "call action, memory = agent.act(state, obs, memory=memory)"
+                if self.has_memory
+                else "this agent has no memory"
+            )
         if key is None:
-            return self.greedy(state, obs)
-        return self.explore(state, self.init_carry(state, obs, random.fold_in(key, 0)), obs, key)[0]
+            return self.greedy(state, obs, memory) if self.has_memory else self.greedy(state, obs)
+        carry = self.init_carry(state, obs, random.fold_in(key, 0))
+        action, _, carry = self.explore(
+            state, {**carry, "policy": memory} if self.has_memory else carry, obs, key
+        )
+        return (action, carry["policy"]) if self.has_memory else action
 
 
 @dataclass(frozen=True)
@@ -147,28 +166,37 @@ class Agent:
     - `td_error(state, batch) -> [K, B]`, if set, gives the priorities of a batch
     - `value(state, obs, action) -> [N]`, if set, is the critics' mean estimate; a state value
       ignores the action
+    - `init_memory(state, obs) -> zeros`, [N, M], is set if the policy remembers earlier steps. Then
+      `act(state, obs, key=None, memory=memory)` returns `(action, memory)`, and `value` takes the `carry`
+    - `action_mask(obs) -> [..., choices]`, if set, says which actions an observation allows
 
     `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults. With an
-    `action_space`, training refuses an environment that has another.
+    `action_space`, training refuses an environment that has another. With a `sequence_length`, each row of
+    a batch is that many consecutive steps. `act` never reads the entries of a Dict that are `critic_only`.
     """
 
     init: Callable[..., Any]
     train_step: Callable[[Any, Any], Any]
-    act: Callable[..., Tensor]
+    act: Callable[..., Any]
     explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
     updates_per_call: int
     settings: Mapping[str, Setting] = field(default_factory=dict)
     init_carry: Callable[[Any, Tree, Tensor], Tree] = _no_carry
     observe: Callable[[Any, Any], Any] | None = None
     td_error: Callable[[Any, Any], Tensor] | None = None
-    value: Callable[[Any, Tree, Tensor], Tensor] | None = None
+    value: Callable[..., Tensor] | None = None
     learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
     run_defaults: Mapping[str, Any] = field(default_factory=dict)
     action_space: Space[Any] | None = None
+    init_memory: Callable[[Any, Tree], Tensor] | None = None
+    action_mask: Callable[[Tree], Tensor] | None = None
+    sequence_length: int = 0
+    critic_only: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.act, Acting):
-            object.__setattr__(self, "act", Acting(self.act.greedy, self.explore, self.init_carry))
+            act = Acting(self.act.greedy, self.explore, self.init_carry, self.init_memory is not None)
+            object.__setattr__(self, "act", act)
 
 
 def present(value: object) -> bool:

@@ -15,12 +15,13 @@ from functional_rl.exploration import Exploration, gaussian
 from functional_rl.nets import (
     Network,
     as_ensemble,
+    blind,
     default_network,
 )
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
-from functional_rl.spaces import BoxActions, Observations
+from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.types import Agent
 
 if TYPE_CHECKING:
@@ -50,13 +51,14 @@ def td3(
     exploration: Exploration = gaussian(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """Twin delayed DDPG (Fujimoto et al., 2018).
 
     `actor` maps observations to [B, A] *before* the tanh, which the recipe applies. `critic` maps
     (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times; an
     ensemble is used as it is. As in every recipe, `extra_phases` follow each inner update, and may train
-    `extra_learners`.
+    `extra_learners`. The entries of a Dict that are `critic_only` are never shown to the actor.
 
     >>> from gymnasium.spaces import Box
     >>> agent = td3(Box(-1, 1, (3,)), Box(-2, 2, (1,)), hidden=(64, 64), critic_loss=ops.huber)
@@ -64,8 +66,10 @@ def td3(
     (2, 0.005)
     """
     check_count("policy_delay", policy_delay)
-    observations, actions = Observations(observation_space), BoxActions(action_space)
-    actor = actor or default_network(observations, hidden, actions.size)
+    observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
+    actor = blind(
+        actor or default_network(observations.without(critic_only), hidden, actions.size), critic_only
+    )
     critic = critic or default_network(observations, hidden, 1, actions.size)
     policy = phases.Policy(phases.Learner("actor", actor, optimizer, has_target=True), phases.tanh_head)
     critics = phases.Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
@@ -84,6 +88,7 @@ def td3(
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, target),
         value=phases.mean_value(critics),
+        critic_only=critic_only,
     )
     return with_defaults(agent, run={"warmup": 25_000})
 

@@ -21,13 +21,14 @@ from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import (
     Network,
     as_ensemble,
+    blind,
     default_network,
     with_log_std,
 )
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.spaces import BoxActions, Observations
+from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.types import Agent, TrainState
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ def iql(
     target_rule: TargetRule = phases.soft_update,
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """Implicit Q-learning (Kostrikov et al., 2022), on observations standardised by the data's.
 
@@ -83,8 +85,9 @@ def iql(
     rate falls to 0 along a cosine over `decay_updates`.
     """
     check_count("decay_updates", decay_updates)
-    observations, actions = Observations(observation_space), BoxActions(action_space)
-    actor = with_log_std(actor or default_network(observations, hidden, actions.size), actions.size)
+    observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
+    actor = actor or default_network(observations.without(critic_only), hidden, actions.size)
+    actor = with_log_std(blind(actor, critic_only), actions.size)
     critic = critic or default_network(observations, hidden, 1, actions.size)
     baseline = Learner("value", value or default_network(observations, hidden, 1), optimizer)
     decaying = optim.scheduled(optimizer, schedules.cosine(1.0, 0.0, decay_updates))
@@ -103,6 +106,7 @@ def iql(
             *extra_phases,
         ],
         value=phases.mean_value(critics),
+        critic_only=critic_only,
     )
     return _standardized(agent, observation_space)
 

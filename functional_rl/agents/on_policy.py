@@ -16,6 +16,8 @@ from functional_rl.errors import InputError
 from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import (
     Network,
+    Recurrent,
+    blind,
     combine,
     default_network,
     gsde_actor,
@@ -88,27 +90,33 @@ def ppo(
     exploration: Exploration = sampled(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """Proximal policy optimisation (Schulman et al., 2017), as in Stable-Baselines3.
 
     `actor` maps observations to logits or means, [B, A], and `value` to [B] or [B, 1]. In their place,
     one `network` may return both, as a pair. A rollout may have any size; `updates_per_call` counts the
-    updates on one of 2048 rows.
+    updates on one of 2048 rows. The entries of a Dict that are `critic_only` are shown to the value alone.
     """
     observations, actions = Observations(observation_space), actions_of(action_space)
     if network is None:
+        actor = _actor(actor, observations.without(critic_only), actions, hidden, exploration)
         parts = {
-            "actor": _actor(actor, observations, actions, hidden, exploration),
+            "actor": blind(actor, critic_only),
             "value": value or default_network(observations, hidden, 1, **_layers(1.0)),
         }
         network = combine(parts, lambda calls, obs: (calls["actor"](obs), calls["value"](obs)))
     elif actor or value:
         raise InputError("network stands for both the actor and the value; pass it or those two")
-    else:
+    elif not isinstance(network, Recurrent):
+        if critic_only:
+            raise InputError(
+                "one network for both would show the actor what is critic_only; pass the two apart"
+            )
         network = _two_headed(network, actions, exploration)
     # One learner, so that one norm clips both gradients.
     learner = Learner("actor_critic", network, optimizer, max_grad_norm=0.5)
-    head = phases.gaussian_head if isinstance(actions, BoxActions) else phases.categorical_head(actions.size)
+    head = phases.head_for(actions)
     policy = Policy(learner, lambda output: head(output[0]))
     step = phases.policy_gradient_update(
         policy, actor_objective, critic_loss, normalize_advantages=normalize_advantages
@@ -123,6 +131,7 @@ def ppo(
         advantage=advantage,
         epochs=epochs,
         batch_size=batch_size,
+        critic_only=critic_only,
     )
     return with_defaults(agent, run={"rollout_steps": 2048})
 

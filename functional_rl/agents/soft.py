@@ -16,13 +16,14 @@ from functional_rl.nets import (
     Ensemble,
     Network,
     as_ensemble,
+    blind,
     default_network,
     gsde_actor,
 )
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.spaces import BoxActions, Observations
+from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.types import Agent
 
 if TYPE_CHECKING:
@@ -45,7 +46,9 @@ def _actor(
 def _critic(
     spaces: tuple[Space[Any], Space[Any]], hidden: Sequence[int], outputs: int, **options: Any
 ) -> Network:
-    return default_network(Observations(spaces[0]), hidden, outputs, BoxActions(spaces[1]).size, **options)
+    return default_network(
+        Observations(spaces[0]), hidden, outputs, actions_of(spaces[1], BoxActions).size, **options
+    )
 
 
 def sac(
@@ -69,6 +72,7 @@ def sac(
     exploration: Exploration = sampled(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """Soft actor-critic (Haarnoja et al., 2018), as in Stable-Baselines3.
 
@@ -76,10 +80,12 @@ def sac(
     [B, 2A]. `critic` is as in `td3`. `actor_rate` names the setting that holds the actor's rate.
     """
     check_count("policy_delay", policy_delay)
-    observations, actions = Observations(observation_space), BoxActions(action_space)
-    actor = actor or _actor(observations, hidden, actions.size, exploration)
+    observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
+    actor = actor or _actor(observations.without(critic_only), hidden, actions.size, exploration)
     critic = critic or default_network(observations, hidden, 1, actions.size)
-    policy = Policy(Learner("actor", actor, optimizer, rate=actor_rate), phases.squashed_head)
+    policy = Policy(
+        Learner("actor", blind(actor, critic_only), optimizer, rate=actor_rate), phases.squashed_head
+    )
     critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
     temperature, tune = phases.learned_temperature(optimizer, -actions.size)
     target = phases.bootstrap(critics, policy, next_action, reduction)
@@ -99,6 +105,7 @@ def sac(
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, target),
         value=phases.mean_value(critics),
+        critic_only=critic_only,
     )
 
 
@@ -185,6 +192,7 @@ def crossq(
     exploration: Exploration = sampled(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks.
 
@@ -193,15 +201,19 @@ def crossq(
     """
     check_count("policy_delay", policy_delay)
     check_count("renorm_warmup", renorm_warmup, 0)
-    observations, actions = Observations(observation_space), BoxActions(action_space)
+    observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
     actor_hidden, critic_hidden = ((256, 256), (2048, 2048)) if hidden is None else (hidden, hidden)
     actor = actor or _actor(
-        observations, actor_hidden, actions.size, exploration, renorm_warmup=renorm_warmup
+        observations.without(critic_only),
+        actor_hidden,
+        actions.size,
+        exploration,
+        renorm_warmup=renorm_warmup,
     )
     critic = critic or default_network(
         observations, critic_hidden, 1, actions.size, renorm_warmup=renorm_warmup
     )
-    policy = Policy(Learner("actor", actor, optimizer), phases.squashed_head)
+    policy = Policy(Learner("actor", blind(actor, critic_only), optimizer), phases.squashed_head)
     critics = Learner("critic", as_ensemble(critic, num_critics), optimizer)
     temperature, tune = phases.learned_temperature(optim.adam(), -actions.size)
     agent = assemble(
@@ -218,5 +230,6 @@ def crossq(
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, next_action, reduction)),
         value=phases.mean_value(critics),
+        critic_only=critic_only,
     )
     return with_defaults(agent, lr=1e-3, run={"warmup": 5000})

@@ -25,7 +25,7 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
-from functional_rl.spaces import DiscreteActions, Observations
+from functional_rl.spaces import DiscreteActions, Observations, actions_of
 from functional_rl.types import Agent, TrainState, Transition
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def dqn(
 
     Pass `next_action=frl.phases.online_greedy` for double Q-learning.
     """
-    observations, actions = Observations(observation_space), DiscreteActions(action_space)
+    observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
     critic = as_ensemble(critic or default_network(observations, hidden, actions.size), num_critics)
     critics = phases.Learner("critic", critic, optimizer, has_target=True, max_grad_norm=10.0)
     policy = phases.greedy_policy(critics, actions.size)
@@ -94,7 +94,7 @@ def bootstrapped_dqn(
     Each member is `critic` plus `prior_scale` times a frozen random copy, and has its own target. For a
     layer that vmap cannot batch, `critic` may be all the members, as an ensemble with `sequential=True`.
     """
-    observations, size = Observations(observation_space), DiscreteActions(action_space).size
+    observations, size = Observations(observation_space), actions_of(action_space, DiscreteActions).size
     critic = options["critic"] or default_network(observations, options["hidden"], size)
     options["critic"] = with_prior(critic, prior_scale)
     if isinstance(critic, Ensemble):

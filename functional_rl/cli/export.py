@@ -26,12 +26,13 @@ def run(argv: Sequence[str]) -> int:
     [out] = run_folders(given.out.expanduser(), given.member)
     trained = load_run(out, dataset=vars(given).get("dataset"), best="best" in given)
     row = [member.number for member in trained.members].index(given.member)
-    export(trained.agent, tree.take(trained.state, row), trained.observation_space, given.to)
+    member = trained.agent, tree.take(trained.state, row), trained.observation_space
+    export(*member, given.to)
     print(f"Wrote member {given.member} (seed {trained.members[row].seed}) to {given.to}. It takes")
-    for name, leaf in named_inputs(example(trained.observation_space)).items():
+    for name, leaf in named_inputs(example(*member)).items():
         shape = ", ".join(map(str, ("N", *leaf.shape[1:])))
         print(f"  {name}: {str(leaf.dtype).removeprefix('torch.')} [{shape}]")
-    seeds = {member.number: member.seed for member in trained.members}
+    seeds = {own.number: own.seed for own in trained.members}
     _warn_if_unfinished(out, seeds, folder.read_json(out / folder.DESCRIPTION)["options"]["steps"])
     return 0
 

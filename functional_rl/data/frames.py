@@ -138,7 +138,8 @@ class FramedReplay(Replay):
         )
 
     def gather(self, rows: Tensor) -> Transition:
-        return self._in_full(super().gather(rows), rows)
+        steps = super().gather(rows)
+        return self._in_full(steps, rows[..., None].expand_as(steps.reward) if self.sequence_length else rows)
 
     def _in_full(self, steps: Transition, rows: Tensor) -> Transition:
         def images(obs: Tree) -> Tree:

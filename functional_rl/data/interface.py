@@ -5,6 +5,7 @@ from typing import Any
 from functional_rl.errors import InputError
 
 # One that also has `update_priorities` is told each batch's TD errors, and one with `anneal` the progress.
+# One whose `compiles` is false is sampled eagerly.
 _MEMBERS = ("device", "add", "draw", "gather", "end_episodes", "snapshot", "restore")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
 from functional_rl import tree
 from functional_rl.data import columns as checks
@@ -22,7 +22,7 @@ from functional_rl.data.minari_sets import read_minari
 from functional_rl.data.replay import Replay
 from functional_rl.errors import InputError
 from functional_rl.pure.ring import take_rows
-from functional_rl.spaces import Observations
+from functional_rl.spaces import Observations, actions_of
 from functional_rl.types import Transition, present
 
 
@@ -111,10 +111,8 @@ def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool) -> Datas
     if action_space is None:
         action_space = checks.infer_action_space(columns["actions"], discrete)
     Observations(observation_space)
-    if not isinstance(action_space, Box | Discrete):
-        raise InputError(
-            f"a {type(action_space).__name__} action space is not supported; use Box or Discrete"
-        )
+    if not isinstance(action_space, Box):
+        actions_of(action_space)
     for key in ("observations", "next_observations"):
         if key in columns:
             columns[key] = checks.fitted(key, columns[key], observation_space)

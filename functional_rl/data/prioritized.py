@@ -37,10 +37,13 @@ class PrioritizedReplay(Replay):
         beta: float = 0.4,
         n_step: int = 1,
         directory: str | Path | None = None,
+        sequence_length: int = 0,
     ) -> None:
         if not (0 <= alpha <= 1 and 0 <= beta <= 1):
             raise InputError(f"alpha and beta must be in [0, 1], got {alpha} and {beta}")
-        super().__init__(example, capacity, n_step=n_step, directory=directory)
+        super().__init__(
+            example, capacity, n_step=n_step, directory=directory, sequence_length=sequence_length
+        )
         self.alpha, self._first_beta = alpha, beta
         self.beta = torch.tensor(float(beta), device=self.device)
         size = self.members * capacity * PRIORITY_BYTES
@@ -83,7 +86,7 @@ class PrioritizedReplay(Replay):
 
     def gather(self, rows: Tensor) -> Transition:
         """The transitions that start at `rows`, with their importance weights."""
-        return super().gather(rows)._replace(weight=ring.importance(self._rest, rows, self.beta))
+        return ring.weighted(super().gather(rows), ring.importance(self._rest, rows, self.beta))
 
     def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
         rows = self._rest.priorities.changed.view(-1).nonzero()[:, 0]

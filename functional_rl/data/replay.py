@@ -29,7 +29,9 @@ class Replay:
 
     `example` leads with [P, N], for N environments per member, and so does all that is added.
     With `n_step` above 1, a sampled row runs on for up to that many steps of its episode. With a
-    `directory`, rows live in memory-mapped files there, which vanish with the replay.
+    `directory`, rows live in memory-mapped files there, which vanish with the replay. With a
+    `sequence_length`, a sampled row is that many steps of one environment, along a new axis; its `weight` is
+    0 beyond the newest.
 
     Sampling is a pure function of its keys and the stored rows, so it can be jitted.
     """
@@ -40,20 +42,30 @@ class Replay:
         "members",
         "capacity",
         "n_step",
+        "sequence_length",
         "device",
         "_rest",
     )
 
     def __init__(
-        self, example: Transition, capacity: int, *, n_step: int = 1, directory: str | Path | None = None
+        self,
+        example: Transition,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        directory: str | Path | None = None,
+        sequence_length: int = 0,
     ) -> None:
         check_count("n_step", n_step)
         check_limit("n_step", n_step, MOST_STEPS_AHEAD)
+        check_count("sequence_length", sequence_length, 0)
+        ring.check_one_way_ahead(n_step, sequence_length)
+        self.sequence_length, self._is_linked = sequence_length, n_step > 1 or sequence_length > 0
         if example.reward.ndim != 2:
             raise InputError(
                 f"the example must lead with [members, environments], got {list(example.reward.shape)}"
             )
-        if n_step > 1 and not present(example.truncated):
+        if self._is_linked and not present(example.truncated):
             raise InputError("n-step replay needs the truncated flag, to see where episodes end")
         self.members, self.num_envs = example.reward.shape
         check_count("the replay's capacity", capacity, 2 * self.num_envs)
@@ -68,12 +80,12 @@ class Replay:
         rows = self.members * capacity
         check_fits(
             f"a replay of {self.members} x {capacity:,} rows",
-            rows * row_bytes(example, n_step),
+            rows * row_bytes(example, max(n_step, sequence_length)),
             self._directory or self.device,
             "lower the replay size or the number of members, or keep it on disk",
         )
         template = tree.map(lambda x: x.to(self.device), example)
-        self._rest = ring.empty(template, capacity, linked=n_step > 1, allocate=self._allocate)
+        self._rest = ring.empty(template, capacity, linked=self._is_linked, allocate=self._allocate)
         # Member m owns the rows from m * capacity.
         self.storage, self.sizes = tree.map(lambda x: x.flatten(0, 1), self._rest.rows), self._rest.sizes
         self._structure = optree.tree_structure(example)  # type: ignore[arg-type]
@@ -155,7 +167,7 @@ class Replay:
 
     def gather(self, rows: Tensor) -> Transition:
         """The transitions that start at `rows`."""
-        return ring.gather(self._ring(), rows, self.n_step)
+        return ring.gather(self._ring(), rows, self.n_step, self.sequence_length)
 
     def _in_full(self, steps: Transition, rows: Tensor) -> Transition:
         """The stored `rows` as they were added."""
@@ -163,7 +175,7 @@ class Replay:
 
     def end_episodes(self, ended: NDArray[Any]) -> None:
         """Say that the next rows of these environments, [P, N], do not continue their last ones."""
-        if self.n_step > 1:
+        if self._is_linked:
             self._rest.latest[ended] = NO_ROW
 
     def snapshot(self, files: Files) -> Any:
@@ -176,14 +188,14 @@ class Replay:
 
     def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
         """What a snapshot holds besides the `new` rows."""
-        if self.n_step == 1:
+        if not self._is_linked:
             return {}
         rows = torch.cat([new, continued]).unique()
         gaps = self._rest.gaps.view(-1)[rows]
         return {"successor": [rows, torch.where(gaps == 0, NO_ROW, rows + gaps)]}
 
     def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
-        if self.n_step > 1:
+        if self._is_linked:
             rows, later = moved(changes["successor/0"]), moved(changes["successor/1"])
             self._rest.gaps.view(-1)[rows] = torch.where(later == NO_ROW, 0, later - rows)
 

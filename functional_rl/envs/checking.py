@@ -89,18 +89,20 @@ def _episode(env: Any, steps: int, **seed: int) -> list[tuple[Any, ...]]:
     actions = copy.deepcopy(env.action_space)
     actions.seed(0)
     seen = [(copy.deepcopy(_called(env, "reset", 2, **seed)[0]),)]
-    for index in range(steps):
+    for _ in range(steps):
         try:
             obs, reward, *ended, _ = _called(env, "step", 5, actions.sample())
-        except InputError as error:
-            # Which action it fails on may be chance, so the run must find that out.
-            if index and error.__cause__:
-                break
-            raise
+        except _FailedError:
+            # It may refuse an action that the agent would never take, so the run must find that out.
+            break
         seen.append((copy.deepcopy(obs), as_reward(reward), *map(bool, ended)))  # type: ignore[arg-type]
         if any(ended):
             break
     return seen
+
+
+class _FailedError(InputError):
+    """An environment's own error, which says nothing of its interface."""
 
 
 def _called(env: Any, method: str, parts: int, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +116,7 @@ def _called(env: Any, method: str, parts: int, *args: Any, **kwargs: Any) -> Any
         # A wrapper takes the result apart before we see it.
         is_old = "values to unpack" in str(error) or "keyword argument 'seed'" in str(error)
         hint = f". It must return {wanted}, and reset must take a seed. {advice}" * is_old
-        raise InputError(
+        raise (InputError if is_old else _FailedError)(
             f"the environment's {method} raised {type(error).__name__}: {error}{hint}"
         ) from error
     is_right = isinstance(result, tuple | list) and len(result) == parts
@@ -149,6 +151,33 @@ def _check_observations(space: gym.Space[Any], seen: list[Any]) -> None:
             Observations(space).map(look, obs)
     if outside:
         _warn(f"returned an observation with {outside[0]}")
+
+
+def check_goals(env: Any) -> None:
+    """Hindsight would mix two kinds of reward unless `compute_reward` gives the environment's own."""
+    entries = getattr(getattr(env, "observation_space", None), "spaces", ())
+    has_goals = isinstance(env, gym.Env) and {"achieved_goal", "desired_goal"} <= {*entries}
+    if not has_goals or not env.has_wrapper_attr("compute_reward"):
+        raise InputError(
+            "her needs an ordinary environment with a method compute_reward, whose observation is a Dict "
+            "with the entries achieved_goal and desired_goal"
+        )
+    with watching_global_generators():
+        steps = _episode(env, _STEPS, seed=0)[1:]
+    for obs, reward, *_ in steps:
+        # As a batch, which is how the replay will ask.
+        goals = tree.map(lambda x: np.asarray(x)[None], (obs["achieved_goal"], obs["desired_goal"]))
+        try:
+            computed = as_reward(env.get_wrapper_attr("compute_reward")(*goals, np.array([{}])))
+        except Exception as error:
+            raise InputError(
+                f"her calls compute_reward on rows of goals and of empty infos: {error!r}"
+            ) from error
+        if not np.isclose(computed, reward, 1e-4, 1e-6):
+            raise InputError(
+                f"a step paid {reward:g}, but compute_reward gives {computed:g} for its goals, so her "
+                "would mix two kinds of reward; leave out any wrapper that changes rewards or goals"
+            )
 
 
 def why_resuming_differs(source: EnvSource) -> str | None:

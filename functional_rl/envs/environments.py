@@ -247,7 +247,8 @@ class Environments:
         if isinstance(group := self._groups[0], PlainGroup):
             self._waiting_for = group
             group.restart(np.flatnonzero(which).tolist())
-            self._waiting_for = None
+            self._waiting_for, self._may_have_flags = None, True
+            self._buffers.tensors.started.logical_or_(torch.from_numpy(which))
 
     def _has_infos(self) -> bool:
         out = self._arrays

@@ -15,22 +15,23 @@ from functional_rl.envs import infos
 from functional_rl.envs.buffers import Array, Link
 from functional_rl.envs.environments import Environments
 from functional_rl.errors import InputError, check_count
-from functional_rl.pure.acting import usable
+from functional_rl.pure import acting
 from functional_rl.spaces import Actions, actions_of
-from functional_rl.transforms.in_place import overwrite
+from functional_rl.transforms.in_place import overwrite, own_copy
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState
+from functional_rl.types import Agent, TrainState
 
 LONGEST_EPISODE = 200_000
 
 
-def evaluate(act: Callable[[Tree, Tree], Tensor], state: Tree, envs: Environments, episodes: int) -> Array:
+def evaluate(act: Callable[..., Any] | Agent, state: Tree, envs: Environments, episodes: int) -> Array:
     """Return [P, episodes] undiscounted returns of a population's `act`, which may be jitted.
 
-    The environments are seeded afresh. A member with a NaN action or weight gets NaN returns.
+    For an agent with memory, pass the population itself. The environments are seeded afresh. A member with a
+    NaN action or weight gets NaN returns.
     """
-    link, view = view_of(envs, state)
-    choose = greedy(act, envs)
+    link, view = view_of(envs, state, act.init_memory if isinstance(act, Agent) else None)
+    choose = greedy(act.act if isinstance(act, Agent) else act, envs)
     return play(lambda: overwrite(view, choose(view)), view, link, envs, episodes).returns
 
 
@@ -39,26 +40,29 @@ class View(NamedTuple):
 
     state: Tree
     obs: list[Tensor]
+    started: Tensor
+    memory: Tree
     action: Tensor
     diverged: Tensor
 
 
-def view_of(envs: Environments, state: Tree) -> tuple[Link, View]:
+def view_of(envs: Environments, state: Tree, init_memory: Callable[..., Tensor] | None) -> tuple[Link, View]:
     link = Link(envs._buffers, tree.leaves(state)[0].device)
-    action = link.tensors.action
-    return link, View(state, link.tensors.obs, action, action.new_zeros(len(action), dtype=torch.bool))
+    out, diverged = link.tensors, link.tensors.action.new_zeros(envs.shape[0], dtype=torch.bool)
+    memory = own_copy(init_memory(state, envs._structure.unflatten(out.obs))) if init_memory else ()
+    return link, View(state, out.obs, out.started, memory, out.action, diverged)
 
 
-def greedy(act: Callable[[Tree, Tree], Tensor], envs: Environments) -> Callable[[View], View]:
+def greedy(act: Callable[..., Any], envs: Environments) -> Callable[[View], View]:
     return functools.partial(_greedy, act, envs._structure, actions_of(envs.action_space))
 
 
-def _greedy(act: Callable[..., Tensor], structure: optree.PyTreeSpec, actions: Actions, view: View) -> View:
-    action = act(view.state, structure.unflatten(view.obs))
+def _greedy(act: Callable[..., Any], structure: optree.PyTreeSpec, actions: Actions, view: View) -> View:
+    action, memory = acting.greedy(act, view.state, structure.unflatten(view.obs), view.memory, view.started)
     if action.shape != view.action.shape:
         raise InputError(f"actions must have shape {list(view.action.shape)}, got {list(action.shape)}")
     diverged = view.diverged | ~action.flatten(1).isfinite().all(1)
-    return view._replace(action=usable(action, actions), diverged=diverged)
+    return view._replace(action=acting.usable(action, actions), memory=memory, diverged=diverged)
 
 
 class Played(NamedTuple):

@@ -16,6 +16,8 @@ from functional_rl import naming, pure
 from functional_rl.envs import batched
 from functional_rl.envs.adapter import PureAsGymnasium
 from functional_rl.envs.batched import Batched
+from functional_rl.envs.masks import WithMasks
+from functional_rl.envs.teams import Team, has_players
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure.environment import with_constants, with_frames
 from functional_rl.settings import check_names
@@ -26,7 +28,7 @@ _PROBED_STEPS = 5
 
 
 def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
-    """The pure environment or batched simulator that the source stands for, or else the source."""
+    """The pure environment, batched simulator or function that the source names, or else the source."""
     if isinstance(source, str) and source.startswith(batched.ENVPOOL):
         return batched.envpool(source.removeprefix(batched.ENVPOOL), **kwargs)
     if isinstance(source, str) and source.startswith("frl/"):
@@ -36,7 +38,8 @@ def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
         module, _, name = source.partition(":")
         with contextlib.suppress(ImportError):  # Gymnasium will say so.
             found = getattr(importlib.import_module(module), name, None)
-            source = found if isinstance(found, pure.Env | Batched) else source
+            is_factory = callable(found) and not any(name in (x.id, x.name) for x in gym.registry.values())
+            source = found if is_factory or isinstance(found, pure.Env | Batched) else source  # type: ignore[assignment]
     if isinstance(source, Batched) and kwargs:
         return dataclasses.replace(source, make=functools.partial(source.make, **kwargs))
     return with_constants(source, kwargs) if isinstance(source, pure.Env) and kwargs else source
@@ -44,8 +47,13 @@ def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
 
 def make(source: EnvSource, /, **kwargs: Any) -> Any:
     """Make one environment or vector environment from an id or a factory."""
-    if isinstance(known := resolved(source, kwargs), pure.Env):
-        return PureAsGymnasium(known)
+    env = _made(source, kwargs)
+    return Team(env, masks=False, joint_state=False) if has_players(env) else env
+
+
+def _made(source: EnvSource, kwargs: Mapping[str, Any]) -> Any:
+    if isinstance(source := resolved(source, kwargs), pure.Env):
+        return PureAsGymnasium(source)
     refused: tuple[type[Exception], ...] = (gym.error.Error, ImportError, ValueError) * isinstance(
         source, str
     )
@@ -54,7 +62,7 @@ def make(source: EnvSource, /, **kwargs: Any) -> Any:
         env = gym.make(source, **kwargs) if isinstance(source, str) else callable(source) and source(**kwargs)
     except refused as error:
         raise InputError(f"cannot make the environment {source!r}: {error}") from error
-    if not isinstance(env, gym.Env | VectorEnv):
+    if not isinstance(env, gym.Env | VectorEnv) and not has_players(env):
         raise InputError(
             f"env must be a Gymnasium id, or a function that makes a new environment; got {source!r}"
         )
@@ -62,7 +70,12 @@ def make(source: EnvSource, /, **kwargs: Any) -> Any:
 
 
 def configured(
-    source: EnvSource, kwargs: Mapping[str, Any], wrappers: Sequence[str], frames: int
+    source: EnvSource,
+    kwargs: Mapping[str, Any],
+    wrappers: Sequence[str],
+    frames: int,
+    masks: bool,
+    joint_state: bool,
 ) -> EnvSource:
     """The source with all that a run adds. In `wrappers`, each name is followed by its `NAME=VALUE` words."""
     check_count("frame_stack", frames)
@@ -82,8 +95,8 @@ def configured(
         else:
             raise InputError(f"wrappers must start with a wrapper's name, got {word!r}")
     return (
-        functools.partial(_wrapped, source, kwargs, calls, frames)
-        if kwargs or calls or frames > 1
+        functools.partial(_wrapped, source, kwargs, calls, frames, masks, joint_state)
+        if kwargs or calls or frames > 1 or masks or joint_state
         else source
     )
 
@@ -93,20 +106,24 @@ def _wrapped(
     kwargs: Mapping[str, Any],
     calls: list[tuple[str, dict[str, Any]]],
     frames: int,
+    masks: bool,
+    joint_state: bool,
+    /,
     **more: Any,
 ) -> Any:
-    env = make(source, **{**kwargs, **more})
+    env = _made(source, {**kwargs, **more})
     try:
         for name, arguments in calls:
             env = _wrap(env, name, arguments)
         if frames > 1 and not isinstance(env, gym.Env):
-            raise InputError(
-                "frame_stack needs ordinary environments; stack frames inside a vector environment's own"
-            )
+            raise InputError("frame_stack needs ordinary environments; stack frames inside any other kind")
+        if has_players(env):
+            return Team(env, masks=masks, joint_state=joint_state)
+        env = gym.wrappers.FrameStackObservation(env, frames) if frames > 1 else env
+        return WithMasks(env) if masks and isinstance(env, gym.Env) else env
     except InputError:
         env.close()
         raise
-    return gym.wrappers.FrameStackObservation(env, frames) if frames > 1 else env
 
 
 def _wrap(env: Any, name: str, arguments: dict[str, Any]) -> Any:
@@ -116,7 +133,7 @@ def _wrap(env: Any, name: str, arguments: dict[str, Any]) -> Any:
         wrapped = (naming.function(name) if ":" in name else getattr(gym.wrappers, name))(env, **arguments)
     except (TypeError, AssertionError, ValueError, gym.error.Error) as error:
         raise InputError(f"cannot apply the wrapper {name}: {error}") from error
-    if not isinstance(wrapped, gym.Env | VectorEnv):
+    if not isinstance(wrapped, gym.Env | VectorEnv) and not has_players(wrapped):
         raise InputError(f"the wrapper {name} must return an environment, got a {type(wrapped).__name__}")
     return wrapped
 
@@ -127,6 +144,8 @@ def _layers(env: Any) -> Iterator[Any]:
         yield from _layers(env.env)
     elif isinstance(env, gym.vector.SyncVectorEnv):
         yield from _layers(env.envs[0])
+    elif isinstance(env, Team):
+        yield getattr(env.game, "unwrapped", env.game)
 
 
 def outline(env: Any) -> str:
@@ -179,7 +198,9 @@ def _changes_rewards(wrapper: Any) -> bool:
 
     wrapper.reset(seed=0)
     wrapper.action_space.seed(0)
-    with mock.patch.object(wrapper.env, "step", noting):
+    changed = False
+    # The environment may refuse a random action.
+    with mock.patch.object(wrapper.env, "step", noting), contextlib.suppress(Exception):
         for _ in range(_PROBED_STEPS):
             _, reward, *ended, _ = wrapper.step(wrapper.action_space.sample())
             if (changed := not np.allclose(reward, sum(rewards), equal_nan=True)) or any(ended):

@@ -1,24 +1,29 @@
 """Networks as pure functions of their variables."""
 
-from functional_rl.nets.combinators import combine, with_prior
+from functional_rl.nets.combinators import blind, combine, with_prior
 from functional_rl.nets.defaults import default_network, gsde_actor, with_log_std
 from functional_rl.nets.ensembles import Ensemble, as_ensemble, ensemble
 from functional_rl.nets.modules import from_module
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp, orthogonal_init
+from functional_rl.nets.recurrence import Recurrent, lstm, recurrent
 from functional_rl.nets.unstacking import to_module, to_modules
 
 __all__ = [
     "Ensemble",
     "Network",
+    "Recurrent",
     "as_ensemble",
+    "blind",
     "combine",
     "default_network",
     "ensemble",
     "from_module",
     "gsde_actor",
+    "lstm",
     "mlp",
     "orthogonal_init",
+    "recurrent",
     "to_module",
     "to_modules",
     "with_log_std",

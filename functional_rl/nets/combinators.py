@@ -1,7 +1,7 @@
 """Networks made of other networks."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,18 @@ def combine(parts: Mapping[str, Network], fn: Callable[..., Tree]) -> Network:
         return fn({name: functools.partial(call, name) for name in parts}, *inputs), buffers
 
     return Network(init, forward)
+
+
+def blind(network: Network, names: Sequence[str]) -> Network:
+    """The same network, which is never shown these entries of its first input, a Dict's observations."""
+
+    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+        seen = {name: x for name, x in inputs[0].items() if name not in names}
+        return network.forward(variables, (seen, *inputs[1:]), key, training)
+
+    if names:
+        check_network("actor", network)
+    return Network(network.init, forward) if names else network
 
 
 def parameter(shape: tuple[int, ...], value: float = 0.0) -> Network:

@@ -36,13 +36,18 @@ def default_network(
     head = mlp(features, hidden, outputs, **options)
 
     def flat(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
-        return head.forward(variables, tuple(map(_flatten, tree.leaves(inputs))), key, training)
+        return head.forward(variables, as_features(inputs), key, training)
 
     def encoded(calls: Calls, *inputs: Tree) -> Tensor:
         leaves = enumerate(tree.leaves(inputs))
         return calls["mlp"](*(calls.get(f"encoder{index}", _flatten)(leaf) for index, leaf in leaves))
 
     return combine({**encoders, "mlp": head}, encoded) if encoders else Network(head.init, flat)
+
+
+def as_features(value: Tree) -> tuple[Tensor, ...]:
+    """Each leaf as [B, features]."""
+    return tuple(map(_flatten, tree.leaves(value)))
 
 
 def _flatten(leaf: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from functional_rl import random, tree
 from functional_rl._memory import check_copies
 from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.nets.modules import from_module, from_trained
-from functional_rl.nets.network import Network
+from functional_rl.nets.network import Network, unmasked
 from functional_rl.tree import T, Tree
 from functional_rl.types import Variables
 
@@ -31,13 +31,13 @@ class Ensemble(Network):
 
     def apply_each(self, variables: Variables, *inputs: Tree, key: Tensor | None = None) -> Tree:
         """As `apply`, but every input leads with [size] and each member gets its own row."""
-        return _forward(self.member, self.sequential, 0, variables, inputs, key, False)[0]
+        return _forward(self.member, self.sequential, 0, variables, unmasked(inputs), key, False)[0]
 
     def apply_train_each(
         self, variables: Variables, *inputs: Tree, key: Tensor | None = None
     ) -> tuple[Tree, Variables]:
         """As `apply_train`, but every input leads with [size] and each member gets its own row."""
-        output, buffers = _forward(self.member, self.sequential, 0, variables, inputs, key, True)
+        output, buffers = _forward(self.member, self.sequential, 0, variables, unmasked(inputs), key, True)
         return output, Variables(variables.params, buffers)
 
 

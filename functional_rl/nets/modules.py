@@ -20,6 +20,7 @@ from functional_rl.errors import InputError
 from functional_rl.nets import gradient_hooks
 from functional_rl.nets.descriptions import description
 from functional_rl.nets.network import Network, check_variables
+from functional_rl.nets.noise import next_noise_key
 from functional_rl.nets.pure_layers import PureLayers
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
@@ -165,7 +166,7 @@ def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) 
         _adapt(in_evaluation, in_training)
     by_mode = (_Runner(evaluated), _Runner(trained))
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def run(variables: Variables, inputs: Tree, key: Tensor | None, training: bool, noise_only: bool) -> Any:
         check_variables(variables, params, buffers)
         # Copies, because a module may write to its buffers and inputs, a TensorDict among them.
         inputs = tree.map(lambda x: x.clone() if hasattr(x, "clone") else x, inputs)
@@ -173,10 +174,24 @@ def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) 
         weights = {name: x for name, x in tensors.items() if name not in statistics}
         tensors |= {name: tensors[name].clone() for name in statistics}
         with _naming_the_layer(type(module).__name__):
-            has_gradient = hooks.check(weights, tree.leaves(inputs))
-            with _torch.refusing_generators(), PureLayers(key, training, weights, has_gradient):
+            layers = PureLayers(key, training, weights, hooks.check(weights, tree.leaves(inputs)), noise_only)
+            with _torch.refusing_generators(), layers:
                 output = by_mode[training].run(tensors, inputs)
-        changed = {name: tensors[name].detach() for name in statistics if training}
+        if noise_only:
+            by_mode[True].may_be_noisy = layers.is_noisy
+        return output, {name: tensors[name].detach() for name in statistics if training}
+
+    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+        if (
+            key is None
+            and not training
+            and by_mode[True].may_be_noisy
+            and (noise := next_noise_key()) is not None
+        ):
+            output, _ = run(variables, inputs, noise, True, True)
+            if by_mode[True].may_be_noisy:
+                return output, variables.buffers
+        output, changed = run(variables, inputs, key, training, False)
         return output, {**variables.buffers, **changed}
 
     return ModuleNetwork(init, forward, template)
@@ -189,6 +204,10 @@ def _adapt(evaluated: nn.Module, trained: nn.Module) -> None:
         evaluated.p = 0.0
     if not trained.training and isinstance(evaluated, nn.MultiheadAttention):
         evaluated.dropout = 0.0
+    if isinstance(evaluated, nn.RNNBase):
+        evaluated.dropout *= trained.training
+        # On a GPU it would ask for the memory of tensors that vmap has batched.
+        evaluated.flatten_parameters = trained.flatten_parameters = lambda: None  # type: ignore[method-assign, assignment]
     if isinstance(evaluated, nn.TransformerEncoder):
         # Its shortcut reads the padding mask in Python, and differs from training at the padding.
         evaluated.use_nested_tensor = trained.use_nested_tensor = False  # type: ignore[assignment]
@@ -204,6 +223,8 @@ class _Runner:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._checked = module, False
+        # Until a pass has shown whether it draws from torch.randn, which torch's own layers never do.
+        self.may_be_noisy = not all(type(x).__module__.startswith("torch.") for x in module.modules())
         attributes = [vars(part) for part in module.modules()]
         held = [
             value

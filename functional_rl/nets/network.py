@@ -8,7 +8,7 @@ from torch import Tensor
 
 from functional_rl.errors import InputError
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
+from functional_rl.types import Masked, Variables
 
 Forward = Callable[[Variables, tuple[Tree, ...], Tensor | None, bool], tuple[Tree, dict[str, Any]]]
 
@@ -27,14 +27,18 @@ class Network:
 
     def apply(self, variables: Variables, *inputs: Tree, key: Tensor | None = None) -> Tree:
         """Return the output, using the stored statistics."""
-        return self.forward(variables, inputs, key, False)[0]
+        return self.forward(variables, unmasked(inputs), key, False)[0]
 
     def apply_train(
         self, variables: Variables, *inputs: Tree, key: Tensor | None = None
     ) -> tuple[Tree, Variables]:
         """Return the output, using batch statistics, and the variables with updated statistics."""
-        output, buffers = self.forward(variables, inputs, key, True)
+        output, buffers = self.forward(variables, unmasked(inputs), key, True)
         return output, Variables(variables.params, buffers)
+
+
+def unmasked(inputs: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    return tuple(x.obs if isinstance(x, Masked) else x for x in inputs)
 
 
 def check_network(name: str, network: object) -> None:

@@ -1,6 +1,7 @@
 """Answers those calls of an ordinary module that are impure, or that vmap cannot batch."""
 
 import contextlib
+import functools
 import inspect
 import re
 from typing import Any
@@ -15,7 +16,7 @@ from functional_rl import random
 from functional_rl._loops import marks
 from functional_rl._torch_transforms import needs_gradient
 from functional_rl.errors import InputError
-from functional_rl.nets import gradient_hooks
+from functional_rl.nets import gradient_hooks, recurrent_layers
 from functional_rl.nets.perceptron import drop
 
 # Each dropout, and how many trailing axes share one draw.
@@ -35,16 +36,23 @@ _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 class PureLayers(TorchFunctionMode):
     """Active during one forward pass. Draw number i uses `fold_in(key, i)`.
 
-    `weights` are the caller's own tensors, so writes to them are refused.
+    `weights` are the caller's own tensors, so writes to them are refused. With `noise_only`, dropout is off
+    and batch normalisation uses its stored statistics, whatever the module's mode.
     """
 
     def __init__(
-        self, key: Tensor | None, training: bool, weights: dict[str, Tensor], has_gradient: bool
+        self,
+        key: Tensor | None,
+        training: bool,
+        weights: dict[str, Tensor],
+        has_gradient: bool,
+        noise_only: bool,
     ) -> None:
         super().__init__()
         self._backward_mode = gradient_hooks.backward_mode() if has_gradient else None
         self._scans = _traced_scans()
         self._key, self._training, self._draws = key, training, 0
+        self._noise_only, self.is_noisy = noise_only, False
         # Holding each tensor keeps its id from being reused.
         self._weights = {id(x): (name, x) for name, x in weights.items()}
 
@@ -76,7 +84,14 @@ class PureLayers(TorchFunctionMode):
         if func in _NOISE and kwargs.get("out") is None:
             return self._noise(func, *args, **kwargs)
         if func is functional.batch_norm:
-            return _batch_norm(*args, **kwargs)
+            stored = {"training": False} if self._noise_only and args[1] is not None else {}
+            return _batch_norm(*args, **kwargs | stored)
+        if func in recurrent_layers.CELLS:
+            return recurrent_layers.cell(recurrent_layers.CELLS[func], *args, **kwargs)
+        # The form for a PackedSequence has a list in that place.
+        if func in recurrent_layers.LAYERS and not kwargs and isinstance(args[3], bool):
+            dropout = functools.partial(self._dropout, functional.dropout)
+            return recurrent_layers.layers(recurrent_layers.LAYERS[func], dropout, *args)
         if func is functional.embedding and kwargs.get("max_norm") is not None:
             raise InputError("max_norm makes it overwrite its own weight; normalise the output instead")
         if func is functional.multi_head_attention_forward:
@@ -98,7 +113,9 @@ class PureLayers(TorchFunctionMode):
 
     def _drops(self, rate: float, training: bool) -> bool:
         # A part that stays in evaluation mode while the rest trains keeps its dropout off.
-        return self._key is not None and rate > 0 and (training or not self._training)
+        return (
+            self._key is not None and not self._noise_only and rate > 0 and (training or not self._training)
+        )
 
     def _next_key(self, func: Any) -> Tensor:
         if self._key is None:
@@ -165,6 +182,7 @@ class PureLayers(TorchFunctionMode):
     def _noise(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
         # An empty tensor works out the shape and dtype, however the call spells them.
         kwargs.pop("generator", None)
+        self.is_noisy |= func in (torch.randn, torch.randn_like)
         like = (torch.empty_like if func in (torch.randn_like, torch.rand_like) else torch.empty)(
             *args, **kwargs
         )

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from functional_rl import random
 from functional_rl.ops.losses import check_same_shape
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _INSIDE_BOUNDS = 1 - 1e-6
+# A logit whose probability is exactly 0, but which gives no NaN.
+_FORBIDDEN = -1e30
 
 
 class Sample(NamedTuple):
@@ -123,6 +125,50 @@ class Categorical(NamedTuple):
         # The floor lets a logit of minus infinity mask an action.
         return -(log_p.exp() * log_p.clamp(min=-1e30)).sum(-1)
 
+    def masked(self, mask: Tensor) -> "Categorical":
+        """The same without the actions where `mask` is false."""
+        return Categorical(torch.where(_allowed(mask), self.logits, _FORBIDDEN))
+
+
+class MultiCategorical(NamedTuple):
+    """Independent indices, [B, entries]. `logits` has the `counts[i]` choices of each entry in turn."""
+
+    logits: Tensor
+    counts: tuple[int, ...]
+
+    def mode(self) -> Tensor:
+        """The greedy action."""
+        return self._each().mode()
+
+    def sample(self, key: Tensor) -> Sample:
+        """Draw an action for each row."""
+        action, log_prob = self._each().sample(key)
+        return Sample(action, log_prob.sum(-1))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """The log-probability of each row of `action`."""
+        return self._each().log_prob(action).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """The entropy of each row, in nats."""
+        return self._each().entropy().sum(-1)
+
+    def masked(self, mask: Tensor) -> "MultiCategorical":
+        """The same without the choices where `mask` is false."""
+        allowed = torch.cat([_allowed(x) for x in mask.split(self.counts, -1)], -1)
+        return self._replace(logits=torch.where(allowed, self.logits, _FORBIDDEN))
+
+    def _each(self) -> Categorical:
+        most, parts = max(self.counts), self.logits.split(self.counts, -1)
+        if most == min(self.counts):
+            return Categorical(self.logits.unflatten(-1, (-1, most)))
+        return Categorical(torch.stack([pad(x, (0, most - x.shape[-1]), value=-math.inf) for x in parts], -2))
+
+
+def _allowed(mask: Tensor) -> Tensor:
+    """The last observation of an episode may allow nothing, and must still give finite numbers."""
+    return mask | ~mask.any(-1, keepdim=True)
+
 
 class ActionValues(NamedTuple):
     """Each member's value of each action, [N, B, A]. The greedy action has the best mean value."""
@@ -132,6 +178,10 @@ class ActionValues(NamedTuple):
     def mode(self) -> Tensor:
         """The greedy action."""
         return self.values.mean(0).argmax(-1)
+
+    def masked(self, mask: Tensor) -> "ActionValues":
+        """The same with a value of minus infinity where `mask`, [B, A], is false."""
+        return ActionValues(torch.where(_allowed(mask), self.values, -math.inf))
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from functional_rl.phases.policies import (
     bounded_mean_head,
     categorical_head,
     gaussian_head,
+    head_for,
     smoothed_target_action,
     squashed_head,
     tanh_head,
@@ -39,6 +40,7 @@ from functional_rl.phases.q_learning import (
     taken_values,
     target_greedy,
 )
+from functional_rl.phases.sequences import sequence_q_update
 from functional_rl.phases.targets import periodic_copy, soft_update, target_update
 from functional_rl.phases.temperature import learned_temperature, sampled_action, soft_action, soft_objective
 
@@ -61,6 +63,7 @@ __all__ = [
     "gae_advantage",
     "gaussian_head",
     "greedy_policy",
+    "head_for",
     "joint_critic_update",
     "learned_temperature",
     "likelihood_objective",
@@ -73,6 +76,7 @@ __all__ = [
     "regression",
     "return_advantage",
     "sampled_action",
+    "sequence_q_update",
     "smoothed_target_action",
     "soft_action",
     "soft_objective",

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, settings, tree
-from functional_rl.errors import InputError, check_count
-from functional_rl.exploration import Exploration, choice
+from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl.exploration import Exploration
 from functional_rl.nets.modules import refusing_shared_modules
 from functional_rl.phases.batches import checked, encoded
+from functional_rl.phases.choosing import Choosing, Value
 from functional_rl.phases.learner import Learner, Phase, own_clip
 from functional_rl.phases.policies import Policy
 from functional_rl.spaces import Actions, Observations
-from functional_rl.tree import Tree
 from functional_rl.types import Acting, Agent, Cycle, TrainState, Transition
 
-Value = Callable[[TrainState, Tree, Tensor], Tensor]
+_LONGEST_SEQUENCE = 10_000
 
 
 def assemble(
@@ -33,19 +33,26 @@ def assemble(
     updates_per_call: int = 1,
     td_error: Callable[[TrainState, Transition, Tensor], Tensor] | None = None,
     value: Value | None = None,
+    sequence_length: int = 0,
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """Build an agent that learns from transitions.
 
     Its `train_step` runs the `update` phases on each of `updates_per_call` minibatches, then the
     `finish` phases on the last. Its settings and metrics are those that its parts declare.
-    `td_error` and `value` see one minibatch as phases do, and become the agent's.
+    `td_error` and `value` see one minibatch as phases do, and become the agent's. With a `sequence_length`,
+    a minibatch leads with [B, that many steps], and its `weight` is 0 beyond the last step that is stored.
+    `critic_only` names the entries of a Dict that the policy's network is `frl.nets.blind` to.
     """
 
     def prepare(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
-        return state, checked(batch, Transition, observations, actions, updates_per_call)
+        return state, checked(batch, Transition, observations, actions, updates_per_call, sequence_length)
 
     def encode(minibatch: Transition) -> Transition:
-        return encoded(minibatch, observations, actions)
+        if not sequence_length:
+            return encoded(minibatch, observations, actions)
+        rows = encoded(tree.map(lambda x: x.flatten(0, 1), minibatch), observations, actions)
+        return tree.map(lambda x: x.unflatten(0, (-1, sequence_length)), rows)
 
     def errors(state: TrainState, batch: Transition) -> Tensor:
         assert td_error is not None
@@ -53,9 +60,17 @@ def assemble(
         return td_error(state, encode(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
 
     check_count("updates_per_call", updates_per_call)
+    check_count("sequence_length", sequence_length, 0)
+    check_limit("the steps of a sequence", sequence_length, _LONGEST_SEQUENCE)
+    observations.without(critic_only)
     cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0))
     agent = from_cycle(observations, actions, learners, policy, exploration, cycle, updates_per_call, value)
-    return dataclasses.replace(agent, td_error=errors if td_error else None)
+    return dataclasses.replace(
+        agent,
+        td_error=errors if td_error else None,
+        sequence_length=sequence_length,
+        critic_only=tuple(critic_only),
+    )
 
 
 def in_order(
@@ -115,41 +130,18 @@ def from_cycle(
             extras={},
         )
 
-    def inputs(state: TrainState, obs: Tree) -> Tree:
-        obs = observations.map(lambda _, leaf: torch.as_tensor(leaf, device=state.key.device), obs)
-        observations.check_rows("obs", obs)
-        return observations.encode(obs)
-
-    def distribution(state: TrainState, obs: Tree) -> Any:
-        return policy(state, inputs(state, obs))
-
-    def estimate(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
-        assert value is not None
-        return value(
-            state, inputs(state, obs), actions.from_env(torch.as_tensor(action, device=state.key.device))
-        )
-
-    def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
-        return exploration.init_carry(distribution(state, obs), key)
-
-    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
-        seen = inputs(state, obs)
-        action, extras, carry = choice(exploration, state, policy(state, seen), carry, key, seen)
-        return actions.to_env(action), extras, carry
-
-    def greedy(state: TrainState, obs: Tree) -> Tensor:
-        return actions.to_env(distribution(state, obs).mode())
-
+    acting = Choosing(observations, actions, policy, exploration, value)
     return Agent(
         init,
         cycle,
-        Acting(greedy, explore, init_carry),
-        explore,
+        Acting(acting.greedy, acting.explore, acting.init_carry),
+        acting.explore,
         updates_per_call,
         declared.settings,
-        init_carry,
-        value=estimate if value else None,
+        acting.init_carry,
+        value=acting.estimate if value else None,
         action_space=actions.space,
+        init_memory=acting.init_memory if acting.has_memory else None,
     )
 
 

@@ -13,14 +13,24 @@ Batch = TypeVar("Batch", Transition, Rollout)
 
 
 def checked(
-    batch: Batch, kind: type[Batch], observations: Observations, actions: Actions, updates: int | None
+    batch: Batch,
+    kind: type[Batch],
+    observations: Observations,
+    actions: Actions,
+    updates: int | None,
+    steps: int = 0,
 ) -> Batch:
-    """Return the batch as tensors. It must lead with two axes, the first of `updates` if that is set."""
+    """Return the batch as tensors. It must lead with two axes, the first of `updates`, and any `steps`."""
     if not isinstance(batch, kind):
         raise InputError(f"this agent learns from a frl.{kind.__name__}, got a {type(batch).__name__}")
     batch = tree.map(torch.as_tensor, batch)
     leading = batch.reward.shape
-    if len(leading) != 2 or 0 in leading or updates not in (None, leading[0]):
+    if steps and (len(leading) != 3 or 0 in leading or leading[::2] != (updates, steps)):
+        raise InputError(
+            f"this agent replays sequences: reward must have shape [{updates}, B, {steps}], got "
+            f"{list(leading)}"
+        )
+    if not steps and (len(leading) != 2 or 0 in leading or updates not in (None, leading[0])):
         wanted = "[T, N]" if updates is None else f"[updates_per_call, B] = [{updates}, B]"
         raise InputError(f"reward must have shape {wanted}, got {list(leading)}")
     observations.check("obs", batch.obs, leading)

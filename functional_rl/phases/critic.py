@@ -25,6 +25,7 @@ Target = Callable[[TrainState, Transition, Tensor], Tensor]
 Penalty = Callable[[TrainState, Variables, Transition, Tensor], Any]
 
 GAMMA = Setting(0.99, high=1.0, help="the discount per environment step")
+TRACE_DECAY = Setting(0.65, high=1.0, help="how far targets follow later rewards, from 0 to 1")
 
 
 def action_values(

@@ -9,13 +9,19 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl.errors import InputError
-from functional_rl.ops.distributions import Categorical, Deterministic, Gaussian, SquashedGaussian
+from functional_rl.ops.distributions import (
+    Categorical,
+    Deterministic,
+    Gaussian,
+    MultiCategorical,
+    SquashedGaussian,
+)
 from functional_rl.ops.targets import smooth_action
 from functional_rl.phases.learner import Learner
 from functional_rl.settings import Setting, declare
-from functional_rl.spaces import check_shape
+from functional_rl.spaces import Actions, BoxActions, MultiDiscreteActions, check_shape
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, Variables
+from functional_rl.types import Masked, TrainState, Variables
 
 # (policy, state, next_obs, key) -> the next action, and a bonus to add to its value.
 NextAction = Callable[["Policy", TrainState, Tree, Tensor], tuple[Tensor, Tensor | float]]
@@ -23,10 +29,22 @@ NextAction = Callable[["Policy", TrainState, Tree, Tensor], tuple[Tensor, Tensor
 
 @dataclass(frozen=True)
 class Policy:
-    """`head` turns the learner's output into a distribution, with `mode()` and `sample(key)`."""
+    """`head` turns the learner's output into a distribution, with `mode()` and `sample(key)`.
+
+    Action masks need its `masked(mask)` too. If the policy is `noisy`, a network that draws from
+    `torch.randn` while it trains does so while it explores.
+    """
 
     learner: Learner
     head: Callable[[Tree], Any]
+    noisy: bool = False
+
+    def read(self, output: Tree, obs: Tree) -> Any:
+        """The distribution that the network's output for `obs` stands for, under any action mask."""
+        distribution = self.head(output)
+        if isinstance(obs, Masked) and not hasattr(distribution, "masked"):
+            raise InputError(f"action masks need a distribution with masked(mask), got {type(distribution)}")
+        return distribution.masked(obs.mask) if isinstance(obs, Masked) else distribution
 
     def __call__(self, state: TrainState, obs: Tree) -> Any:
         """The online network's distribution, with stored statistics and no dropout."""
@@ -34,12 +52,12 @@ class Policy:
 
     def of(self, variables: Variables, obs: Tree) -> Any:
         """The distribution under any variables, such as the target's."""
-        return self.head(self.learner.network.apply(variables, obs))
+        return self.read(self.learner.network.apply(variables, obs), obs)
 
     def training(self, variables: Variables, obs: Tree, key: Tensor) -> tuple[Any, Variables]:
         """The distribution with batch statistics and dropout, and the updated variables."""
         output, variables = self.learner.network.apply_train(variables, obs, key=key)
-        return self.head(output), variables
+        return self.read(output, obs), variables
 
 
 def tanh_head(output: Tree) -> Deterministic:
@@ -102,6 +120,15 @@ def categorical_head(size: int) -> Callable[[Tree], Categorical]:
         return Categorical(logits)
 
     return head
+
+
+def head_for(actions: Actions) -> Callable[[Tree], Any]:
+    """The head of an on-policy actor: the mapping's own, or else a Gaussian, or categorical choices."""
+    if hasattr(actions, "head"):
+        return actions.head  # type: ignore[no-any-return]
+    if isinstance(actions, MultiDiscreteActions):
+        return lambda logits: MultiCategorical(categorical_head(actions.size)(logits).logits, actions.counts)
+    return gaussian_head if isinstance(actions, BoxActions) else categorical_head(actions.size)
 
 
 def target_action(policy: Policy, state: TrainState, next_obs: Tree, key: Tensor) -> tuple[Tensor, float]:

@@ -88,7 +88,7 @@ def policy_gradient_update(
 
         def loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             output, updated = policy.learner.network.apply_train(variables, batch.obs, key=key)
-            distribution = policy.head(output)
+            distribution = policy.read(output, batch.obs)
             log_prob = distribution.log_prob(batch.action)
             gap = log_prob - batch.log_prob
             gain, own = loss_and_metrics(objective, objective(log_prob, batch.log_prob, advantage, state))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from functional_rl import random
 from functional_rl.errors import InputError
+from functional_rl.nets.noise import noise_from
 from functional_rl.ops.distributions import ActionValues, pick
 from functional_rl.phases.critic import CriticLoss, Target, backup, regression
 from functional_rl.phases.learner import Learner, Phase
@@ -38,7 +39,7 @@ def greedy_policy(critics: Learner, size: int) -> Policy:
             raise InputError(f"a Q-network must return one tensor of shape [B, {size}], got {got}")
         return ActionValues(output)
 
-    return Policy(critics, head)
+    return Policy(critics, head, noisy=True)
 
 
 def taken_values(distribution: ActionValues, action: Tensor) -> Tensor:
@@ -51,8 +52,9 @@ def q_target(policy: Policy, next_action: GreedyRule) -> Target:
 
     @declare(backup, next_action)
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
-        values = policy.of(policy.learner.target(state), batch.next_obs).values
-        action = next_action(policy(state, batch.next_obs).values, values)
+        with noise_from(key):
+            values = policy.of(policy.learner.target(state), batch.next_obs).values
+            action = next_action(policy(state, batch.next_obs).values, values)
         return backup(state, batch, pick(values, action).T).T
 
     return target

@@ -11,6 +11,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.exploration import Choice, Exploration, choice
+from functional_rl.nets.recurrence import Recurrent, with_history
 from functional_rl.phases.assembly import from_cycle, in_order
 from functional_rl.phases.batches import checked
 from functional_rl.phases.critic import state_values
@@ -18,7 +19,7 @@ from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.policy_gradient import Advantage, Scored, gae_advantage
 from functional_rl.settings import declare
-from functional_rl.spaces import Actions, BoxActions, Observations, check_shape
+from functional_rl.spaces import Actions, Observations, check_shape
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle, Rollout, TrainState, present
 
@@ -37,35 +38,48 @@ def assemble_on_policy(
     advantage: Advantage = gae_advantage,
     epochs: int = 1,
     batch_size: int | None = None,
+    critic_only: Sequence[str] = (),
 ) -> Agent:
     """Build an agent that learns from rollouts. The policy's network returns `(its output, the state value)`.
 
     A `train_step` scores the rollout once, and makes `epochs` passes over it, in shuffled minibatches or,
     without `batch_size`, whole. The `update` phases get rows with the fields `obs`, `action`, `log_prob`,
-    `advantage`, `value_target` and `valid`; a row that is not valid is padding.
+    `advantage`, `value_target` and `valid`; a row that is not valid is padding. For a `frl.nets.recurrent`
+    network, what is shuffled is sequences of one environment's steps, as long as the rollout or a minibatch
+    allows. `critic_only` is as in `assemble`.
     """
     check_count("epochs", epochs)
     check_count("batch_size", 1 if batch_size is None else batch_size)
-    learner = policy.learner
+    observations.without(critic_only)
+    learner, has_memory = policy.learner, isinstance(policy.learner.network, Recurrent)
+
+    def output(state: TrainState, obs: Tree) -> Any:
+        return learner.network.apply(state.variables[learner.name], obs)
 
     def value(state: TrainState, obs: Tree, action: Tensor | None = None) -> Tensor:
-        return state_values(learner.network.apply(state.variables[learner.name], obs)[1])
+        return state_values(output(state, obs)[1])
+
+    def values(state: TrainState, rollout: Rollout) -> list[Tensor]:
+        now, after = (observations.encode(_rows(obs)) for obs in (rollout.obs, rollout.next_obs))
+        if has_memory:
+            now = with_history(now, _rows(rollout.extras["memory"]))
+            # Not yet wiped, since a time limit bootstraps from the episode that it cuts.
+            after = with_history(after, output(state, now)[-1])
+        return [value(state, obs).view(rollout.reward.shape) for obs in (now, after)]
 
     @declare(advantage)
-    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Scored]:
+    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
         rollout = checked(rollout, Rollout, observations, actions, None)
-        if not isinstance(rollout.extras, dict) or not {"action", "log_prob"} <= rollout.extras.keys():
+        needed = {"action", "log_prob", *["memory"] * has_memory}
+        if not isinstance(rollout.extras, dict) or not needed <= rollout.extras.keys():
             raise InputError(
                 "a rollout needs the extras of agent.explore: the unclipped action and its log_prob"
             )
         rollout, shape = rollout._replace(reward=rollout.reward.float()), rollout.reward.shape
-        own_shape = (actions.size,) if isinstance(actions, BoxActions) else ()
+        own_shape = actions.from_env(rollout.action[0]).shape[1:]
         check_shape("the action in extras", rollout.extras["action"], shape, own_shape)
         check_shape("the log_prob in extras", rollout.extras["log_prob"], shape)
-        now, after = (
-            value(state, observations.encode(_rows(obs))).view(shape)
-            for obs in (rollout.obs, rollout.next_obs)
-        )
+        now, after = values(state, rollout)
         gain = advantage(state, rollout, now, after)
         valid = rollout.valid.bool() if present(rollout.valid) else torch.ones_like(gain, dtype=torch.bool)
         scored = Scored(
@@ -73,17 +87,28 @@ def assemble_on_policy(
         )
         rows = _without_filler(_rows(scored)) if present(rollout.valid) else _rows(scored)
         next_key, order_key = random.split(state.key)
-        return state._replace(key=next_key), _deal(rows, order_key, epochs, batch_size)
+        if not has_memory:
+            dealt, is_real = _deal(rows, order_key, epochs, batch_size)
+            return state._replace(key=next_key), dealt._replace(valid=dealt.valid & is_real)
+        length = min(shape[0], batch_size or shape[0])
+        sequences = _sequences(rollout, rows, length)
+        (dealt, *history), is_real = _deal(sequences, order_key, epochs, batch_size and batch_size // length)
+        return state._replace(key=next_key), (
+            dealt._replace(valid=dealt.valid & is_real[..., None]),
+            *history,
+        )
 
-    def encode(batch: Scored) -> Scored:
-        return batch._replace(obs=observations.encode(batch.obs))
+    def encode(minibatch: Any) -> Scored:
+        batch: Scored = _rows(minibatch[0]) if has_memory else minibatch
+        obs = observations.encode(batch.obs)
+        return batch._replace(obs=with_history(obs, *minibatch[1:]) if has_memory else obs)
 
     cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order([], encode, steps=0))
     updates = epochs * math.ceil(_USUAL_ROWS / (batch_size or _USUAL_ROWS))
     agent = from_cycle(
         observations, actions, learners, policy, _recording(exploration), cycle, updates, value
     )
-    return dataclasses.replace(agent, learns_from="rollouts")
+    return dataclasses.replace(agent, learns_from="rollouts", critic_only=tuple(critic_only))
 
 
 def _rows(steps: tree.T) -> tree.T:
@@ -97,15 +122,32 @@ def _without_filler(scored: Scored) -> Scored:
     return tree.take(scored, source)._replace(valid=scored.valid)
 
 
-def _deal(scored: Scored, key: Tensor, epochs: int, batch_size: int | None) -> Scored:
-    rows = len(scored.valid)
-    if batch_size is None or batch_size >= rows:
-        return tree.map(lambda x: x.expand(epochs, *x.shape), scored)
-    # An epoch's short last minibatch is filled up with rows that do not count.
-    places = torch.arange(-(-rows // batch_size) * batch_size, device=key.device)
-    order = random.permutation(random.split(key, epochs), rows)[:, places % rows].view(-1, batch_size)
-    dealt = tree.map(lambda x: x[order], scored)
-    return dealt._replace(valid=dealt.valid & (places < rows).repeat(epochs).view(-1, batch_size))
+def _sequences(rollout: Rollout, rows: Scored, length: int) -> tuple[Scored, Tree, Tensor]:
+    """Steps that lead with [S, length], the memory that each sequence starts from, and where it is wiped."""
+    steps, envs = rollout.reward.shape
+    times = torch.arange(-(-steps // length) * length, device=rows.valid.device)
+
+    def cut(x: Tensor) -> Tensor:
+        filled = x[times % steps] if steps % length else x
+        return filled.transpose(0, 1).unflatten(1, (-1, length)).flatten(0, 1)  # type: ignore[no-any-return]
+
+    scored = tree.map(lambda x: cut(x.unflatten(0, (steps, envs))), rows)
+    scored = scored._replace(valid=scored.valid & (times < steps).view(-1, length).repeat(envs, 1))
+    ended = cut(rollout.terminated.bool() | rollout.truncated.bool()) | ~scored.valid
+    restarts = torch.cat([torch.zeros_like(ended[:, :1]), ended[:, :-1]], 1)
+    first = tree.map(lambda x: torch.where(scored.valid[:, :1], cut(x)[:, 0], 0.0), rollout.extras["memory"])
+    return scored, first, restarts
+
+
+def _deal(items: tree.T, key: Tensor, epochs: int, size: int | None) -> tuple[tree.T, Tensor]:
+    """Minibatches of `size` items, and which of those count. The others fill an epoch's last minibatch."""
+    count = tree.leading_size(items, "a rollout's fields")
+    if size is None or size >= count:
+        is_real = torch.ones(epochs, count, dtype=torch.bool, device=key.device)
+        return tree.map(lambda x: x.expand(epochs, *x.shape), items), is_real
+    places = torch.arange(-(-count // size) * size, device=key.device)
+    order = random.permutation(random.split(key, epochs), count)[:, places % count].view(-1, size)
+    return tree.map(lambda x: x[order], items), (places < count).repeat(epochs).view(-1, size)
 
 
 def _recording(exploration: Exploration) -> Exploration:

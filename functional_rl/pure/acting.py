@@ -1,14 +1,17 @@
 """How a population picks its actions while it collects, whatever kind of environment it is in."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.spaces import Actions, BoxActions, torch_dtype
+from functional_rl.spaces import Actions, sample_allowed, torch_dtype
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
+from functional_rl.types import Agent, present
 
 # Each use of a member's key has its own stream.
 ACTING_STREAM, SAMPLING_STREAM, EVOLUTION_STREAM, WORLD_STREAM, EVALUATION_STREAM = 1, 2, 3, 4, 5
@@ -38,13 +41,25 @@ def choose(
     fresh = many.init_carry(state, obs, memory_keys)
     memory = tree.map(lambda new, old: where(started, new, old), fresh, memory)
     action, extras, memory = many.explore(state, memory, obs, noise_keys)
-    anywhere = tree.vmap(lambda key: actions.sample(key, started.shape[1]))(uniform_keys)
+    if many.action_mask:
+        anywhere = tree.vmap(functools.partial(sample_allowed, actions))(uniform_keys, many.action_mask(obs))
+    else:
+        anywhere = tree.vmap(lambda key: actions.sample(key, started.shape[1]))(uniform_keys)
     return Choice(obs, usable(where(uniform, anywhere, action), actions), extras, memory)
+
+
+def greedy(
+    act: Callable[..., Any], state: Tree, obs: Tree, memory: Tree, started: Tensor
+) -> tuple[Tensor, Tree]:
+    """The actions, and the next memory. That is `()` for an agent without one."""
+    if not present(memory):
+        return act(state, obs), ()
+    return act(state, obs, memory=where(started, torch.zeros_like(memory), memory))  # type: ignore[no-any-return]
 
 
 def usable(action: Tensor, actions: Actions) -> Tensor:
     """In the space's dtype. NaN, which can crash a simulator, becomes the valid action nearest to zero."""
-    if isinstance(actions, BoxActions):
+    if isinstance(actions.space, Box) and action.is_floating_point():
         neutral = torch.tensor(
             actions.space.low.clip(0, None).clip(None, actions.space.high), device=action.device
         )

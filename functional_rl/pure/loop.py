@@ -67,6 +67,7 @@ class Loop:
         if not 1e-6 <= utd < math.inf:
             raise InputError(f"utd must be at least 1e-6, got {utd}")
         check_apart(agent, env)
+        ring.check_one_way_ahead(n_step, agent.sequence_length)
         self._env, self._replay_size = env, replay_size
         self._stages = Stages(population(agent), actions_of(env.action_space), **counts)
         self._schedule = Schedule.of(agent, num_envs, warmup=0, utd=utd, rollout_steps=rollout_steps)
@@ -84,7 +85,10 @@ class Loop:
         if stages.is_on_policy:
             return carry._replace(data=stages.empty_rollout(example), world=world)
         return carry._replace(
-            data=ring.empty(example, self._replay_size, linked=stages.n_step > 1), world=world
+            data=ring.empty(
+                example, self._replay_size, linked=stages.n_step > 1 or bool(stages.many.sequence_length)
+            ),
+            world=world,
         )
 
     def warm_up(self, carry: Carry, steps: int) -> Carry:
@@ -112,7 +116,7 @@ class Loop:
         check_count("episodes", episodes)
         step = functools.partial(worlds.played, self._stages.many, self._env)
         numbers = torch.arange(episodes, device=keys.device)
-        first = worlds.trial(self._env, carry.state, keys, carry.world.settings, numbers)
+        first = worlds.trial(self._stages.many, self._env, carry.state, keys, carry.world.settings, numbers)
         return _by_member(functools.partial(_repeated, step, self._env.max_steps), first).returns
 
     def _step(self, carry: Carry) -> Carry:

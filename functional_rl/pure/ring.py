@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl.errors import InputError
+from functional_rl.transforms.scan import scan
 from functional_rl.types import Transition, present
 
 NO_ROW = -1
@@ -34,8 +36,8 @@ class Priorities(NamedTuple):
 class Ring(NamedTuple):
     """`rows` lead with [P, capacity]. The fields after `sizes` are `()` where they are not needed.
 
-    `gaps` says how far on each row's episode continues, or is 0. `latest` is each environment's last place.
-    `origins` says which of a member's environments each row came from.
+    `gaps` says how far on each row's environment has its next, or is 0. `latest` is each environment's last
+    place. `origins` says which of a member's environments each row came from.
     """
 
     rows: Transition
@@ -58,7 +60,7 @@ def empty(
     linked: bool,
     allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] | None = None,
 ) -> Ring:
-    """For transitions like `example`, which leads with [P, N]. n-step sampling needs a `linked` ring."""
+    """For transitions like `example`, which leads with [P, N]. Several steps need a `linked` ring."""
     members, envs = example.reward.shape
     counts = torch.zeros(members, dtype=torch.int64, device=example.reward.device)
 
@@ -145,14 +147,24 @@ def add(ring: Ring, step: Transition, valid: Tensor | None = None) -> Ring:
 
 
 def _linked(ring: Ring, places: Tensor, valid: Tensor | None) -> Ring:
-    """Point each environment's last row at its new one, unless its episode ended there."""
-    follows = ring.latest != NO_ROW if valid is None else (ring.latest != NO_ROW) & valid
-    at = members_of(places), torch.where(follows, ring.latest, places)
-    follows = follows & ~torch.logical_or(ring.rows.terminated[at], ring.rows.truncated[at])
-    return ring._replace(
-        gaps=put(ring.gaps, at, torch.where(follows, places - ring.latest, ring.gaps[at])),
-        latest=places if valid is None else torch.where(valid, places, NO_ROW),
-    )
+    """Point each environment's last row at its new one."""
+    member, follows, latest = members_of(places), ring.latest != NO_ROW, places
+    if valid is not None:
+        # Only the filler step after an episode's end leaves the chain whole.
+        last = member, ring.latest.clamp(min=0)
+        has_ended = torch.logical_or(ring.rows.terminated[last], ring.rows.truncated[last])
+        follows, latest = (
+            follows & valid,
+            torch.where(valid, places, torch.where(has_ended, ring.latest, NO_ROW)),
+        )
+    if present(ring.origins):
+        # After fillers, the other environments may have overwritten that row, or be about to.
+        envs = torch.arange(places.shape[1], device=places.device)
+        is_own = ring.origins[member, ring.latest.clamp(min=0)] == envs
+        follows = follows & is_own & ((ring.latest - ring.added[:, None]) % ring.capacity >= len(envs))
+    at = member, torch.where(follows, ring.latest, places)
+    gaps = put(ring.gaps, at, torch.where(follows, places - ring.latest, ring.gaps[at]))
+    return ring._replace(gaps=gaps, latest=latest)
 
 
 def draw(ring: Ring, keys: Tensor, shape: Sequence[int]) -> Tensor:
@@ -174,19 +186,47 @@ def draw(ring: Ring, keys: Tensor, shape: Sequence[int]) -> Tensor:
     return member * ring.capacity + place
 
 
-def gather(ring: Ring, rows: Tensor, n_step: int) -> Transition:
-    """The transitions that start at `rows`, and run on for up to `n_step` steps."""
+def check_one_way_ahead(n_step: int, sequence_length: int) -> None:
+    if n_step > 1 and sequence_length:
+        raise InputError("n_step is not for an agent that replays sequences; its targets look along those")
+
+
+def gather(ring: Ring, rows: Tensor, n_step: int, sequence_length: int = 0) -> Transition:
+    """The transitions that start at `rows`, and run on for up to `n_step` steps; or else the sequences."""
     stored = tree.map(lambda x: x.flatten(0, 1), ring.rows)
+    if sequence_length:
+        chain, is_real = _chains(ring.gaps.flatten(), rows, sequence_length)
+        return take_rows(stored, chain)._replace(weight=is_real.float())
     if n_step == 1:
         return take_rows(stored, rows)
     last, steps, later_rewards = rows, torch.ones_like(rows), []
     for _ in range(n_step - 1):
-        gap = ring.gaps.flatten()[last]
+        gap = torch.where(
+            torch.logical_or(stored.terminated[last], stored.truncated[last]), 0, ring.gaps.flatten()[last]
+        )
         last, steps = last + gap, steps + (gap != 0)
         later_rewards.append(torch.where(gap != 0, stored.reward[last], 0.0))
     ends = {name: take_rows(getattr(stored, name), last) for name in ("terminated", "truncated", "next_obs")}
     start = take_rows(stored._replace(next_obs=()), rows)
     return start._replace(**ends, later_rewards=torch.stack(later_rewards, -1), steps=steps)
+
+
+def _chains(gaps: Tensor, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Rows along a new last axis, across the ends of episodes. A chain that breaks off repeats its last."""
+
+    def step(carry: tuple[Tensor, Tensor], _: None) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        gap = take_rows(gaps, carry[0])
+        return (carry[0] + gap, gap != 0), carry
+
+    found = scan(step, (rows, torch.ones_like(rows, dtype=torch.bool)), length=length)[1]
+    return found[0].movedim(0, -1), found[1].movedim(0, -1)
+
+
+def weighted(batch: Transition, importance: Tensor) -> Transition:
+    """Sequences have weights already."""
+    return batch._replace(
+        weight=batch.weight * importance[..., None] if present(batch.weight) else importance
+    )
 
 
 def take_rows(columns: tree.T, rows: Tensor) -> tree.T:

@@ -13,7 +13,7 @@ from functional_rl import random, tree
 from functional_rl.pure import acting, ring
 from functional_rl.pure.acting import ACTING_STREAM, SAMPLING_STREAM, Choice
 from functional_rl.pure.environment import Outcome
-from functional_rl.spaces import Actions, check_shape
+from functional_rl.spaces import Actions, check_shape, has_no_choice
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition, present
 
@@ -22,7 +22,8 @@ class Tally(NamedTuple):
     """The running episodes' `returns` and `lengths`, [P, N].
 
     `finished`, [P, 3], holds the number, total return and total length of those that have ended. `spoiled`,
-    [P, 2], is the first step with an observation, and with a reward, that was not finite, or 0.
+    [P, 3], is 0, or the first step with an observation or a reward that was not finite, and with no legal
+    action.
     """
 
     returns: Tensor
@@ -85,7 +86,7 @@ class Stages:
             state,
             (),
             self.many.init_carry(state, obs, own_keys["acting"]),
-            Tally(returns, keys.new_zeros(shape), finished, torch.zeros_like(keys)),
+            Tally(returns, keys.new_zeros(shape), finished, keys.new_zeros(len(keys), 3)),
             Clock(zeros, zeros.clone(), zeros + -(-warmup // self.num_envs), zeros + horizon),
             own_keys,
             state.settings["lr"].clone() if anneal_lr else (),
@@ -119,7 +120,9 @@ class Stages:
             if self.many.observe:
                 state = self.many.observe(state, step._replace(weight=counted.float()))
         clock = clock._replace(steps=clock.steps + 1)
-        tally = _tallied(carry.tally, outcome, counted, clock.steps * self.num_envs)
+        mask = self.many.action_mask
+        stuck = has_no_choice(self.actions, mask(choice.obs)) if mask else torch.zeros_like(counted)
+        tally = _tallied(carry.tally, outcome, counted, stuck, clock.steps * self.num_envs)
         return carry._replace(state=state, data=data, memory=choice.memory, tally=tally, clock=clock)
 
     def learn(self, carry: Carry) -> Carry:
@@ -143,11 +146,11 @@ class Stages:
         data, many = carry.data, self.many
         keys = random.fold_in(carry.keys["sampling"], carry.clock.calls)
         rows = ring.draw(data, keys, (many.updates_per_call, self.batch_size))
-        batch = ring.gather(data, rows, self.n_step)
+        batch = ring.gather(data, rows, self.n_step, many.sequence_length)
         if present(data.priorities):
             assert many.td_error
             beta = self.priority_beta + (1 - self.priority_beta) * self._progress(carry.clock).clamp(max=1)
-            batch = batch._replace(weight=ring.importance(data, rows, beta.float().view(-1, 1, 1)))
+            batch = ring.weighted(batch, ring.importance(data, rows, beta.float().view(-1, 1, 1)))
             errors = many.td_error(carry.state, batch)
             check_shape("what td_error returns", errors, rows.shape)
             data = ring.reprioritized(data, rows, ring.priorities_of(errors, self.priority_alpha))
@@ -165,15 +168,16 @@ def _transitions(choice: Choice, outcome: Outcome) -> Transition:
     )
 
 
-def _tallied(tally: Tally, outcome: Outcome, counted: Tensor, step: Tensor) -> Tally:
+def _tallied(tally: Tally, outcome: Outcome, counted: Tensor, stuck: Tensor, step: Tensor) -> Tally:
     returns = tally.returns + torch.where(counted, outcome.reward.double(), 0.0)
     lengths, ended = tally.lengths + counted, outcome.terminated | outcome.truncated
     totals = torch.stack([torch.ones_like(returns), returns, lengths.double()], 1)
     seen = [x.flatten(1).isfinite().all(1) for x in tree.leaves(outcome.next_obs)]
-    is_finite = torch.stack([torch.stack(seen).all(0), outcome.reward.float().isfinite().all(1)], 1)
+    paid, has_choice = outcome.reward.float().isfinite().all(1), ~(stuck & counted).any(1)
+    is_sound = torch.stack([torch.stack(seen).all(0), paid, has_choice], 1)
     return Tally(
         torch.where(ended, 0.0, returns),
         torch.where(ended, 0, lengths),
         tally.finished + torch.where(ended[:, None], totals, 0.0).sum(2),
-        torch.where(is_finite | (tally.spoiled > 0), tally.spoiled, step[:, None]),
+        torch.where(is_sound | (tally.spoiled > 0), tally.spoiled, step[:, None]),
     )

@@ -62,18 +62,24 @@ class Trial(NamedTuple):
     returns: Tensor
     playing: Tensor
     steps: Tensor
+    memory: Tree
 
 
-def trial(env: Env, state: Tree, keys: Tensor, settings: dict[str, Tensor], numbers: Tensor) -> Trial:
+def trial(
+    many: Agent, env: Env, state: Tree, keys: Tensor, settings: dict[str, Tensor], numbers: Tensor
+) -> Trial:
     """The episodes with these `numbers`, [N], of the members with these `keys`."""
     keys = random.fold_in(random.fold_in(keys, acting.EVALUATION_STREAM)[:, None], numbers)
     returns = keys.new_zeros(keys.shape[:2], dtype=torch.float64)
-    return Trial(state, begun(env, keys, settings), returns, returns == 0, keys.new_zeros(len(keys)))
+    world = begun(env, keys, settings)
+    memory = many.init_memory(state, world.episodes.obs) if many.init_memory else ()
+    return Trial(state, world, returns, returns == 0, keys.new_zeros(len(keys)), memory)
 
 
 def played(many: Agent, env: Env, before: Trial) -> Trial:
     """One more step. A member that gives a NaN action gets NaN returns."""
-    action = many.act(before.state, before.world.episodes.obs)
+    _, obs, age = before.world.episodes
+    action, memory = acting.greedy(many.act, before.state, obs, before.memory, age == 0)
     usable = acting.usable(action, actions_of(env.action_space))
     world, outcome = advanced(env, before.world, usable, before.steps)
     reward = acting.where(
@@ -81,4 +87,4 @@ def played(many: Agent, env: Env, before: Trial) -> Trial:
     )
     returns = before.returns + torch.where(before.playing, reward.double(), 0.0)
     playing = before.playing & ~(outcome.terminated | outcome.truncated)
-    return Trial(before.state, world, returns, playing, before.steps + 1)
+    return Trial(before.state, world, returns, playing, before.steps + 1, memory)

@@ -58,6 +58,9 @@ class Logs:
 
     def _blame(self, spoiled: Array) -> None:
         for row, column in np.argwhere(spoiled).tolist():
+            if column == 2:
+                number, step = self._members[row].number, spoiled[row, column]
+                raise InputError(f"the action mask of member {number} allowed no action at step {step}")
             if (row, column) not in self._blamed:
                 self._blamed.add((row, column))
                 member, what = self._members[row], ("an observation", "a reward")[column]

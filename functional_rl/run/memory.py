@@ -100,8 +100,10 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
             rollout = tree.map(lambda x: torch.stack([x] * options.rollout_steps, 1), rows)
             return sizes._replace(rollout=size, update=_update(many, state, rollout))
         row = tree.map(lambda x: (x.float() if x.is_floating_point() else x)[:, :1], step)
-        stored = row_bytes(step, options.n_step)
-        stored = framed_row_bytes(step, options.n_step, plan.stack) if keeps_frames(plan, FORMAT) else stored
+        if length := many.sequence_length:
+            row = tree.map(lambda x: x[:, :, None].expand(1, 1, length, *x.shape[2:]), row)
+        stored = row_bytes(step, ahead := max(options.n_step, length))
+        stored = framed_row_bytes(step, ahead, plan.stack) if keeps_frames(plan, FORMAT) else stored
         return sizes._replace(
             replay=capacity_of(plan)
             * (stored * (not options.replay_dir) + PRIORITY_BYTES * options.prioritized),
@@ -120,7 +122,8 @@ def _batched_update(many: Agent, state: Tree, row: Transition, batch_size: int, 
         batch = tree.map(lambda x: x.expand(1, many.updates_per_call, rows, *x.shape[2:]).clone(), row)
         return _bytes(batch) + _update(many, state, batch)
 
-    each = _guess(state, _bytes(row) * many.updates_per_call)
+    length = max(many.sequence_length, 1)
+    each = length * _guess(state, _bytes(row) * many.updates_per_call // length)
     if guess:
         return batch_size * each + 2 * _bytes(state)
     rows = _MEASURED_ROWS if _MEASURED_ROWS * each < _MEASURED_BYTES else 4

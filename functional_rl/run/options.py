@@ -122,6 +122,10 @@ class RunOptions:
     clip_actions: bool = _option(
         False, "move a data set's actions that lie outside their bounds onto them", _DATASET
     )
+    action_masks: bool = _option(False, "take only the actions that the environment's mask allows", _ONLINE)
+    her: bool = _option(False, "replay steps with goals that were reached later in their episode", _REPLAY)
+    her_share: float = _option(0.8, "the share of a batch that gets such a goal", _REPLAY, needs="her")
+    separate_players: bool = _option(False, "give each player of an environment its own weights", _ROLLOUTS)
     replay: Any = _option("", "MODULE:FUNCTION that makes your own replay", _REPLAY, takes_function=True)
 
     def stored(self) -> dict[str, Any]:
@@ -141,6 +145,8 @@ class RunOptions:
             raise InputError(
                 "prioritized, n_step and replay_dir are for the built-in replay; set them in your own"
             )
+        if self.her and (self.replay or self.prioritized or self.n_step > 1):
+            raise InputError("her is a replay of its own, without prioritized or n_step")
         if self.workers and self.env_workers:
             raise InputError(
                 "env_workers gives each environment a process, and workers shares them; choose one"

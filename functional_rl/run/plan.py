@@ -19,7 +19,6 @@ from torch import Tensor
 
 import functional_rl
 from functional_rl import pure, tree
-from functional_rl.agents import normalize_observations, normalize_rewards, with_bfloat16
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.data.columns import fitted, fitted_actions
 from functional_rl.envs import checking
@@ -35,11 +34,13 @@ from functional_rl.envs.sources import (
     reward_changer,
     stack_of,
 )
+from functional_rl.envs.teams import STATE
 from functional_rl.errors import InputError, check_limit
 from functional_rl.pure.loop import check_apart
+from functional_rl.pure.ring import check_one_way_ahead
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
-from functional_rl.run import tensorboard
+from functional_rl.run import tensorboard, wrapping
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.fields import as_json
 from functional_rl.run.members import Member, grid, names_in, varied
@@ -173,13 +174,16 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     spaces: Any = (None, None)
     num_envs, stack = 0, 1
     defaults = {**getattr(agent, "run_defaults", {}), **options}
-    env, eval_env = _sources(env, defaults)
+    private = agent.arguments.get("critic_only") if isinstance(agent, Recipe) else agent.critic_only
+    env, eval_env = _sources(env, defaults, isinstance(private, list | tuple) and STATE in private)
+    first = None
     with contextlib.ExitStack() as probes:
         made = []
         for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
             made.append(probe := probes.enter_context(_probe(source)))
             if source is env:
                 spaces, num_envs, stack = spaces_of(probe), getattr(probe, "num_envs", 0), stack_of(probe)
+                first = probe
                 sources |= {} if sources["env"] else {"env_outline": outline(probe)}
             _check_spaces(probe, spaces)
             if members is None and not isinstance(source, Batched | pure.Env):
@@ -192,6 +196,8 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
                 checking.check(source, probe, is_evaluated=is_evaluated, is_made_twice=twice)
                 if source is env:
                     _check_wrappers(probe, is_scored=is_evaluated)
+                    if defaults.get("her"):
+                        checking.check_goals(probe)
     if isinstance(eval_env, Batched) and not eval_env.evaluates:
         eval_env, sources["evaluated"] = None, False
     if isinstance(dataset, str | Path):
@@ -208,23 +214,19 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     if eval_env and not env:
         raise InputError("offline, env is only evaluated on; pass it in place of eval_env")
     recipe = agent.resolved()._asdict() if isinstance(agent, Recipe) else None
-    built = agent.build(*spaces) if isinstance(agent, Recipe) else agent
+    own = wrapping.agent_spaces(first, spaces)
+    built = agent.build(*own) if isinstance(agent, Recipe) else agent
     if (built.learns_from == "dataset") != (dataset is not None):
         need = "needs a data set (--dataset)" if dataset is None else "takes no data set"
         raise InputError(f"an agent that learns from {built.learns_from} {need}")
-    if env is not None and not _same_actions(built.action_space, spaces[1]):
-        raise InputError(f"the agent acts in {built.action_space}, but the environment in {spaces[1]}")
+    if env is not None and not _same_actions(built.action_space, own[1]):
+        raise InputError(f"the agent acts in {built.action_space}, but the environment in {own[1]}")
     if members is None:
         check_options(built, options)
     run = resolve_options(built, options)
     if members is None and recipe and ":" in recipe["algorithm"]:
         _warn_of_shadowed_flags(recipe, built, run)
-    if run.bfloat16:
-        built = with_bfloat16(built)
-    if run.normalize_observations:
-        built = normalize_observations(built, spaces[0])
-    if run.normalize_rewards and built.learns_from == "rollouts":
-        built = normalize_rewards(built, num_envs or run.num_envs)
+    built = wrapping.wrapped(built, run, first, own[0], num_envs or run.num_envs)
     if isinstance(env, pure.Env):
         check_apart(built, env)
         sources["env_settings"] = {name: x.default for name, x in env.settings.items()}
@@ -311,6 +313,9 @@ def _check_can_start(plan: Plan) -> None:
             len(plan.members) * plan.num_envs,
             _MOST_ENVS,
         )
+    check_one_way_ahead(run.n_step, agent.sequence_length)
+    if run.her and (agent.sequence_length or isinstance(plan.env, pure.Env | Batched)):
+        raise InputError("her needs a Gymnasium environment, and an agent that replays single steps")
     if plan.is_pure:
         for name in ("env_workers", "workers", "overlap", "replay", "info_keys"):
             if getattr(run, name):
@@ -341,7 +346,9 @@ def _check_can_start(plan: Plan) -> None:
             )
 
 
-def _sources(env: EnvSource | None, given: Mapping[str, Any]) -> tuple[EnvSource | None, EnvSource | None]:
+def _sources(
+    env: EnvSource | None, given: Mapping[str, Any], joint_state: bool
+) -> tuple[EnvSource | None, EnvSource | None]:
     """What makes the environments to train in, and those to evaluate in."""
     names = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "eval_wrappers", "frame_stack")
     values = [OPTIONS[name].default if given.get(name) is None else given[name] for name in names]
@@ -351,8 +358,9 @@ def _sources(env: EnvSource | None, given: Mapping[str, Any]) -> tuple[EnvSource
     check_size("frame_stack", frames)
     if env is None and (kwargs or wrappers):
         raise InputError("env_kwargs and wrappers need an environment")
-    env = None if env is None else configured(env, as_json(kwargs), wrappers, frames)
-    return env, configured(other, as_json(other_kwargs), other_wrappers, frames) if other else env
+    added = frames, bool(given.get("action_masks")), joint_state
+    env = None if env is None else configured(env, as_json(kwargs), wrappers, *added)
+    return env, configured(other, as_json(other_kwargs), other_wrappers, *added) if other else env
 
 
 def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:

@@ -54,7 +54,7 @@ class _HostPlayer:
         self._cap = plan.options.eval_max_steps
 
     def compile(self, state: Tree) -> None:
-        self._link, self._view = evaluation.view_of(self.envs, state)
+        self._link, self._view = evaluation.view_of(self.envs, state, self._many.init_memory)
         act = evaluation.greedy(self._many.act, self.envs)
         self._routines = InPlace({"act": (act, self._view)}, {"act": self._identity})
 
@@ -76,10 +76,10 @@ class _PurePlayer:
 
     def _begun(self, state: Tree, first: int) -> worlds.Trial:
         numbers = torch.arange(first, first + SLOTS, device=self._keys.device)
-        return worlds.trial(self._env, state, self._keys, self._settings, numbers)
+        return worlds.trial(self._many, self._env, state, self._keys, self._settings, numbers)
 
     def compile(self, state: Tree) -> None:
-        self._trial = own_copy(self._begun((), 0))._replace(state=state)
+        self._trial = own_copy(self._begun(state, 0)._replace(state=()))._replace(state=state)
         step = functools.partial(worlds.played, self._many, self._env)
         self._routines = InPlace({"play": (step, self._trial)}, {"play": self._identity})
 

@@ -12,7 +12,7 @@ from functional_rl._layout import flatten
 from functional_rl.settings import Setting, check_names
 from functional_rl.testing import laws, purity
 from functional_rl.testing.assertions import assert_finite, assert_no_aliasing
-from functional_rl.testing.batches import observed
+from functional_rl.testing.batches import act, observed
 from functional_rl.testing.cases import ROWS, Case
 from functional_rl.testing.leaves import copied, differences, fail_if, map_tensors, named_tensors
 from functional_rl.transforms.population import population
@@ -40,19 +40,20 @@ def _pure(case: Case) -> None:
     purity.assert_pure(init, case.key)
     state, batch = case.start()
     purity.assert_pure(case.explore, state, case.obs, case.key)
-    purity.assert_pure(agent.act, state, case.obs)
-    purity.assert_pure(agent.act, state, case.obs, case.key)
+    acting = functools.partial(act, agent) if agent.init_memory else agent.act
+    purity.assert_pure(acting, state, case.obs)
+    purity.assert_pure(acting, state, case.obs, case.key)
     for fn in (observe, train_step, agent.td_error):
         if fn is not None:
             purity.assert_pure(fn, state, batch)
     if agent.value is not None:
-        purity.assert_pure(agent.value, state, case.obs, agent.act(state, case.obs))
+        purity.assert_pure(agent.value, state, case.obs, act(agent, state, case.obs))
 
 
 def _finite(case: Case) -> None:
     state, batch = case.start()
     state = case.agent.train_step(state, batch)
-    assert_finite({"state": state, "action": case.agent.act(state, case.obs)})
+    assert_finite({"state": state, "action": act(case.agent, state, case.obs)})
 
 
 def _no_aliasing(case: Case) -> None:
@@ -80,12 +81,12 @@ def _population_equals_loop(case: Case) -> None:
     for index, key in enumerate(keys):
         state, batch = case.start(index, **{name: column[index] for name, column in columns.items()})
         batches.append(batch)
-        actions = {"act": agent.act(state, case.obs), "exploring act": agent.act(state, case.obs, key)}
+        actions = {"act": act(agent, state, case.obs), "exploring act": act(agent, state, case.obs, key)}
         alone.append({**actions, "train_step": agent.train_step(state, batch)})
     states, stacked, obs = many.init(keys, **columns), tree.stack(batches), tree.stack([case.obs] * _MEMBERS)
     with _torch.without_vmap_fallback():
         states = tree.vmap(functools.partial(observed, agent))(states, stacked) if agent.observe else states
-        actions = {"act": many.act(states, obs), "exploring act": many.act(states, obs, keys)}
+        actions = {"act": act(many, states, obs), "exploring act": act(many, states, obs, keys)}
         together = {**actions, "train_step": many.train_step(states, stacked)}
     fail_if(
         differences(together, tree.stack(alone), case.rtol, case.atol),
@@ -119,7 +120,7 @@ def _fresh_noise(case: Case) -> None:
     fail_if(purity.reused_keys(draws), "the noise of train_step is frozen")
     # An offline agent never collects, so it need not explore.
     if case.agent.learns_from != "dataset":
-        first, second = (case.agent.act(state, case.obs, key) for key in case.keys(2))
+        first, second = (act(case.agent, state, case.obs, key) for key in case.keys(2))
         if not differences(first, second):
             raise AssertionError(f"exploration is frozen: two keys give the same {ROWS} actions")
 
@@ -183,7 +184,11 @@ def _follows_device(case: Case) -> None:
     state, batch, obs, key = map_tensors(lambda x: x.to("meta"), (*case.start(), case.obs, case.key))
     try:
         state = _one_update(case.agent)(observed(case.agent, state, batch), batch)
-        result = {"state": state, "act": case.agent.act(state, obs), "explore": case.explore(state, obs, key)}
+        result = {
+            "state": state,
+            "act": act(case.agent, state, obs),
+            "explore": case.explore(state, obs, key),
+        }
     except RuntimeError as error:
         raise AssertionError(
             "the agent fails on the meta device. It makes a tensor without a device, which would fail on a "

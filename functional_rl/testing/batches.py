@@ -60,10 +60,11 @@ def sample_batch(
     check_count("size", size)
     check_count("steps", steps)
     on_policy = agent.learns_from == "rollouts"
-    shape = (steps if on_policy else agent.updates_per_call, size)
+    length = (agent.sequence_length,) if agent.sequence_length else ()
+    shape = (steps if on_policy else agent.updates_per_call, size, *length)
     obs_key, next_key, carry_key, action_key, reward_key, end_key = random.split(key, 6)
     obs, next_obs = (sample_space(observation_space, k, shape) for k in (obs_key, next_key))
-    rows = _flatten(obs)
+    rows = _flatten(obs, len(shape))
     explored = agent.explore(state, agent.init_carry(state, rows, carry_key), rows, action_key)
     action, extras = tree.map(lambda x: x.unflatten(0, shape), explored[:2])
     terminated, truncated = random.uniform(end_key, (2, *shape)) < 0.2
@@ -71,15 +72,24 @@ def sample_batch(
     return kind(obs, action, random.normal(reward_key, shape), terminated, next_obs, truncated, extras=extras)
 
 
-def _flatten(value: Tree) -> Tree:
-    return tree.map(lambda x: x.flatten(0, 1), value)
+def _flatten(value: Tree, axes: int) -> Tree:
+    return tree.map(lambda x: x.flatten(0, axes - 1), value)
 
 
 def as_rows(batch: Transition | Rollout) -> Transition:
     """The steps of a batch as transitions that lead with one axis."""
     shared = {name: getattr(batch, name) for name in Transition._fields if name in batch._fields}
-    rows: Transition = _flatten(Transition(**shared))
+    rows: Transition = _flatten(Transition(**shared), batch.reward.ndim)
     return rows
+
+
+def act(agent: Agent, state: Tree, obs: Tree, key: Tensor | None = None) -> Tensor:
+    """The agent's action at the start of an episode, whether or not it has memory."""
+    given = (state, obs) if key is None else (state, obs, key)
+    action: Tensor = (
+        agent.act(*given, memory=agent.init_memory(state, obs))[0] if agent.init_memory else agent.act(*given)
+    )
+    return action
 
 
 def observed(agent: Agent, state: Tree, batch: Transition | Rollout) -> Tree:

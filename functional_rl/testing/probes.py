@@ -53,16 +53,24 @@ _TASKS = {
     ),
 }
 PROBES = tuple(_TASKS)
+# Only an agent with memory can solve it, so it is not among the others.
+RECALL = "recall"
+_TASKS[RECALL] = _Task(
+    (-1.0, 1.0),
+    lambda obs, effort: _Outcome(0.0, obs / 2) if abs(obs) == 1 else _Outcome(2 * obs, obs, terminated=True),
+    "that the memory passes from step to step, in acting and in learning, and is wiped with each episode",
+)
 
 
 class ProbeEnv(gymnasium.Env[Any, Any]):
     """The Gymnasium environment for one of `PROBES`. Its one observation is -1 or 1.
 
     Actions are `Box(0, 4)`, so that a slip in units shows, or with `discrete` are `Discrete(3)`.
+    The further probe `recall` shows -1 or 1, then 0, and then pays what it showed. It needs memory.
     """
 
     def __init__(self, name: str, *, discrete: bool = False) -> None:
-        check_names("probe", [name], PROBES)
+        check_names("probe", [name], _TASKS)
         self.name = name
         self.observation_space = Box(-1.0, 1.0, (1,))
         self.action_space = Discrete(3) if discrete else Box(0.0, 4.0, (1,))
@@ -90,10 +98,21 @@ class ProbeEnv(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Take one step."""
         reward, self._obs, terminated, truncated = self._outcome(self._obs, action)
-        return np.array([self._obs], np.float32), reward, terminated, truncated, {}
+        return np.array([shown(self._obs)], np.float32), reward, terminated, truncated, {}
 
     def _outcome(self, obs: float, action: Any) -> _Outcome:
         return self._task.step(obs, min(max(np.asarray(action).item() / self._centre - 1, -1.0), 1.0))
+
+
+def shown(state: float) -> float:
+    """What an agent sees of a probe's state."""
+    return float(int(state))
+
+
+def lead_in(env: ProbeEnv, state: float) -> list[float]:
+    """The observations before this state, in an episode that reaches it."""
+    task = env._task
+    return [] if state in task.starts else [x for x in task.starts if task.step(x, 0.0).next_obs == state][:1]
 
 
 def suspect(name: str) -> str:

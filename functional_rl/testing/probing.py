@@ -1,5 +1,6 @@
 """Trains an agent on a probe environment and compares what it learns with the known values."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count
-from functional_rl.testing.batches import as_rows, observed, sample_space
+from functional_rl.pure.acting import where
+from functional_rl.testing.batches import act, as_rows, observed, sample_space
 from functional_rl.testing.leaves import fail_if
-from functional_rl.testing.probes import ProbeEnv, suspect
+from functional_rl.testing.probes import ProbeEnv, lead_in, shown, suspect
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition
 
@@ -70,9 +72,20 @@ def _training(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor) -> Iterator
         batch: Transition | Rollout = rollout
         if not on_policy:
             index = random.integers(sample_key, (agent.updates_per_call, _BATCH), 0, _ENVS * _STEPS)
-            batch = tree.take(rows, index)
+            batch = (
+                _sequences(rows, index, agent.sequence_length)
+                if agent.sequence_length
+                else tree.take(rows, index)
+            )
         state = agent.train_step(state, batch)
         yield state
+
+
+def _sequences(rows: Transition, first: Tensor, length: int) -> Transition:
+    """The steps wrap around, which is right since each probe's episodes end within them, or are cut there."""
+    is_last = torch.arange(_ENVS * _STEPS, device=first.device) >= _ENVS * (_STEPS - 1)
+    index = (first[..., None] + _ENVS * torch.arange(length, device=first.device)) % (_ENVS * _STEPS)
+    return tree.take(rows._replace(truncated=rows.truncated | is_last), index)
 
 
 def _collect(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor, *, uniform: bool) -> Rollout:
@@ -91,6 +104,8 @@ def _collect(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor, *, uniform: 
         results = [one.step(a)[:4] for one, a in zip(envs, action.cpu().numpy(), strict=True)]
         next_obs, reward, terminated, truncated = map(stacked, zip(*results, strict=True))
         steps.append(Rollout(obs, action, reward.float(), terminated, next_obs, truncated, extras))
+        fresh = agent.init_carry(state, obs, carry_key)
+        carry = tree.map(functools.partial(where, terminated | truncated), fresh, carry)
         obs = stacked([one.reset()[0] if any(x[2:]) else x[0] for one, x in zip(envs, results, strict=True)])
     return tree.stack(steps)
 
@@ -100,19 +115,27 @@ def _problems(agent: Agent, state: Tree, env: ProbeEnv, gamma: float, atol: floa
     tried: list[Any] = [0, 1, 2] if env.action_space.shape == () else [[1.0], [2.0], [3.0]]
     problems = []
     for seen in env.observations:
-        obs = torch.as_tensor(seen, device=key.device)
-        values = agent.value(state, obs.expand(3, 1), torch.tensor(tried, device=key.device)).tolist()
+        obs, carry = torch.tensor([shown(seen.item())], device=key.device), []
+        for earlier in lead_in(env, seen.item()) if agent.init_memory else ():
+            before = obs.new_full((3, 1), earlier)
+            carry = [agent.explore(state, agent.init_carry(state, before, key), before, key)[2]]
+        values = agent.value(state, obs.expand(3, 1), torch.tensor(tried, device=key.device), *carry).tolist()
         wanted = [env.action_value(seen, action, gamma) for action in tried]
+        if agent.init_memory and env.name == "time_limit" and seen.item() < 0:
+            # No episode goes on from there, so only the agent can say what that history is worth.
+            before, each = obs.expand(3, 1), torch.tensor(tried, device=key.device)
+            after = agent.explore(state, agent.init_carry(state, before, key), before, key)[2]
+            wanted = [gamma * float(agent.value(state, -before, each, after).max()) - 1] * 3
         places = [f"the value of action {action} at observation {seen.item():g}" for action in tried]
         if len(set(wanted)) > 1:
-            greedy = agent.act(state, obs[None])[0].cpu()
+            greedy = act(agent, state, obs[None])[0].cpu()
             if not (reward := env.action_value(seen, greedy, gamma)) >= _GOOD_REWARD:
                 problems.append(
                     f"the greedy action {greedy.tolist()} earns {reward:.3f}, where the best earns 1"
                 )
         if max(values) - min(values) < 1e-6:
             # A state value is the mean over the agent's own actions.
-            actions = agent.act(state, obs.expand(256, 1), key).cpu().numpy()
+            actions = act(agent, state, obs.expand(256, 1), key).cpu().numpy()
             wanted = [float(np.mean([env.action_value(seen, action, gamma) for action in actions]))]
             places = [f"the value of observation {seen.item():g}"]
         problems += [

@@ -13,6 +13,7 @@ from functional_rl import tree
 from functional_rl._loops import trees as loops
 from functional_rl.errors import InputError
 from functional_rl.nets.ensembles import over_members
+from functional_rl.spaces import actions_of, check_choices
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Cycle
 
@@ -42,9 +43,12 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
             [agent.init(key, **{name: c[i] for name, c in columns.items()}) for i, key in enumerate(keys)]
         )
 
-    def act(state: Tree, obs: Tree, key: Tensor | None = None) -> Tensor:
-        action: Tensor = each(agent.act)(state, obs, key)
-        return action
+    def act(state: Tree, obs: Tree, key: Tensor | None = None, **memory: Tensor) -> Any:
+        if agent.action_mask and agent.action_space:
+            check_choices(actions_of(agent.action_space), agent.action_mask(obs))
+        return each(lambda state, obs, key, memory: agent.act(state, obs, key, **memory))(
+            state, obs, key, memory
+        )
 
     def by_member(state: Tree, batch: Tree) -> Tree:
         return loops.by_member(each(step), state, batch)
@@ -61,6 +65,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         act=act,
         explore=each(agent.explore),
         init_carry=each(agent.init_carry),
+        init_memory=agent.init_memory and each(agent.init_memory),
         observe=agent.observe and each(agent.observe),
         value=agent.value and each(agent.value),
         td_error=agent.td_error and each(agent.td_error),

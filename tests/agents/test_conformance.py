@@ -11,8 +11,16 @@ OBSERVATIONS = Box(-2, 2, (5,))
 ACTIONS = {"box": Box(0, 3, (2,)), "discrete": Discrete(4, start=1)}
 TRACED_LAWS = ("constant_graph_size", "compiled_equals_eager")
 # Several minibatches that do not divide the 32 rows of a sampled rollout.
-LAW_OPTIONS = {"ppo": {"epochs": 2, "batch_size": 12}}
-PROBE_OPTIONS = {"ppo": {"epochs": 2}}
+LAW_OPTIONS = {
+    "ppo": {"epochs": 2, "batch_size": 12},
+    "recurrent-ppo": {"epochs": 1, "batch_size": 12, "memory_size": 4},
+    "recurrent-dqn": {"burn_in": 2, "sequence_length": 3, "memory_size": 4},
+}
+PROBE_OPTIONS = {
+    "ppo": {"epochs": 2},
+    "recurrent-ppo": {"epochs": 2, "memory_size": 16},
+    "recurrent-dqn": {"burn_in": 1, "sequence_length": 3, "memory_size": 16},
+}
 # Bonuses and penalties move values away from the true ones.
 UNSHIFTED = {"alpha": 0.0, "conservative_weight": 0.0, "diversity_weight": 0.0}
 QUICK = {"target_period": 4, "actor_lr": 5e-3}

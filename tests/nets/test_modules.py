@@ -212,12 +212,6 @@ def test_any_other_draw_is_refused_by_name(draw, how):
     assert generators() == before
 
 
-def test_dropout_between_recurrent_layers_is_refused_by_name():
-    network = frl.ensemble(lambda: nn.LSTM(4, 3, 2, dropout=0.5), 2, sequential=True)
-    with pytest.raises(frl.InputError, match=r"LSTM: .*draws from"):
-        network.apply_train(network.init(KEY), X, key=KEY)
-
-
 def test_a_module_that_writes_to_its_input_and_attributes_is_still_pure():
     def fn(self, x):
         self.calls = getattr(self, "calls", 0) + 1

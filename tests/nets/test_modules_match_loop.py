@@ -273,20 +273,27 @@ def test_a_jitted_sequential_ensemble_equals_a_loop(kind):
     check(kind, sequential=True, jit=True)
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "GRU", "LSTMCell"])
+class Packed(nn.GRU):
+    def forward(self, x):
+        return super().forward(nn.utils.rnn.PackedSequence(x, torch.ones(len(x), dtype=torch.int64)))[1]
+
+
 @pytest.mark.parametrize("jit", [False, True])
-def test_the_error_for_a_recurrent_layer_names_it_and_the_way_out(kind, jit):
-    factory, row = RECURRENT[kind]
-    network = frl.ensemble(factory, MEMBERS)
-    run = by_ensemble(network)
-    with pytest.raises(frl.InputError, match=rf"vmap cannot batch {kind}\b.*sequential=True"):
-        (frl.jit(run) if jit else run)(*arguments(network, row))
+def test_the_error_for_a_layer_that_vmap_cannot_batch_names_it_and_the_way_out(jit):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if self.bias.sum() > 0 else x
+
+    for factory, name in ((lambda: Packed(3, 2), "Packed"), (lambda: Branching(3, 3), "Branching")):
+        network = frl.ensemble(factory, MEMBERS)
+        with pytest.raises(frl.InputError, match=rf"vmap cannot batch {name}\b.*sequential=True"):
+            (frl.jit(network.apply) if jit else network.apply)(network.init(frl.key(0)), torch.ones(2, 3))
 
 
 @pytest.mark.parametrize("kind", EVERY_KIND)
 def test_members_come_out_as_modules_after_use_and_go_back_in(kind):
     factory, row = EVERY_KIND[kind]
-    network = frl.ensemble(factory, MEMBERS, sequential=kind in RECURRENT)
+    network = frl.ensemble(factory, MEMBERS)
     variables, x, key = arguments(network, row)
     *_, buffers, expected = by_ensemble(network)(variables, x, key)
     variables = variables._replace(buffers=buffers)

@@ -31,6 +31,10 @@ RUNS = {
     "ppo": "ppo --env CartPole-v1 --num-envs 2 --rollout-steps 10 --epochs 2 --normalize-observations",
     "td3-pure": f"td3 --env frl/Pendulum-v1 --warmup {WARMUP} --gravity 5 10 --replay-size 150",
     "ppo-pure": "ppo --env frl/CartPole-v1 --num-envs 2 --rollout-steps 10 --epochs 2",
+    "recurrent-ppo": "recurrent-ppo --env CartPole-v1 --memory-size 4 --num-envs 2 --rollout-steps 10 "
+    "--epochs 2",
+    "recurrent-dqn": f"recurrent-dqn --env frl/CartPole-v1 --memory-size 4 --warmup {WARMUP} "
+    "--replay-size 150",
     "iql": "iql --env Pendulum-v1 --dataset {dataset}",
     "pbt": f"td3 --env Pendulum-v1 --warmup {WARMUP} --pbt-every 40 --lr 1e-4 1e-2",
 }

@@ -10,12 +10,13 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.agents.wrappers.seeing import preparing, seeing, seen_batch
 from functional_rl.errors import InputError, check_count
 from functional_rl.ops.moments import Moments
 from functional_rl.ops.returns import sum_backwards
 from functional_rl.spaces import Observations, check_shape, is_bytes
 from functional_rl.tree import Tree
-from functional_rl.types import Acting, Agent, Cycle, Rollout, TrainState, Transition, present
+from functional_rl.types import Agent, Rollout, TrainState, Transition, present
 
 _OBSERVATIONS, _RETURNS = "observation_moments", "return_moments"
 
@@ -47,11 +48,6 @@ def normalize_observations(
     def seen(state: TrainState, obs: Tree) -> Tree:
         return each(standardize, lambda leaf, _: leaf, obs, state.extras[_OBSERVATIONS])
 
-    def seen_batch(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
-        if not isinstance(batch, Transition | Rollout):
-            return state, batch
-        return state, batch._replace(obs=seen(state, batch.obs), next_obs=seen(state, batch.next_obs))
-
     def observe(state: TrainState, rows: Transition) -> TrainState:
         observations.check_rows("obs", rows.obs)
         counted = rows.weight > 0 if present(rows.weight) else torch.ones_like(rows.reward, dtype=torch.bool)
@@ -59,24 +55,12 @@ def normalize_observations(
             lambda _, x, old: old.updated(x, counted), lambda *_: (), rows.obs, state.extras[_OBSERVATIONS]
         )
         state = state._replace(extras={**state.extras, _OBSERVATIONS: moments})
-        return agent.observe(*seen_batch(state, rows)) if agent.observe else state
-
-    def on_obs(fn: Any) -> Any:
-        return fn and (lambda state, obs, *rest, **named: fn(state, seen(state, obs), *rest, **named))
+        return agent.observe(*seen_batch(seen, state, rows)) if agent.observe else state
 
     def fresh(device: torch.device) -> Tree:
         return each(lambda space: Moments.empty(space.shape, device), lambda: ())
 
-    td_error, act = agent.td_error, agent.act
-    return dataclasses.replace(
-        _extended(agent, _OBSERVATIONS, fresh, seen_batch),
-        act=dataclasses.replace(act, greedy=on_obs(act.greedy)) if isinstance(act, Acting) else on_obs(act),
-        init_carry=on_obs(agent.init_carry),
-        value=on_obs(agent.value),
-        explore=lambda state, carry, obs, key: agent.explore(state, carry, seen(state, obs), key),
-        td_error=td_error and (lambda state, batch: td_error(*seen_batch(state, batch))),
-        observe=observe,
-    )
+    return dataclasses.replace(seeing(_extended(agent, _OBSERVATIONS, fresh), seen), observe=observe)
 
 
 def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Agent:
@@ -115,7 +99,7 @@ def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Age
     def fresh(device: torch.device) -> Tree:
         return Moments.empty((), device), torch.zeros(num_envs, dtype=torch.float32, device=device)
 
-    return _extended(agent, _RETURNS, fresh, scaled)
+    return preparing(_extended(agent, _RETURNS, fresh), scaled)
 
 
 def _check_clip(clip: float | None) -> None:
@@ -123,13 +107,8 @@ def _check_clip(clip: float | None) -> None:
         raise InputError(f"clip must be above 0, got {clip}")
 
 
-def _extended(
-    agent: Agent,
-    name: str,
-    fresh: Callable[[torch.device], Tree],
-    before: Callable[[Any, Any], tuple[Any, Any]],
-) -> Agent:
-    """Add `state.extras[name]`, and run `before(state, batch)` ahead of each `train_step`."""
+def _extended(agent: Agent, name: str, fresh: Callable[[torch.device], Tree]) -> Agent:
+    """Add `state.extras[name]`."""
 
     def init(key: Tensor, **settings: Any) -> TrainState:
         state: TrainState = agent.init(key, **settings)
@@ -137,11 +116,4 @@ def _extended(
             raise InputError(f"this agent already keeps {name.replace('_', ' ')}; normalise only once")
         return state._replace(extras={**state.extras, name: fresh(key.device)})
 
-    step = agent.train_step
-    inner = step.prepare if isinstance(step, Cycle) else step
-
-    def first(state: TrainState, batch: Any) -> Any:
-        return inner(*before(state, batch))
-
-    train_step = dataclasses.replace(step, prepare=first) if isinstance(step, Cycle) else first
-    return dataclasses.replace(agent, init=init, train_step=train_step)
+    return dataclasses.replace(agent, init=init)

@@ -18,6 +18,9 @@ def make_loop(start: Start) -> Loop:
     if options.overlap:
         return OverlappedLoop(start)
     is_apart = (
-        options.replay or (options.replay_dir and options.device != "cpu") or keeps_frames(plan, start.format)
+        options.replay
+        or options.her
+        or (options.replay_dir and options.device != "cpu")
+        or keeps_frames(plan, start.format)
     )
     return OffPolicyLoop(start) if is_apart and plan.agent.learns_from == "replay" else HostedLoop(start)

@@ -33,7 +33,7 @@ class Start(NamedTuple):
 class Episodes(NamedTuple):
     """`finished`, [P, 3], has the number, total return and total length of some training episodes.
 
-    `spoiled`, [P, 2], is the first step with an observation, and with a reward, that was not finite, or 0.
+    `spoiled`, is as in a `Tally`.
     """
 
     finished: Array

@@ -1,4 +1,4 @@
-"""The loop for a replay that Python must write to: a user's own, one of images, or one on another device."""
+"""The loop for a replay that Python must write to: one of images or goals, a user's, or one elsewhere."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +46,8 @@ class OffPolicyLoop:
         self._td_error = (
             many.td_error and hasattr(self.replay, "update_priorities") and jit_detached(many.td_error)
         )
-        self._sample = jit_detached(_sampler(self.replay, (many.updates_per_call, plan.options.batch_size)))
+        sample = _sampler(self.replay, (many.updates_per_call, plan.options.batch_size))
+        self._sample = jit_detached(sample) if getattr(self.replay, "compiles", True) else sample
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         # An overlapped run learns from whole blocks, and not from its last.
         block, steps = self.stride * plan.options.overlap, plan.options.steps

@@ -1,13 +1,15 @@
 """Makes the replay that a run's options ask for, and saves it as data sets."""
 
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from functional_rl import naming, tree
-from functional_rl.data import PrioritizedReplay, Replay, dataset_from_replay
+from functional_rl.data import HindsightReplay, PrioritizedReplay, Replay, dataset_from_replay
 from functional_rl.data.frames import FramedPrioritizedReplay, FramedReplay, is_framed
 from functional_rl.data.interface import checked_replay
+from functional_rl.envs.sources import make
 from functional_rl.errors import InputError
 from functional_rl.run.loops.common import Start
 from functional_rl.run.plan import Plan
@@ -21,7 +23,7 @@ def capacity_of(plan: Plan) -> int:
 def keeps_frames(plan: Plan, format: int) -> bool:
     """Format 1 has whole observations in its rows, and so does the loop on a pure environment."""
     has_images = any(is_framed(x, plan.stack) for x in tree.leaves(plan.blank_obs("meta")))
-    return has_images and format > 1 and not plan.is_pure and not plan.options.replay
+    return has_images and format > 1 and not plan.is_pure and not (plan.options.replay or plan.options.her)
 
 
 def make_replay(start: Start, example: Transition, capacity: int | None = None) -> Any:
@@ -29,8 +31,17 @@ def make_replay(start: Start, example: Transition, capacity: int | None = None) 
     if options.replay:
         own = options.replay if callable(options.replay) else naming.function(options.replay)
         replay = checked_replay(own(example, capacity))
+    elif options.her:
+        assert start.plan.env
+        spare = make(start.plan.env)
+        own = spare.get_wrapper_attr("compute_reward")
+        replay = HindsightReplay(
+            example, capacity, own, share=options.her_share, directory=options.replay_dir or None
+        )
+        weakref.finalize(replay, spare.close)
     else:
         shared: dict[str, Any] = {"n_step": options.n_step, "directory": options.replay_dir or None}
+        shared["sequence_length"] = start.many.sequence_length
         shared |= (
             {"alpha": options.priority_alpha, "beta": options.priority_beta} if options.prioritized else {}
         )

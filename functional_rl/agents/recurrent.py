@@ -1,0 +1,113 @@
+"""PPO and DQN with memory, for tasks in which one observation does not tell the state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from gymnasium import Space
+
+from functional_rl import nets, ops, optim, phases
+from functional_rl.agents.on_policy import ppo
+from functional_rl.agents.wrappers.defaults import with_defaults
+from functional_rl.agents.wrappers.variants import variant
+from functional_rl.errors import check_count
+from functional_rl.exploration import Exploration, epsilon_greedy
+from functional_rl.nets import Network
+from functional_rl.optim import Optimizer
+from functional_rl.phases import Learner, Policy
+from functional_rl.phases.assembly import assemble
+from functional_rl.spaces import BoxActions, DiscreteActions, Observations, actions_of
+from functional_rl.types import Agent
+
+if TYPE_CHECKING:
+    from functional_rl.phases.critic import CriticLoss
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.q_learning import GreedyRule
+    from functional_rl.phases.targets import TargetRule
+
+
+@variant(ppo, without=["network", "exploration"], batch_size=128)
+def recurrent_ppo(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    memory_size: int = 256,
+    memory: Network | None = None,
+    value_memory: Network | None = None,
+    **options: Any,
+) -> Agent:
+    """PPO whose actor and value each read an LSTM of their own, as in sb3-contrib.
+
+    `memory` is a cell, as in `frl.nets.recurrent`, with `memory_size` features. The value has a copy of it,
+    or `value_memory`. `actor` and `value` take those features in place of observations.
+    """
+    observations, actions = Observations(observation_space), actions_of(action_space)
+    private = options["critic_only"]
+
+    def head(outputs: int, gain: float) -> Network:
+        inits = {"hidden_init": nets.orthogonal_init(math.sqrt(2)), "output_init": nets.orthogonal_init(gain)}
+        return nets.mlp(memory_size, options["hidden"], outputs, activation=torch.tanh, **inits)  # type: ignore[arg-type]
+
+    actor, value = options.pop("actor") or head(actions.size, 0.01), options.pop("value") or head(1, 1.0)
+    actor = nets.with_log_std(actor, actions.size) if isinstance(actions, BoxActions) else actor
+    network = nets.recurrent(
+        (memory or nets.lstm(observations.without(private), memory_size), actor),
+        (value_memory or memory or nets.lstm(observations, memory_size), value),
+        private,
+    )
+    agent = ppo(observation_space, action_space, network=network, **options)
+    return with_defaults(agent, run={"rollout_steps": 128})
+
+
+def recurrent_dqn(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (64,),
+    memory_size: int = 64,
+    memory: Network | None = None,
+    critic: Network | None = None,
+    burn_in: int = 4,
+    sequence_length: int = 16,
+    optimizer: Optimizer = optim.adam(),
+    critic_loss: CriticLoss = ops.huber,
+    next_action: GreedyRule = phases.target_greedy,
+    target_rule: TargetRule = phases.periodic_copy,
+    exploration: Exploration = epsilon_greedy(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
+) -> Agent:
+    """DQN with an LSTM, which replays sequences from their stored memory (Kapturowski et al., 2019).
+
+    A batch's row is `burn_in` steps that refresh the memory, and `sequence_length` steps to learn from.
+    `memory` is as in `recurrent_ppo`, and `critic` maps its features to [B, A].
+    """
+    check_count("sequence_length", sequence_length)
+    observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
+    parts = (
+        memory or nets.lstm(observations, memory_size),
+        critic or nets.mlp(memory_size, hidden, actions.size),
+    )
+    learner = Learner("critic", nets.recurrent(parts), optimizer, has_target=True, max_grad_norm=10.0)
+    values = phases.greedy_policy(learner, actions.size).head
+    policy = Policy(learner, lambda output: values(output[0][None]), noisy=True)
+    step, td_error = phases.sequence_q_update(policy, next_action, critic_loss, burn_in)
+    agent = assemble(
+        observations,
+        actions,
+        [learner, *extra_learners],
+        policy,
+        exploration,
+        update=[step, *extra_phases],
+        finish=[phases.target_update(learner, rule=target_rule)],
+        td_error=td_error,
+        value=lambda state, obs, action: phases.taken_values(policy(state, obs), action)[0],
+        sequence_length=burn_in + sequence_length,
+    )
+    period = {"target_period": 100} if "target_period" in agent.settings else {}
+    return with_defaults(
+        agent, lr=1e-3, **period, run={"batch_size": 16, "utd": 0.25, "replay_size": 100_000}
+    )

@@ -1,0 +1,93 @@
+"""How an assembled agent acts: from the environment's observations, through a policy, to its actions."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.exploration import Choice, Exploration, choice
+from functional_rl.nets.noise import noise_from
+from functional_rl.nets.recurrence import Recurrent, with_history
+from functional_rl.phases.policies import Policy
+from functional_rl.spaces import Actions, Observations
+from functional_rl.tree import Tree
+from functional_rl.types import TrainState, present
+
+Value = Callable[[TrainState, Tree, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Choosing:
+    """With memory, a carry holds the network's memories by name, and its own as `exploration`."""
+
+    observations: Observations
+    actions: Actions
+    policy: Policy
+    exploration: Exploration
+    value: Value | None
+
+    @property
+    def has_memory(self) -> bool:
+        return isinstance(self.policy.learner.network, Recurrent)
+
+    def greedy(self, state: TrainState, obs: Tree, memory: Tensor | None = None) -> Any:
+        given = {} if memory is None else {"policy": torch.as_tensor(memory, device=state.key.device)}
+        distribution, after = self._read(state, self._inputs(state, obs), given)
+        action = self.actions.to_env(distribution.mode())
+        return (action, after["policy"]) if self.has_memory else action
+
+    def init_memory(self, state: TrainState, obs: Tree) -> Tensor:
+        return _zeros(self._read(state, self._inputs(state, obs), {})[1]["policy"])
+
+    def init_carry(self, state: TrainState, obs: Tree, key: Tensor) -> Tree:
+        distribution, after = self._read(state, self._inputs(state, obs), {})
+        own = self.exploration.init_carry(distribution, key)
+        return {**tree.map(_zeros, after), "exploration": own} if self.has_memory else own
+
+    def explore(self, state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> Choice:
+        seen, memory = self._inputs(state, obs), _memories(carry) if self.has_memory else {}
+        with noise_from(key) if self.policy.noisy else contextlib.nullcontext():
+            distribution, after = self._read(state, seen, memory)
+        own = carry["exploration"] if self.has_memory else carry
+        action, extras, own = choice(self.exploration, state, distribution, own, key, seen)
+        if self.has_memory:
+            extras, own = (
+                {**(extras if present(extras) else {}), "memory": memory},
+                {**after, "exploration": own},
+            )
+        return self.actions.to_env(action), extras, own
+
+    def estimate(self, state: TrainState, obs: Tree, action: Tensor, carry: Tree = None) -> Tensor:
+        assert self.value is not None
+        seen = self._inputs(state, obs)
+        seen = with_history(seen, _memories(carry or {})) if self.has_memory else seen
+        return self.value(
+            state, seen, self.actions.from_env(torch.as_tensor(action, device=state.key.device))
+        )
+
+    def _inputs(self, state: TrainState, obs: Tree) -> Tree:
+        obs = self.observations.map(lambda _, leaf: torch.as_tensor(leaf, device=state.key.device), obs)
+        self.observations.check_rows("obs", obs)
+        return self.observations.encode(obs)
+
+    def _read(
+        self, state: TrainState, seen: Tree, memory: dict[str, Tensor]
+    ) -> tuple[Any, dict[str, Tensor]]:
+        if not self.has_memory:
+            return self.policy(state, seen), {}
+        learner = self.policy.learner
+        output = learner.network.apply(state.variables[learner.name], with_history(seen, memory))
+        return self.policy.read(output, seen), output[-1]
+
+
+def _memories(carry: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: x for name, x in carry.items() if name != "exploration"}
+
+
+def _zeros(like: Tensor) -> Tensor:
+    """Not `zeros_like`, for which compiled code would work `like` out."""
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
