@@ -11,6 +11,10 @@ from functional_rl import cli
 
 _SMALL = "--hidden 64 64 --batch-size 64 --lr 1e-3"
 _PENDULUM = f"--env Pendulum-v1 {_SMALL} --warmup 1000"
+_RESIDUAL = "--env Pendulum-v1 --hidden 32 --batch-size 64 --lr 1e-3 --warmup 1000"
+_CARTPOLE_REPLAY = f"--env CartPole-v1 --steps 100000 {_SMALL} --num-envs 4 --utd 0.25 --warmup 1000 --n-step 3 --replay-size 100000"
+_CARTPOLE = f"{_CARTPOLE_REPLAY} --target-period 100 --epsilon-updates 4000 --next-action double"
+_RLPD = f"rlpd --env Pendulum-v1 {_SMALL} --warmup 200 --steps 1200"
 _DEEP_SEA = "--env benchmarks.tasks:DeepSea-v0 --steps 14000"
 _OFFLINE = f"--env Pendulum-v1 --dataset DATASET --steps 20000 {_SMALL}"
 _BLIND = "--env benchmarks.tasks:Blindfolded --num-envs 8"
@@ -22,7 +26,7 @@ _BLIND_DQN = (
     f"{_BLIND} --steps 150000 --utd 0.125 --lr 1e-3 --target-period 100 --epsilon-updates 4000 "
     "--epsilon-end 0.02 --next-action double --normalize-observations --warmup 1000"
 )
-_TAXI = "--env Taxi-v4 --action-masks --num-envs 8"
+_TAXI = "--env Taxi-v4 --wrappers benchmarks.tasks:Refereed --action-masks --num-envs 8"
 _BITS = (
     "dqn --env stable_baselines3.common.envs:BitFlippingEnv --env-kwargs n_bits=15 --steps 20000 "
     "--num-envs 4 --hidden 128 --batch-size 128 --lr 1e-3 --gamma 0.9 --target-period 50 "
@@ -62,6 +66,20 @@ RUNS = {
     ),
     "a2c": ("a2c --env CartPole-v1 --steps 300000 --num-envs 8 --anneal-lr", 400, 500),
     "reinforce": ("reinforce --env CartPole-v1 --steps 200000 --num-envs 4 --rollout-steps 250", 400, 500),
+    "pqn": ("pqn --env CartPole-v1 --steps 500000", 450, 500),
+    "pqn-acrobot": ("pqn --env Acrobot-v1 --steps 500000", -110, 0),
+    "c51": (f"c51 {_CARTPOLE} --num-atoms 51 --lowest-return 0", 450, 500),
+    "rainbow": (
+        f"c51 {_CARTPOLE_REPLAY} --num-atoms 51 --lowest-return 0 --target-period 100 --next-action double "
+        "--dueling --noisy --prioritized",
+        450,
+        500,
+    ),
+    "qr-dqn": (f"qr-dqn {_CARTPOLE} --num-quantiles 10", 450, 500),
+    "discrete-sac": (f"discrete-sac {_CARTPOLE_REPLAY} --target-entropy 0.4 --tau 0.02", 450, 500),
+    **{x: (f"{x} {_PENDULUM} --steps 12000", -250, 0) for x in ("oac", "pbac")},
+    "simba": (f"simba {_RESIDUAL} --steps 8000", -250, 0),
+    "flash-sac": (f"flash-sac {_RESIDUAL} --steps 12000", -250, 0),
     "blind-recurrent-ppo": (f"recurrent-ppo {BLIND_PPO} --memory-size 64", 400, 500),
     "blind-ppo": (f"ppo {BLIND_PPO}", 0, 400),
     "blind-recurrent-dqn": (f"recurrent-dqn {_BLIND_DQN} --memory-size 32", 400, 500),
@@ -92,7 +110,9 @@ RUNS = {
     "meeting-mappo": (f"{_MEETING} --critic-only state", -5, 0),
 }
 OFFLINE_RUNS = {
-    **{x: (f"{x} {_OFFLINE}", -250, 0) for x in ("iql", "td3-bc")},
+    **{x: (f"{x} {_OFFLINE}", -250, 0) for x in ("iql", "td3-bc", "bc")},
+    "rlpd": (f"{_RLPD} --dataset DATASET", -250, 0),
+    "rlpd-without-data": (f"{_RLPD} --dataset-share 0", -2000, -250),
     "cql": (f"cql {_OFFLINE} --actor-lr 1e-3 --conservative-weight 1 --num-samples 3", -300, 0),
     **{x: (f"{x} {_OFFLINE}", -300, 0) for x in ("sac-n", "edac")},
 }

@@ -61,10 +61,24 @@ class Blindfolded(gym.ObservationWrapper):
         return observation[::2]
 
 
+class Refereed(gym.Wrapper):
+    """It raises at an action that the mask in the last `info` forbade."""
+
+    def reset(self, **kwargs: object) -> tuple:
+        obs, self._info = self.env.reset(**kwargs)
+        return obs, self._info
+
+    def step(self, action: int) -> tuple:
+        if not self._info["action_mask"][action]:
+            raise ValueError(f"the action {action} is illegal")
+        *result, self._info = self.env.step(action)
+        return *result, self._info
+
+
 class Meeting:
     """A PettingZoo parallel environment. Three players on a line all earn more, the closer they are together.
 
-    Each sees its own place and the mean of the others'. Standing still earns about -13, and the best play -3.
+    Each sees its own place and the mean of the others'. Standing still earns about -13.
     """
 
     possible_agents = ("left", "middle", "right")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from functional_rl import random, schedules
 from functional_rl.errors import InputError, check_count
-from functional_rl.ops.distributions import ActionValues, Deterministic, pick
+from functional_rl.ops.distributions import ActionValues, Categorical, Deterministic, pick
 from functional_rl.schedules import Schedule
 from functional_rl.settings import Declared, Setting, declare, declared
 from functional_rl.spaces import any_allowed
@@ -22,6 +22,7 @@ __all__ = [
     "epsilon_greedy",
     "gaussian",
     "gsde",
+    "held",
     "member_per_episode",
     "ornstein_uhlenbeck",
     "sampled",
@@ -137,6 +138,26 @@ def gsde(resample_every: int = 4) -> Exploration:
         return action, (), {"weights": weights, "age": (carry["age"] + 1) % resample_every}
 
     return Exploration(choose, init_carry, on_policy=True, needs_loadings=True)
+
+
+def held(longest: int = 16) -> Exploration:
+    """Sample a Gaussian policy, but keep its noise for k steps, with a chance that falls as 1 / k^2."""
+    check_count("longest", longest)
+
+    def init_carry(distribution: Any, key: Tensor) -> Tree:
+        if not hasattr(distribution, "with_noise"):
+            raise InputError("held noise needs a Gaussian policy, such as SAC's")
+        return {"noise": torch.zeros_like(distribution.mean), "left": key.new_zeros(len(distribution.mean))}
+
+    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+        noise_key, length_key = random.split(key)
+        odds = -2 * torch.arange(1, longest + 1, device=key.device).log().expand(len(carry["left"]), -1)
+        is_due = carry["left"] == 0
+        noise = torch.where(is_due[:, None], random.normal(noise_key, carry["noise"].shape), carry["noise"])
+        left = torch.where(is_due, Categorical(odds).sample(length_key).action, carry["left"] - 1)
+        return distribution.with_noise(noise).action, (), {"noise": noise, "left": left}
+
+    return Exploration(choose, init_carry)
 
 
 def _action_values(distribution: Any) -> Tensor:

@@ -21,6 +21,7 @@ __all__ = [
     "clipped",
     "from_torchopt",
     "per_member",
+    "radam",
     "rmsprop",
     "scheduled",
     "sgd",
@@ -128,6 +129,38 @@ def adamw(
 ) -> Optimizer:
     """As `torch.optim.AdamW`."""
     return from_torchopt(torchopt.adamw, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+def radam(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> Optimizer:
+    """As `torch.optim.RAdam`. torchopt's own counts its steps in Python."""
+    longest = 2 / (1 - betas[1]) - 1
+
+    def init(params: Tree) -> Tree:
+        count = torch.zeros((), dtype=torch.int64, device=tree.leaves(params)[0].device)
+        return {"count": count, **{name: tree.map(torch.zeros_like, params) for name in ("mu", "nu")}}
+
+    def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
+        count = (state["count"] + 1).double()
+        first, second = (1 - beta**count for beta in betas)
+        length = longest - 2 * count * (1 - second) / second
+        variance = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+        rate, scale = (lr / first).float(), (second * variance.clamp(min=0)).sqrt().float()
+        mu = tree.map(
+            lambda old, g: _without_subnormals(old + (1 - betas[0]) * (g - old)), state["mu"], grads
+        )
+        nu = tree.map(
+            lambda old, g: _without_subnormals(old + (1 - betas[1]) * (g * g - old)), state["nu"], grads
+        )
+        moved = tree.map(
+            lambda p, m, v: p - rate * m * torch.where(length > 5, scale / (v.sqrt() + eps), 1.0),
+            params,
+            mu,
+            nu,
+        )
+        return moved, {"count": state["count"] + 1, "mu": mu, "nu": nu}
+
+    init.name = "radam"  # type: ignore[attr-defined]
+    return Optimizer(init, update)
 
 
 def sgd(*, momentum: float = 0.0, nesterov: bool = False, weight_decay: float = 0.0) -> Optimizer:

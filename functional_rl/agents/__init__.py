@@ -3,48 +3,64 @@
 from collections.abc import Callable
 
 from functional_rl.agents.deterministic import ddpg, td3
-from functional_rl.agents.offline import cql, edac, iql, sac_n, td3_bc
+from functional_rl.agents.discrete import discrete_sac, pqn
+from functional_rl.agents.offline import bc, cql, edac, iql, sac_n, td3_bc
 from functional_rl.agents.on_policy import a2c, ppo, reinforce
 from functional_rl.agents.recurrent import recurrent_dqn, recurrent_ppo
-from functional_rl.agents.soft import crossq, droq, redq, sac, tqc
-from functional_rl.agents.value_based import bootstrapped_dqn, dqn
+from functional_rl.agents.residual import flash_sac, simba
+from functional_rl.agents.soft import crossq, droq, redq, rlpd, sac, tqc
+from functional_rl.agents.uncertain import oac, pbac
+from functional_rl.agents.value_based import bootstrapped_dqn, c51, dqn, qr_dqn
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.masking import with_action_masks
 from functional_rl.agents.wrappers.normalization import normalize_observations, normalize_rewards
 from functional_rl.agents.wrappers.precision import with_bfloat16
 from functional_rl.agents.wrappers.variants import variant
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.rollouts import assemble_on_policy
+from functional_rl.phases.rollouts import assemble_on_policy, assemble_on_returns
 from functional_rl.types import Agent
 
-_ONLINE = (td3, ddpg, sac, redq, droq, tqc, crossq, dqn, bootstrapped_dqn, ppo, a2c, reinforce)
-_WITH_MEMORY = (recurrent_ppo, recurrent_dqn)
+_CONTINUOUS = (td3, ddpg, sac, redq, droq, tqc, crossq, simba, flash_sac, oac, pbac, rlpd)
+_DISCRETE = (dqn, bootstrapped_dqn, c51, qr_dqn, discrete_sac, recurrent_dqn, pqn)
+_POLICY_GRADIENTS = (ppo, a2c, reinforce, recurrent_ppo)
+_OFFLINE = (bc, td3_bc, iql, cql, sac_n, edac)
 RECIPES: dict[str, Callable[..., Agent]] = {
     recipe.__name__.replace("_", "-"): recipe
-    for recipe in (*_ONLINE, *_WITH_MEMORY, td3_bc, iql, cql, sac_n, edac)
+    for recipe in (*_CONTINUOUS, *_DISCRETE, *_POLICY_GRADIENTS, *_OFFLINE)
 }
 
 __all__ = [
     "a2c",
     "assemble",
     "assemble_on_policy",
+    "assemble_on_returns",
+    "bc",
     "bootstrapped_dqn",
+    "c51",
     "cql",
     "crossq",
     "ddpg",
+    "discrete_sac",
     "dqn",
     "droq",
     "edac",
+    "flash_sac",
     "iql",
     "normalize_observations",
     "normalize_rewards",
+    "oac",
+    "pbac",
     "ppo",
+    "pqn",
+    "qr_dqn",
     "recurrent_dqn",
     "recurrent_ppo",
     "redq",
     "reinforce",
+    "rlpd",
     "sac",
     "sac_n",
+    "simba",
     "td3",
     "td3_bc",
     "tqc",

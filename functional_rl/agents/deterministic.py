@@ -52,13 +52,15 @@ def td3(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    value_head: phases.ValueHead | None = None,
 ) -> Agent:
     """Twin delayed DDPG (Fujimoto et al., 2018).
 
     `actor` maps observations to [B, A] *before* the tanh, which the recipe applies. `critic` maps
     (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times; an
     ensemble is used as it is. As in every recipe, `extra_phases` follow each inner update, and may train
-    `extra_learners`. The entries of a Dict that are `critic_only` are never shown to the actor.
+    `extra_learners`. The entries of a Dict that are `critic_only` are never shown to the actor. With a
+    `value_head`, the critic has its outputs, and learns by its loss.
 
     >>> from gymnasium.spaces import Box
     >>> agent = td3(Box(-1, 1, (3,)), Box(-2, 2, (1,)), hidden=(64, 64), critic_loss=ops.huber)
@@ -70,9 +72,13 @@ def td3(
     actor = blind(
         actor or default_network(observations.without(critic_only), hidden, actions.size), critic_only
     )
-    critic = critic or default_network(observations, hidden, 1, actions.size)
+    critic = critic or default_network(
+        observations, hidden, value_head.size if value_head else 1, actions.size
+    )
     policy = phases.Policy(phases.Learner("actor", actor, optimizer, has_target=True), phases.tanh_head)
-    critics = phases.Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
+    critics = phases.Learner(
+        "critic", as_ensemble(critic, num_critics), optimizer, has_target=True, value_head=value_head
+    )
     target = phases.bootstrap(critics, policy, next_action, reduction)
     agent = assemble(
         observations,

@@ -28,8 +28,9 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.settings import declare
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent, TrainState
+from functional_rl.types import Agent, TrainState, Transition, Variables
 
 if TYPE_CHECKING:
     from functional_rl.exploration import Choice
@@ -54,10 +55,53 @@ def _with_fixed_noise(state: TrainState, distribution: Any, carry: Tree, key: Te
     return action + 0.1 * random.normal(key, action.shape), (), carry
 
 
-@variant(td3, without=["exploration"], actor_objective=phases.cloning_objective)
+@variant(td3, without=["exploration", "value_head"], actor_objective=phases.cloning_objective)
 def td3_bc(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
     agent = td3(observation_space, action_space, exploration=Exploration(_with_fixed_noise), **options)
+    return _standardized(agent, observation_space)
+
+
+def bc(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (256, 256),
+    actor: Network | None = None,
+    optimizer: Optimizer = optim.adam(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
+) -> Agent:
+    """Behaviour cloning, on observations standardised by the data's: the policy imitates the data's actions.
+
+    Continuous actions are fitted by their squared error, with `actor` as in `td3`, and others by likelihood.
+    """
+    observations, actions = Observations(observation_space), actions_of(action_space)
+    is_continuous = isinstance(actions, BoxActions)
+    actions = actions_of(action_space, BoxActions) if is_continuous else actions
+    learner = Learner("actor", actor or default_network(observations, hidden, actions.size), optimizer)
+    policy = Policy(learner, phases.tanh_head if is_continuous else phases.head_for(actions))
+
+    @declare(metrics=["actor_loss"])
+    def imitate(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
+        def loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+            own, updated = policy.training(variables, batch.obs, key)
+            error = (
+                ops.mse(own.mode(), batch.action) if is_continuous else -own.log_prob(batch.action)
+            ).mean()
+            return error, updated, {"actor_loss": error}
+
+        return learner.descend(state, loss)
+
+    exploration = Exploration(_with_fixed_noise) if is_continuous else sampled()
+    agent = assemble(
+        observations,
+        actions,
+        [learner, *extra_learners],
+        policy,
+        exploration,
+        update=[imitate, *extra_phases],
+    )
     return _standardized(agent, observation_space)
 
 
@@ -111,7 +155,9 @@ def iql(
     return _standardized(agent, observation_space)
 
 
-@variant(sac, without=["exploration"], hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse)
+@variant(
+    sac, without=["exploration", "value_head"], hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse
+)
 def sac_n(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
     """SAC-N (An et al., 2021): SAC whose target and actor both take the minimum of many critics."""
     return _offline(sac(observation_space, action_space, **options))

@@ -51,6 +51,10 @@ def _critic(
     )
 
 
+def _outputs(options: dict[str, Any]) -> int:
+    return int(options["value_head"].size) if options["value_head"] else 1
+
+
 def sac(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -73,6 +77,7 @@ def sac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    value_head: phases.ValueHead | None = None,
 ) -> Agent:
     """Soft actor-critic (Haarnoja et al., 2018), as in Stable-Baselines3.
 
@@ -82,11 +87,15 @@ def sac(
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
     actor = actor or _actor(observations.without(critic_only), hidden, actions.size, exploration)
-    critic = critic or default_network(observations, hidden, 1, actions.size)
+    critic = critic or default_network(
+        observations, hidden, value_head.size if value_head else 1, actions.size
+    )
     policy = Policy(
         Learner("actor", blind(actor, critic_only), optimizer, rate=actor_rate), phases.squashed_head
     )
-    critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
+    critics = Learner(
+        "critic", as_ensemble(critic, num_critics), optimizer, has_target=True, value_head=value_head
+    )
     temperature, tune = phases.learned_temperature(optimizer, -actions.size)
     target = phases.bootstrap(critics, policy, next_action, reduction)
     penalty = critic_penalty(policy, critics) if critic_penalty else None
@@ -131,6 +140,18 @@ def redq(
     return with_defaults(sac(observation_space, action_space, **options), run={"utd": 20.0, "warmup": 5000})
 
 
+@variant(redq)
+def rlpd(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+    """RL with prior data (Ball et al., 2023): REDQ with LayerNorm, and half of each batch from data."""
+    spaces = observation_space, action_space
+    options["critic"] = options["critic"] or _critic(
+        spaces, options["hidden"], _outputs(options), layer_norm=True
+    )
+    agent = redq(*spaces, **options)
+    entropy = {"target_entropy": -actions_of(action_space).size / 2} if options["learn_temperature"] else {}
+    return with_defaults(agent, **entropy, run={"dataset_share": 0.5})
+
+
 @variant(sac, **_MANY_UPDATES)
 def droq(
     observation_space: Space[Any], action_space: Space[Any], *, dropout: float = 0.01, **options: Any
@@ -138,14 +159,14 @@ def droq(
     """DroQ (Hiraoka et al., 2022): REDQ's schedule, on 2 critics with dropout and LayerNorm."""
     spaces = observation_space, action_space
     options["critic"] = options["critic"] or _critic(
-        spaces, options["hidden"], 1, dropout=dropout, layer_norm=True
+        spaces, options["hidden"], _outputs(options), dropout=dropout, layer_norm=True
     )
     return with_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
 
 
 @variant(
     sac,
-    without=["reduction"],
+    without=["reduction", "value_head"],
     num_critics=5,
     critic_loss=ops.quantile_huber,
     actor_objective=phases.soft_objective(ops.mean),
@@ -170,6 +191,7 @@ def tqc(
     spaces = observation_space, action_space
     actor_hidden, critic_hidden = ((256, 256), (512, 512, 512)) if hidden is None else (hidden, hidden)
     options["critic"] = options["critic"] or _critic(spaces, critic_hidden, num_quantiles)
+    options["value_head"] = phases.quantile_values(max(num_quantiles, 2), options["critic_loss"])
     return sac(*spaces, hidden=actor_hidden, reduction=ops.truncated_atoms(dropped_quantiles), **options)
 
 

@@ -1,4 +1,4 @@
-"""DQN and Bootstrapped DQN: act greedily on learned values of discrete actions."""
+"""DQN and its descendants: act greedily on learned values of discrete actions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium import Space
 from torch import Tensor
 
-from functional_rl import ops, optim, phases
+from functional_rl import nets, ops, optim, phases
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import InputError
@@ -26,7 +26,7 @@ from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import DiscreteActions, Observations, actions_of
-from functional_rl.types import Agent, TrainState, Transition
+from functional_rl.types import Agent, TrainState
 
 if TYPE_CHECKING:
     from functional_rl.phases.critic import CriticLoss
@@ -50,23 +50,27 @@ def dqn(
     exploration: Exploration = epsilon_greedy(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    value_head: phases.ValueHead | None = None,
+    dueling: bool = False,
+    noisy: bool = False,
 ) -> Agent:
     """Deep Q-learning (Mnih et al., 2015), as in Stable-Baselines3. `critic` maps observations to [B, A].
 
-    Pass `next_action=frl.phases.online_greedy` for double Q-learning.
+    Pass `next_action=frl.phases.online_greedy` for double Q-learning. With a `value_head`, the critic
+    has its outputs for each action. `dueling` and `noisy` are for the default critic. A noisy one explores
+    by its noise, so its epsilon is 0 by default.
     """
     observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
-    critic = as_ensemble(critic or default_network(observations, hidden, actions.size), num_critics)
-    critics = phases.Learner("critic", critic, optimizer, has_target=True, max_grad_norm=10.0)
+    if critic and (dueling or noisy):
+        raise InputError(
+            "dueling and noisy build the default critic; for your own, see frl.nets.dueling and mlp"
+        )
+    outputs = (actions.size + dueling) * (value_head.size if value_head else 1)
+    critic = critic or default_network(observations, hidden, outputs, noise=0.5 * noisy)
+    critic = as_ensemble(nets.dueling(critic, actions.size) if dueling else critic, num_critics)
+    critics = phases.Learner("critic", critic, optimizer, True, max_grad_norm=10.0, value_head=value_head)
     policy = phases.greedy_policy(critics, actions.size)
     target = phases.q_target(policy, next_action)
-
-    def td_error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
-        return (
-            (phases.taken_values(policy(state, batch.obs), batch.action) - target(state, batch, key))
-            .abs()
-            .mean(0)
-        )
 
     def value(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
         return phases.taken_values(policy(state, obs), action).mean(0)
@@ -79,13 +83,61 @@ def dqn(
         exploration,
         update=[phases.q_update(policy, target, critic_loss), *extra_phases],
         finish=[phases.target_update(critics, rule=target_rule)],
-        td_error=td_error,
+        td_error=phases.q_error(policy, target),
         value=value,
     )
-    return with_defaults(agent, lr=1e-4, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
+    greedy = {name: 0.0 for name in ("epsilon_start", "epsilon_end") if noisy and name in agent.settings}
+    return with_defaults(agent, lr=1e-4, **greedy, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
 
 
-@variant(dqn, hidden=(50, 50), num_critics=20, critic_loss=ops.mse, exploration=member_per_episode())
+def _unclipped(agent: Agent, run: dict[str, Any], **values: float) -> Agent:
+    # A swapped part may lack a setting.
+    own = {name: x for name, x in values.items() if name in agent.settings}
+    return with_defaults(agent, max_grad_norm=1e9, **own, run=run)
+
+
+@variant(dqn, without=["critic_loss", "value_head"], hidden=(120, 84), optimizer=optim.adam(eps=0.01 / 128))
+def c51(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    num_atoms: int = 101,
+    lowest_return: float = -100.0,
+    highest_return: float = 100.0,
+    **options: Any,
+) -> Agent:
+    """Categorical DQN (Bellemare et al., 2017), with CleanRL's defaults for classic control.
+
+    It learns the chance of each of `num_atoms` discounted returns, whose range must suit the task.
+    """
+    head = phases.categorical_values(num_atoms, lowest_return, highest_return)
+    agent = dqn(observation_space, action_space, value_head=head, **options)
+    run = {"batch_size": 128, "utd": 0.1, "warmup": 10_000, "replay_size": 10_000}
+    return _unclipped(agent, run, lr=2.5e-4, target_period=50, epsilon_updates=24_000)
+
+
+@variant(dqn, without=["critic_loss", "value_head"], optimizer=optim.adam(eps=0.01 / 32))
+def qr_dqn(
+    observation_space: Space[Any], action_space: Space[Any], *, num_quantiles: int = 200, **options: Any
+) -> Agent:
+    """Quantile regression DQN (Dabney et al., 2018), as in sb3-contrib.
+
+    Its loss is summed over the quantiles.
+    """
+    head = phases.quantile_values(
+        num_quantiles, lambda own, atoms: num_quantiles * ops.quantile_huber(own, atoms)
+    )
+    return _unclipped(dqn(observation_space, action_space, value_head=head, **options), {}, lr=5e-5)
+
+
+@variant(
+    dqn,
+    without=["value_head", "dueling", "noisy"],
+    hidden=(50, 50),
+    num_critics=20,
+    critic_loss=ops.mse,
+    exploration=member_per_episode(),
+)
 def bootstrapped_dqn(
     observation_space: Space[Any], action_space: Space[Any], *, prior_scale: float = 5.0, **options: Any
 ) -> Agent:

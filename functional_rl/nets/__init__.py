@@ -1,12 +1,13 @@
 """Networks as pure functions of their variables."""
 
 from functional_rl.nets.combinators import blind, combine, with_prior
-from functional_rl.nets.defaults import default_network, gsde_actor, with_log_std
+from functional_rl.nets.defaults import default_network, dueling, gsde_actor, with_log_std
 from functional_rl.nets.ensembles import Ensemble, as_ensemble, ensemble
 from functional_rl.nets.modules import from_module
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp, orthogonal_init
 from functional_rl.nets.recurrence import Recurrent, lstm, recurrent
+from functional_rl.nets.residual import flash_mlp, simba_mlp
 from functional_rl.nets.unstacking import to_module, to_modules
 
 __all__ = [
@@ -17,13 +18,16 @@ __all__ = [
     "blind",
     "combine",
     "default_network",
+    "dueling",
     "ensemble",
+    "flash_mlp",
     "from_module",
     "gsde_actor",
     "lstm",
     "mlp",
     "orthogonal_init",
     "recurrent",
+    "simba_mlp",
     "to_module",
     "to_modules",
     "with_log_std",

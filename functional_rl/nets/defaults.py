@@ -21,11 +21,18 @@ Calls = dict[str, Callable[..., Tensor]]
 
 
 def default_network(
-    observations: Observations, hidden: Sequence[int], outputs: int, action_size: int = 0, **options: Any
+    observations: Observations,
+    hidden: Sequence[int],
+    outputs: int,
+    action_size: int = 0,
+    *,
+    body: Callable[..., Network] = mlp,
+    **options: Any,
 ) -> Network:
     """An `mlp`, with `options`, over the flattened observation and, if `action_size` is set, an action.
 
-    Each image, a uint8 Box of 2 to 4 axes that reaches 255, goes through convolutions first.
+    Each image, a uint8 Box of 2 to 4 axes that reaches 255, goes through convolutions first. `body` may
+    take the place of `mlp`.
     """
     encoders, features = {}, action_size
     for index, (shape, is_image) in enumerate(zip(observations.shapes, observations.images, strict=True)):
@@ -33,7 +40,7 @@ def default_network(
         if is_image:
             encoders[f"encoder{index}"], size = image_encoder(shape)
         features += size
-    head = mlp(features, hidden, outputs, **options)
+    head = body(features, hidden, outputs, **options)
 
     def flat(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
         return head.forward(variables, as_features(inputs), key, training)
@@ -52,6 +59,17 @@ def as_features(value: Tree) -> tuple[Tensor, ...]:
 
 def _flatten(leaf: Tensor) -> Tensor:
     return leaf.unsqueeze(1) if leaf.ndim == 1 else leaf.flatten(1)
+
+
+def dueling(network: Network, actions: int) -> Network:
+    """A duelling Q-network, from one with outputs for a state's value and then each action's advantage."""
+
+    def forward(calls: Calls, obs: Tree) -> Tensor:
+        value, advantages = calls["network"](obs).unflatten(1, (1 + actions, -1)).split([1, actions], 1)
+        q: Tensor = (value + advantages - advantages.mean(1, keepdim=True)).flatten(1)
+        return q
+
+    return combine({"network": network}, forward)
 
 
 def with_log_std(mean: Network, size: int) -> Network:

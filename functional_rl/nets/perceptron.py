@@ -11,6 +11,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.nets.network import Network, check_variables
+from functional_rl.nets.noise import next_noise_key
 from functional_rl.nets.renormalization import STATISTICS, initial_statistics, renormalize
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
@@ -44,6 +45,28 @@ def drop(x: Tensor, key: Tensor, rate: float, shape: Sequence[int] | None = None
     return x * kept * (1 / (1 - rate) if rate < 1 else 0.0)
 
 
+def check_widths(inputs: int, hidden: Sequence[int], outputs: int) -> None:
+    if not isinstance(hidden, Sequence):
+        raise InputError(f"hidden is a sequence of widths such as (256, 256), got {hidden!r}")
+    for width in (inputs, *hidden, outputs):
+        check_count("a layer's width", width)
+    for width in hidden:
+        check_limit("a hidden layer's width", width, _WIDEST)
+
+
+def joined(given: tuple[Tree, ...], features: int) -> Tensor:
+    parts = tree.leaves(given)
+    x: Tensor = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+    if x.shape[-1:] != (features,):
+        raise InputError(f"this mlp takes {features} features, got shape {list(x.shape)}")
+    return x
+
+
+def _factor(key: Tensor, size: int) -> Tensor:
+    drawn = random.normal(key, (size,))
+    return drawn.sign() * drawn.abs().sqrt()
+
+
 def mlp(
     inputs: int,
     hidden: Sequence[int],
@@ -55,26 +78,25 @@ def mlp(
     renorm_warmup: int | None = None,
     hidden_init: LayerInit = uniform_init,
     output_init: LayerInit = uniform_init,
+    noise: float = 0.0,
 ) -> Network:
     """A perceptron over its inputs joined along the last axis, which must total `inputs`.
 
     A hidden layer is linear, dropout, LayerNorm, activation. Layer i has `i.weight`, stored as
     [inputs, outputs] (the transpose of `nn.Linear`), and `i.bias`. An initialiser is
     `(key, inputs, outputs) -> (weight, bias)`. With `renorm_warmup`, every layer's input goes
-    through batch renormalisation, which is plain batch normalisation for that many updates.
+    through batch renormalisation, which is plain batch normalisation for that many updates. With `noise`,
+    a key adds factorised noise of a learned size to every weight (Fortunato et al., 2018, whose first size is
+    0.5).
     """
-    if not isinstance(hidden, Sequence):
-        raise InputError(f"hidden is a sequence of widths such as (256, 256), got {hidden!r}")
+    check_widths(inputs, hidden, outputs)
     widths = (inputs, *hidden, outputs)
-    for width in widths:
-        check_count("a layer's width", width)
-    for width in hidden:
-        check_limit("a hidden layer's width", width, _WIDEST)
     if not 0 <= dropout < 1:
         raise InputError(f"dropout must be in [0, 1), got {dropout}")
     last = len(hidden)
     names = [f"{i}.{kind}" for i in range(last + 1) for kind in ("weight", "bias")]
     names += [f"{i}.{kind}" for i in range(last) for kind in ("scale", "shift") if layer_norm]
+    names += [f"{i}.{kind}_noise" for i in range(last + 1) for kind in ("weight", "bias") if noise]
     renormed = range(0 if renorm_warmup is None else last + 1)
     names += [f"{i}.input_{kind}" for i in renormed for kind in ("scale", "shift")]
     statistics = [[f"{i}.input_{kind}" for kind in STATISTICS] for i in renormed]
@@ -84,6 +106,10 @@ def mlp(
         for i, (fan_in, fan_out) in enumerate(itertools.pairwise(widths)):
             layer_init = output_init if i == last else hidden_init
             params[f"{i}.weight"], params[f"{i}.bias"] = layer_init(keys[i], fan_in, fan_out)
+            for kind in ("weight", "bias") if noise else ():
+                params[f"{i}.{kind}_noise"] = torch.full_like(
+                    params[f"{i}.{kind}"], noise / math.sqrt(fan_in)
+                )
             if layer_norm and i < last:
                 params[f"{i}.scale"], params[f"{i}.shift"] = torch.ones(fan_out), torch.zeros(fan_out)
         buffers: dict[str, Tensor] = {}
@@ -99,10 +125,8 @@ def mlp(
         variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool
     ) -> tuple[Tensor, dict[str, Any]]:
         check_variables(variables, names, list(itertools.chain(*statistics)))
-        params, buffers, parts = variables.params, dict(variables.buffers), tree.leaves(given)
-        x = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-        if x.shape[-1:] != (inputs,):
-            raise InputError(f"this mlp takes {inputs} features, got shape {list(x.shape)}")
+        params, buffers, x = variables.params, dict(variables.buffers), joined(given, inputs)
+        noise_key = None if not noise else next_noise_key() if key is None else random.fold_in(key, 0)
         keys = random.split(key, last + 1) if dropout and key is not None else None
 
         def linear(i: int, x: Tensor) -> Tensor:
@@ -112,7 +136,12 @@ def mlp(
                 )
                 buffers.update(zip(statistics[i], new, strict=True))
                 x = x * params[f"{i}.input_scale"] + params[f"{i}.input_shift"]
-            output: Tensor = x @ params[f"{i}.weight"] + params[f"{i}.bias"]
+            weight, bias = params[f"{i}.weight"], params[f"{i}.bias"]
+            if noise_key is not None:
+                rows, columns = map(_factor, random.split(random.fold_in(noise_key, i)), weight.shape)
+                weight = weight + params[f"{i}.weight_noise"] * rows[:, None] * columns
+                bias = bias + params[f"{i}.bias_noise"] * columns
+            output: Tensor = x @ weight + bias
             return output
 
         for i in range(last):

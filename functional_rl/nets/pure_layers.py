@@ -85,7 +85,7 @@ class PureLayers(TorchFunctionMode):
             return self._noise(func, *args, **kwargs)
         if func is functional.batch_norm:
             stored = {"training": False} if self._noise_only and args[1] is not None else {}
-            return _batch_norm(*args, **kwargs | stored)
+            return batch_norm(*args, **kwargs | stored)
         if func in recurrent_layers.CELLS:
             return recurrent_layers.cell(recurrent_layers.CELLS[func], *args, **kwargs)
         # The form for a PackedSequence has a list in that place.
@@ -210,7 +210,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / (v.square().sum(axes, keepdim=True).sqrt() if axes else v.abs()))
 
 
-def _batch_norm(
+def batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,

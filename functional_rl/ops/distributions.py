@@ -171,9 +171,13 @@ def _allowed(mask: Tensor) -> Tensor:
 
 
 class ActionValues(NamedTuple):
-    """Each member's value of each action, [N, B, A]. The greedy action has the best mean value."""
+    """Each member's value of each action, [N, B, A]. The greedy action has the best mean value.
+
+    With a value head, `outputs`, [N, B, A, M], are what the values were read from.
+    """
 
     values: Tensor
+    outputs: Any = ()
 
     def mode(self) -> Tensor:
         """The greedy action."""
@@ -181,7 +185,7 @@ class ActionValues(NamedTuple):
 
     def masked(self, mask: Tensor) -> "ActionValues":
         """The same with a value of minus infinity where `mask`, [B, A], is false."""
-        return ActionValues(torch.where(_allowed(mask), self.values, -math.inf))
+        return self._replace(values=torch.where(_allowed(mask), self.values, -math.inf))
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:

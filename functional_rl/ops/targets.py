@@ -49,3 +49,13 @@ def polyak(target: T, online: T, tau: float | Tensor) -> T:
         return old + tau * (new - old) if old.is_floating_point() else new.clone()
 
     return tree.map(blend, target, online)
+
+
+def project(values: Tensor, masses: Tensor, low: float, high: float) -> Tensor:
+    """Share each mass, [..., M], between the two of M evenly spaced atoms that lie around its value."""
+    check_same_shape(values=values, masses=masses)
+    count = values.shape[-1]
+    places = ((values - low) * ((count - 1) / (high - low))).clamp(0, count - 1)
+    # Every pair, since a scatter would add in no fixed order on a GPU.
+    distances = (places.unsqueeze(-1) - torch.arange(count, device=values.device)).abs()
+    return (masses.unsqueeze(-1) * (1 - distances).clamp(min=0)).sum(-2)

@@ -3,15 +3,21 @@
 from functional_rl.phases.actor import actor_update, first_critic_objective
 from functional_rl.phases.critic import (
     action_values,
-    backup,
     bootstrap,
     critic_update,
     mean_value,
     regression,
     td_error,
 )
+from functional_rl.phases.entropy import (
+    learned_temperature,
+    sampled_action,
+    soft_action,
+    soft_objective,
+    temperature,
+)
 from functional_rl.phases.implicit import value_and_actor_update, value_backup
-from functional_rl.phases.joint_critic import joint_critic_update
+from functional_rl.phases.joint_critic import joint_critic_update, with_next_obs
 from functional_rl.phases.learner import Learner, descend_together
 from functional_rl.phases.pessimism import cloning_objective, conservative_penalty, diversity_penalty
 from functional_rl.phases.policies import (
@@ -35,6 +41,7 @@ from functional_rl.phases.policy_gradient import (
 from functional_rl.phases.q_learning import (
     greedy_policy,
     online_greedy,
+    q_error,
     q_target,
     q_update,
     taken_values,
@@ -42,17 +49,19 @@ from functional_rl.phases.q_learning import (
 )
 from functional_rl.phases.sequences import sequence_q_update
 from functional_rl.phases.targets import periodic_copy, soft_update, target_update
-from functional_rl.phases.temperature import learned_temperature, sampled_action, soft_action, soft_objective
+from functional_rl.phases.values import ValueHead, backup, categorical_values, quantile_values, scalar_values
 
 __all__ = [
     "Learner",
     "Policy",
+    "ValueHead",
     "action_values",
     "actor_update",
     "backup",
     "bootstrap",
     "bounded_mean_head",
     "categorical_head",
+    "categorical_values",
     "clipped_objective",
     "cloning_objective",
     "conservative_penalty",
@@ -71,11 +80,14 @@ __all__ = [
     "online_greedy",
     "periodic_copy",
     "policy_gradient_update",
+    "q_error",
     "q_target",
     "q_update",
+    "quantile_values",
     "regression",
     "return_advantage",
     "sampled_action",
+    "scalar_values",
     "sequence_q_update",
     "smoothed_target_action",
     "soft_action",
@@ -88,6 +100,8 @@ __all__ = [
     "target_greedy",
     "target_update",
     "td_error",
+    "temperature",
     "value_and_actor_update",
     "value_backup",
+    "with_next_obs",
 ]

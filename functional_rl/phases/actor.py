@@ -30,8 +30,13 @@ ActorObjective = Callable[[Values, Sample, TrainState, Transition, Tensor], Any]
 def first_critic_objective(
     q: Values, sample: Sample, state: TrainState, batch: Transition, key: Tensor
 ) -> Tensor:
-    """An actor objective: climb the first critic, and run no other (TD3)."""
-    return -q(sample.action, slice(0, 1))[0]
+    """An actor objective: climb the first critic, and run no other (TD3). Quantiles are averaged."""
+    value = q(sample.action, slice(0, 1))[0]
+    return -(value.mean(1) if value.ndim == 2 else value)
+
+
+def _on_obs(policy: Policy, variables: Variables, batch: Transition, key: Tensor) -> tuple[Any, Variables]:
+    return policy.training(variables, batch.obs, key)
 
 
 def actor_update(
@@ -39,10 +44,12 @@ def actor_update(
     critics: Learner,
     objective: ActorObjective = first_critic_objective,
     then: Callable[[TrainState, Sample], TrainState] | None = None,
+    forward: Callable[[Policy, Variables, Transition, Tensor], tuple[Any, Variables]] = _on_obs,
 ) -> Phase:
     """A phase: one gradient step of the policy, against the critics as they are now.
 
-    `then(state, sample)` follows, with the sample that the objective saw.
+    `then(state, sample)` follows, with the sample that the objective saw. `forward` runs the policy on a
+    batch.
     """
 
     @declare(objective, then, metrics=("actor_loss",))
@@ -55,7 +62,7 @@ def actor_update(
             )
 
         def actor_loss(variables: Variables) -> tuple[Tensor, Variables, Any]:
-            distribution, updated = policy.training(variables, batch.obs, actor_key)
+            distribution, updated = forward(policy, variables, batch, actor_key)
             sample = distribution.sample(sample_key)
             check_shape("the actor's action", sample.action, batch.action.shape)
             losses, metrics = loss_and_metrics(objective, objective(q, sample, state, batch, objective_key))

@@ -1,5 +1,6 @@
 """The critic phase: an ensemble of action values regresses on a shared target."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,23 +10,19 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import Ensemble
-from functional_rl.ops import fold_steps, minimum, mse, td_target
+from functional_rl.ops import half_mse, huber, minimum, mse, quantile_huber
+from functional_rl.ops.distributions import pick
 from functional_rl.ops.reductions import RandomSubset, Reduction
 from functional_rl.phases.learner import Learner, Phase, loss_and_metrics
 from functional_rl.phases.policies import NextAction, Policy
-from functional_rl.settings import Setting, declare
-from functional_rl.spaces import check_shape
+from functional_rl.phases.values import CriticLoss, ValueHead, backup, quantile_values, scalar_values
+from functional_rl.settings import declare
 from functional_rl.tree import Index, Tree
 from functional_rl.types import TrainState, Transition, Variables, present
 
-# Like every loss that can be swapped, it may return `(loss, metrics)`.
-CriticLoss = Callable[[Tensor, Tensor], Any]
 Target = Callable[[TrainState, Transition, Tensor], Tensor]
 # (state, the critics' variables, batch, key) -> a number to add to the loss.
 Penalty = Callable[[TrainState, Variables, Transition, Tensor], Any]
-
-GAMMA = Setting(0.99, high=1.0, help="the discount per environment step")
-TRACE_DECAY = Setting(0.65, high=1.0, help="how far targets follow later rewards, from 0 to 1")
 
 
 def action_values(
@@ -36,9 +33,45 @@ def action_values(
     key: Tensor | None,
     members: Index | None = None,
 ) -> Tensor:
-    """Values of shape [N, B], with stored statistics and dropout on. Only `members` run, if given."""
+    """Values of shape [N, B], with stored statistics and dropout on. Only `members` run, if given.
+
+    Quantiles come as they are, [N, B, Q]. Any other value head gives its expectation.
+    """
+    outputs = _outputs(critics, variables, obs, action, key, members)
+    head = head_of(critics, outputs)
+    return outputs if head.has_atoms else head.expectation(outputs)
+
+
+def _outputs(
+    critics: Learner,
+    variables: Variables,
+    obs: Tree,
+    action: Tensor,
+    key: Tensor | None,
+    members: Index | None,
+) -> Tensor:
     chosen = variables if members is None else tree.take(variables, members)
     return per_row(critics, critics.network.apply(chosen, obs, action, key=key), len(action))
+
+
+def head_of(critics: Learner, outputs: Tensor) -> ValueHead:
+    """For an ensemble's outputs. Without a head of its own, it has one value or else quantiles."""
+    size, head = outputs.shape[2] if outputs.ndim == 3 else 1, critics.value_head
+    if head is None:
+        return scalar_values() if size == 1 else quantile_values(size)
+    if size != head.size and not (head.has_atoms and size > 1):
+        raise InputError(
+            f"the value head reads {head.size} outputs for each row, but the {critics.name} has {size}"
+        )
+    return head
+
+
+def loss_of(critics: Learner, loss: CriticLoss) -> CriticLoss:
+    """A value head brings its own loss, in the place of a recipe's usual one."""
+    head = critics.value_head
+    if head is not None and loss not in (head.loss, mse, half_mse, huber, quantile_huber):
+        raise InputError("a critic with a value head learns by the head's loss; give yours to the head")
+    return loss if head is None else head.loss
 
 
 def per_row(critics: Learner, output: Tree, rows: int) -> Tensor:
@@ -65,46 +98,47 @@ def mean_value(critics: Learner) -> Callable[[TrainState, Tree, Tensor], Tensor]
     """The online critics' estimate, `(state, obs, action) -> [B]`, averaged over members and quantiles."""
 
     def value(state: TrainState, obs: Tree, action: Tensor) -> Tensor:
-        values = action_values(critics, state.variables[critics.name], obs, action, None).mean(0)
-        return values.mean(1) if values.ndim == 2 else values
+        outputs = _outputs(critics, state.variables[critics.name], obs, action, None, None)
+        return head_of(critics, outputs).expectation(outputs).mean(0)
 
     return value
-
-
-def with_bonus(value: Tensor, bonus: Tensor | float) -> Tensor:
-    """Add a next-action rule's bonus to values, [B], or to atoms, [B, M]."""
-    if not isinstance(bonus, Tensor):
-        return value + bonus if bonus else value
-    check_shape("a next-action rule's bonus", bonus, value.shape[:1])
-    return value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus)
 
 
 def reduced_value(
     critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, reduction: Reduction
 ) -> Tensor:
-    """Reduce the members' values to one per row. A random subset is drawn before the forward pass."""
+    """Reduce the members' values to one per row."""
+    outputs, head = _reduced_outputs(critics, variables, obs, action, key, reduction)
+    return outputs if head.has_atoms else head.expectation(outputs)
+
+
+def _reduced_outputs(
+    critics: Learner, variables: Variables, obs: Tree, action: Tensor, key: Tensor, reduction: Reduction
+) -> tuple[Tensor, ValueHead]:
+    """A random subset is drawn before the forward pass."""
     dropout_key, reduction_key = random.split(key)
     members = None
     if isinstance(reduction, RandomSubset):
         members = reduction.draw(reduction_key, tree.leading_size(variables, "the critics' variables"))
         reduction, reduction_key = reduction.reduce, random.fold_in(reduction_key, 0)
-    value = reduction(action_values(critics, variables, obs, action, dropout_key, members), reduction_key)
-    if value.shape[:1] != action.shape[:1]:
-        raise InputError(
-            f"a reduction must turn [N, {len(action)}] into [{len(action)}], got {list(value.shape)}"
-        )
+    outputs = _outputs(critics, variables, obs, action, dropout_key, members)
+    head = head_of(critics, outputs)
+    return reduced(head, outputs, reduction, reduction_key), head
+
+
+def reduced(head: ValueHead, outputs: Tensor, reduction: Reduction, key: Tensor) -> Tensor:
+    """An ensemble's outputs as those of one member."""
+    if outputs.ndim == 3 and not head.has_atoms:
+        if reduction is not minimum:
+            raise InputError(
+                "distributions are reduced only by frl.ops.minimum, to the one with the lowest mean"
+            )
+        lowest = head.expectation(outputs).argmin(0)
+        return pick(outputs.permute(1, 2, 0), lowest[:, None].expand(outputs.shape[1:]))
+    value, rows = reduction(outputs, key), outputs.shape[1]
+    if value.shape[:1] != (rows,):
+        raise InputError(f"a reduction must turn [N, {rows}] into [{rows}], got {list(value.shape)}")
     return value
-
-
-@declare(gamma=GAMMA)
-def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
-    """The TD target of a batch of one-step or n-step transitions, for `next_value` of [B, ...]."""
-    reward, discount = batch.reward, state.settings["gamma"].expand_as(batch.reward)
-    if present(batch.later_rewards):
-        reward, discount = fold_steps(reward, batch.later_rewards, batch.steps, state.settings["gamma"])
-    if next_value.ndim == 2:
-        return tree.vmap(td_target, (None, None, 1, None))(reward, batch.terminated, next_value, discount).T
-    return td_target(reward, batch.terminated, next_value, discount)
 
 
 def bootstrap(
@@ -112,12 +146,14 @@ def bootstrap(
 ) -> Target:
     """A critic target: the reward, plus the target critics' discounted value of the next action."""
 
-    @declare(backup, next_action, reduction)
+    @declare(backup, getattr(critics.value_head, "backup", None), next_action, reduction)
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         action_key, value_key = random.split(key)
         action, bonus = next_action(policy, state, batch.next_obs, action_key)
-        value = reduced_value(critics, critics.target(state), batch.next_obs, action, value_key, reduction)
-        return backup(state, batch, with_bonus(value, bonus))
+        outputs, head = _reduced_outputs(
+            critics, critics.target(state), batch.next_obs, action, value_key, reduction
+        )
+        return head.backup(state, batch, outputs, bonus)
 
     return target
 
@@ -140,13 +176,29 @@ def regression(
     )
 
 
+def fitted(
+    critics: Learner, loss: CriticLoss, outputs: Tensor, wanted: Tensor, weight: Tree
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The `regression` of every member on one target, with their mean value as the metric `q`."""
+    if critics.value_head is None and outputs.ndim == 3 and loss is not quantile_huber:
+        warnings.warn(
+            f"the {critics.name} has {outputs.shape[2]} outputs and no value_head, so they are read as "
+            "quantiles, and averaged. Say what they are, as with frl.phases.quantile_values or "
+            "categorical_values",
+            stacklevel=1,
+        )
+    total, metrics = regression(loss, outputs, wanted.expand(len(outputs), *wanted.shape), weight)
+    return total, {"q": head_of(critics, outputs).expectation(outputs).mean(), **metrics}
+
+
 def critic_update(
     critics: Learner, target: Target, loss: CriticLoss = mse, penalty: Penalty | None = None
 ) -> Phase:
     """A phase: one gradient step of every critic towards `target`.
 
-    `loss(prediction, target)` sees one member and returns a value per row.
+    `loss(prediction, target)` sees one member and returns a value per row. A value head has its own.
     """
+    loss = loss_of(critics, loss)
 
     @declare(target, loss, penalty, metrics=("critic_loss", "q"))
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
@@ -156,11 +208,11 @@ def critic_update(
         def critic_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             output, updated = critics.network.apply_train(variables, batch.obs, batch.action, key=dropout_key)
             values = per_row(critics, output, len(wanted))
-            total, metrics = regression(loss, values, wanted.expand(len(values), *wanted.shape), batch.weight)
+            total, metrics = fitted(critics, loss, values, wanted, batch.weight)
             if penalty is not None:
                 extra, more = loss_and_metrics(penalty, penalty(state, variables, batch, penalty_key))
                 total, metrics = total + extra, metrics | {name: x.mean() for name, x in more.items()}
-            return total, updated, {"critic_loss": total, "q": values.mean(), **metrics}
+            return total, updated, {"critic_loss": total, **metrics}
 
         return critics.descend(state, critic_loss)
 
@@ -173,9 +225,14 @@ def td_error(critics: Learner, target: Target) -> Target:
     def error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         target_key, dropout_key = random.split(key)
         wanted = target(state, batch, target_key)
-        values = action_values(critics, state.variables[critics.name], batch.obs, batch.action, dropout_key)
-        if wanted.ndim == 2:
-            values, wanted = values.mean(2), wanted.mean(1)
-        return torch.abs(values - wanted).mean(0)
+        outputs = _outputs(critics, state.variables[critics.name], batch.obs, batch.action, dropout_key, None)
+        return errors_of(head_of(critics, outputs), outputs, wanted.expand(len(outputs), *wanted.shape))
 
     return error
+
+
+def errors_of(head: ValueHead, outputs: Tensor, wanted: Tensor) -> Tensor:
+    """Both lead with [N, B]. A target of probabilities has no value of its own, so there it is the loss."""
+    if outputs.ndim == 3 and not head.has_atoms:
+        return loss_and_metrics(head.loss, tree.vmap(head.loss)(outputs, wanted))[0].mean(0)
+    return torch.abs(head.expectation(outputs) - head.expectation(wanted)).mean(0)

@@ -11,7 +11,9 @@ from functional_rl import optim, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import Ensemble, Network
 from functional_rl.nets.network import check_network
+from functional_rl.nets.residual import constrained
 from functional_rl.optim import Optimizer
+from functional_rl.phases.values import ValueHead
 from functional_rl.settings import Declared, Setting, check_names, declared
 from functional_rl.tree import Tree
 from functional_rl.types import TrainState, Variables
@@ -28,7 +30,8 @@ class Learner:
 
     With `max_grad_norm`, gradients are clipped by a setting of that name and default. If an agent's later
     learner asks for another, this one's setting is `NAME_max_grad_norm`. Each member of an ensemble gets
-    its own optimizer state, and is clipped alone.
+    its own optimizer state, and is clipped alone. A critic's `value_head` says how its outputs stand for a
+    value.
 
     >>> from functional_rl import nets
     >>> list(Learner("model", nets.mlp(3, (8,), 3), rate="model_lr").declared.settings)
@@ -41,9 +44,12 @@ class Learner:
     has_target: bool = False
     rate: str = "lr"
     max_grad_norm: float | None = None
+    value_head: ValueHead | None = None
 
     def __post_init__(self) -> None:
         check_network(self.name, self.network)
+        if not isinstance(self.value_head, ValueHead | None):
+            raise InputError(f"value_head must be a frl.phases.ValueHead, got {self.value_head!r}")
         if not isinstance(self.optimizer, Optimizer):
             raise InputError(
                 "the optimizer must come from frl.optim, such as frl.optim.adam() or "
@@ -89,7 +95,7 @@ class Learner:
             grads, state.optimizers[self.name], state.variables[self.name].params, state.settings[self.rate]
         )
         return state._replace(
-            variables={**state.variables, self.name: Variables(params, buffers)},
+            variables={**state.variables, self.name: Variables(constrained(params), buffers)},
             optimizers={**state.optimizers, self.name: optimizer_state},
         )
 

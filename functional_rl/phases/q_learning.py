@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from functional_rl import random
+from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets.noise import noise_from
 from functional_rl.ops.distributions import ActionValues, pick
-from functional_rl.phases.critic import CriticLoss, Target, backup, regression
+from functional_rl.phases.critic import CriticLoss, Target, backup, errors_of, head_of, loss_of, regression
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.settings import declare
@@ -31,15 +32,31 @@ def online_greedy(online: Tensor, target: Tensor) -> Tensor:
 
 
 def greedy_policy(critics: Learner, size: int) -> Policy:
-    """Read an ensemble's output as the values of `size` actions."""
+    """Read an ensemble's output as the values of `size` actions. A value head has its outputs for each."""
+    own = critics.value_head
+    each = own.size if own else 1
 
     def head(output: Tree) -> ActionValues:
-        if not isinstance(output, Tensor) or output.shape[2:] != (size,):
+        if not isinstance(output, Tensor) or output.shape[2:] not in (
+            (size * each,),
+            *[(size, each)] * (each > 1),
+        ):
             got = list(output.shape[1:]) if isinstance(output, Tensor) else type(output).__name__
-            raise InputError(f"a Q-network must return one tensor of shape [B, {size}], got {got}")
-        return ActionValues(output)
+            wanted = f"[B, {size}]" if each == 1 else f"[B, {size}, {each}] or [B, {size * each}]"
+            raise InputError(f"a Q-network must return one tensor of shape {wanted}, got {got}")
+        outputs = output.unflatten(2, (size, each)) if each > 1 and output.ndim == 3 else output
+        return ActionValues(own.expectation(outputs), outputs) if own else ActionValues(output)
 
     return Policy(critics, head, noisy=True)
+
+
+def _taken_outputs(distribution: ActionValues, action: Tensor) -> Tensor:
+    """For actions of [B] or [N, B]."""
+    outputs = distribution.outputs if present(distribution.outputs) else distribution.values
+    if outputs.ndim == 3:
+        return pick(outputs, action.expand(outputs.shape[:2]))
+    is_taken = action[..., None] == torch.arange(outputs.shape[2], device=action.device)
+    return torch.where(is_taken[..., None], outputs, 0.0).sum(2)
 
 
 def taken_values(distribution: ActionValues, action: Tensor) -> Tensor:
@@ -48,35 +65,49 @@ def taken_values(distribution: ActionValues, action: Tensor) -> Tensor:
 
 
 def q_target(policy: Policy, next_action: GreedyRule) -> Target:
-    """Each member's own TD target, [N, B]."""
+    """Each member's own TD target, which leads with [N, B]."""
+    head = policy.learner.value_head
 
-    @declare(backup, next_action)
+    @declare(backup, head and head.backup, next_action)
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         with noise_from(key):
-            values = policy.of(policy.learner.target(state), batch.next_obs).values
-            action = next_action(policy(state, batch.next_obs).values, values)
-        return backup(state, batch, pick(values, action).T).T
+            after = policy.of(policy.learner.target(state), batch.next_obs)
+            taken = _taken_outputs(after, next_action(policy(state, batch.next_obs).values, after.values))
+        if head is None:
+            return backup(state, batch, taken.T).T
+        return tree.vmap(lambda outputs: head.backup(state, batch, outputs, 0.0))(taken)
 
     return target
 
 
 def q_update(policy: Policy, target: Target, loss: CriticLoss) -> Phase:
     """A phase: one step of every member. A row counts for those that its `extras["mask"]` names, if any."""
+    loss = loss_of(policy.learner, loss)
 
     @declare(target, loss, metrics=("critic_loss", "q"))
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         target_key, dropout_key = random.split(key)
         wanted, weight = target(state, batch, target_key), batch.weight
         if isinstance(batch.extras, dict) and "mask" in batch.extras:
-            check_shape("the mask", batch.extras["mask"], wanted.T.shape)
+            check_shape("the mask", batch.extras["mask"], wanted.shape[1::-1])
             weight = batch.extras["mask"].T * (weight if present(weight) else 1.0)
 
         def q_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             distribution, updated = policy.training(variables, batch.obs, dropout_key)
-            values = taken_values(distribution, batch.action)
-            total, metrics = regression(loss, values, wanted, weight)
-            return total, updated, {"critic_loss": total, "q": values.mean(), **metrics}
+            total, metrics = regression(loss, _taken_outputs(distribution, batch.action), wanted, weight)
+            mean = taken_values(distribution, batch.action).mean()
+            return total, updated, {"critic_loss": total, "q": mean, **metrics}
 
         return policy.learner.descend(state, q_loss)
 
     return phase
+
+
+def q_error(policy: Policy, target: Target) -> Target:
+    """The priority of each row: its absolute TD error or, for categorical values, its loss."""
+
+    def error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        outputs = _taken_outputs(policy(state, batch.obs), batch.action)
+        return errors_of(head_of(policy.learner, outputs), outputs, target(state, batch, key))
+
+    return error

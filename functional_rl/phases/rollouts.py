@@ -1,8 +1,8 @@
-"""Assembles an on-policy agent: scores a rollout once, then deals it into minibatches."""
+"""Assembles an agent that learns from rollouts: it scores a rollout once, and deals it into minibatches."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from functional_rl.errors import InputError, check_count
 from functional_rl.exploration import Choice, Exploration, choice
 from functional_rl.nets.recurrence import Recurrent, with_history
 from functional_rl.phases.assembly import from_cycle, in_order
-from functional_rl.phases.batches import checked
+from functional_rl.phases.batches import checked, encoded
+from functional_rl.phases.choosing import Value
 from functional_rl.phases.critic import state_values
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
@@ -21,7 +22,7 @@ from functional_rl.phases.policy_gradient import Advantage, Scored, gae_advantag
 from functional_rl.settings import declare
 from functional_rl.spaces import Actions, Observations, check_shape
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle, Rollout, TrainState, present
+from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, present
 
 # A rollout may have any size. `updates_per_call` counts the updates on one of this many rows.
 _USUAL_ROWS = 2048
@@ -85,7 +86,10 @@ def assemble_on_policy(
         scored = Scored(
             rollout.obs, rollout.extras["action"], rollout.extras["log_prob"], gain, gain + now, valid
         )
-        rows = _without_filler(_rows(scored)) if present(rollout.valid) else _rows(scored)
+        rows = _rows(scored)
+        rows = (
+            _without_filler(rows, rows.valid)._replace(valid=rows.valid) if present(rollout.valid) else rows
+        )
         next_key, order_key = random.split(state.key)
         if not has_memory:
             dealt, is_real = _deal(rows, order_key, epochs, batch_size)
@@ -104,22 +108,76 @@ def assemble_on_policy(
         return batch._replace(obs=with_history(obs, *minibatch[1:]) if has_memory else obs)
 
     cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order([], encode, steps=0))
-    updates = epochs * math.ceil(_USUAL_ROWS / (batch_size or _USUAL_ROWS))
+    updates = _updates(epochs, batch_size)
     agent = from_cycle(
         observations, actions, learners, policy, _recording(exploration), cycle, updates, value
     )
     return dataclasses.replace(agent, learns_from="rollouts", critic_only=tuple(critic_only))
 
 
+def assemble_on_returns(
+    observations: Observations,
+    actions: Actions,
+    learners: Sequence[Learner],
+    policy: Policy,
+    exploration: Exploration,
+    *,
+    update: Sequence[Phase],
+    returns: Callable[[TrainState, Rollout], Tensor],
+    epochs: int = 1,
+    batch_size: int | None = None,
+    value: Value | None = None,
+) -> Agent:
+    """Build an agent that learns from rollouts by fixed targets, and may explore in any way.
+
+    `returns(state, rollout)` gives the targets, [T, N], from the rollout as networks see it. The `update`
+    phases get each step as a terminated transition whose reward is its target. Padding has a `weight` of 0.
+    The rest is as in `assemble_on_policy`.
+    """
+    check_count("epochs", epochs)
+    check_count("batch_size", 1 if batch_size is None else batch_size)
+
+    @declare(returns)
+    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
+        rollout = checked(rollout, Rollout, observations, actions, None)
+        rows, shape = _rows(rollout._replace(extras=())), rollout.reward.shape
+        wanted = returns(
+            state, tree.map(lambda x: x.unflatten(0, shape), encoded(rows, observations, actions))
+        )
+        check_shape("the returns", wanted, shape)
+        valid = rows.valid.bool() if present(rows.valid) else torch.ones_like(rows.reward, dtype=torch.bool)
+        steps = rows.obs, rows.action, wanted.flatten(), _rows(rollout.extras)
+        next_key, order_key = random.split(state.key)
+        steps = _without_filler(steps, valid) if present(rows.valid) else steps
+        (dealt, valid), is_real = _deal((steps, valid), order_key, epochs, batch_size)
+        return state._replace(key=next_key), (*dealt, valid & is_real)
+
+    def encode(minibatch: Any) -> Transition:
+        obs, action, wanted, extras, valid = minibatch
+        steps = Transition(
+            obs, action, wanted, torch.ones_like(valid), obs, weight=valid.float(), extras=extras
+        )
+        return encoded(steps, observations, actions)
+
+    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order([], encode, steps=0))
+    agent = from_cycle(
+        observations, actions, learners, policy, exploration, cycle, _updates(epochs, batch_size), value
+    )
+    return dataclasses.replace(agent, learns_from="rollouts")
+
+
+def _updates(epochs: int, batch_size: int | None) -> int:
+    return epochs * math.ceil(_USUAL_ROWS / (batch_size or _USUAL_ROWS))
+
+
 def _rows(steps: tree.T) -> tree.T:
     return tree.map(lambda x: x.flatten(0, 1), steps)
 
 
-def _without_filler(scored: Scored) -> Scored:
+def _without_filler(rows: tree.T, valid: Tensor) -> tree.T:
     # Masking a row's loss does not keep its NaN or overflow out of the gradient, so a real row stands in.
-    own = torch.arange(len(scored.valid), device=scored.valid.device)
-    source = torch.where(scored.valid, own, scored.valid.long().argmax())
-    return tree.take(scored, source)._replace(valid=scored.valid)
+    own = torch.arange(len(valid), device=valid.device)
+    return tree.take(rows, torch.where(valid, own, valid.long().argmax()))
 
 
 def _sequences(rollout: Rollout, rows: Scored, length: int) -> tuple[Scored, Tree, Tensor]:

@@ -10,10 +10,11 @@ from functional_rl.errors import InputError, check_count
 from functional_rl.nets.recurrence import with_history
 from functional_rl.ops import td_lambda
 from functional_rl.ops.distributions import pick
-from functional_rl.phases.critic import GAMMA, TRACE_DECAY, CriticLoss, Target, regression
+from functional_rl.phases.critic import CriticLoss, Target, regression
 from functional_rl.phases.learner import Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.q_learning import GreedyRule
+from functional_rl.phases.values import GAMMA, TRACE_DECAY
 from functional_rl.settings import declare
 from functional_rl.tree import Tree
 from functional_rl.types import TrainState, Transition, Variables, present

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._loops import trees as loops
+from functional_rl.agents import normalize_rewards
 from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.pure import ring, worlds
 from functional_rl.pure.acting import WORLD_STREAM
 from functional_rl.pure.environment import Env
+from functional_rl.pure.prior import Prior
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Carry, Stages
 from functional_rl.settings import check_names
@@ -26,8 +28,9 @@ from functional_rl.types import Agent
 class Loop:
     """Acts, steps, stores, samples and updates, with no Python between the steps once it is jitted.
 
-    The options are those of `train`. A carry holds the population's `state`, its replay or rollout and its
-    environments. Donate it, or each call copies the replay.
+    The options are those of `train`. A `frl.data.Dataset` fills half of each minibatch. A carry holds the
+    population's `state`, its replay or rollout and its environments. Donate it, or each call copies the
+    replay.
 
     >>> import functional_rl as frl
     >>> env = frl.pure.pendulum()
@@ -48,6 +51,7 @@ class Loop:
         replay_size: int = 100_000,
         n_step: int = 1,
         rollout_steps: int = 2048,
+        dataset: Any = None,
     ) -> None:
         counts = {
             "num_envs": num_envs,
@@ -69,7 +73,11 @@ class Loop:
         check_apart(agent, env)
         ring.check_one_way_ahead(n_step, agent.sequence_length)
         self._env, self._replay_size = env, replay_size
-        self._stages = Stages(population(agent), actions_of(env.action_space), **counts)
+        if dataset is not None and agent.learns_from != "replay":
+            raise InputError("only an agent that learns from replay takes a data set beside it")
+        prior = None if dataset is None else Prior(dataset.transitions, 0.5)
+        agent = normalize_rewards(agent, num_envs) if agent.run_defaults.get("normalize_rewards") else agent
+        self._stages = Stages(population(agent), actions_of(env.action_space), **counts, prior=prior)
         self._schedule = Schedule.of(agent, num_envs, warmup=0, utd=utd, rollout_steps=rollout_steps)
 
     def init(self, keys: Tensor, **settings: Any) -> Carry:

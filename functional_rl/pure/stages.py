@@ -13,6 +13,7 @@ from functional_rl import random, tree
 from functional_rl.pure import acting, ring
 from functional_rl.pure.acting import ACTING_STREAM, SAMPLING_STREAM, Choice
 from functional_rl.pure.environment import Outcome
+from functional_rl.pure.prior import Prior
 from functional_rl.spaces import Actions, check_shape, has_no_choice
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition, present
@@ -69,6 +70,7 @@ class Stages:
     n_step: int = 1
     priority_alpha: float = 0.6
     priority_beta: float = 0.4
+    prior: Prior | None = None
 
     @property
     def is_on_policy(self) -> bool:
@@ -154,6 +156,7 @@ class Stages:
             errors = many.td_error(carry.state, batch)
             check_shape("what td_error returns", errors, rows.shape)
             data = ring.reprioritized(data, rows, ring.priorities_of(errors, self.priority_alpha))
+        batch = self.prior.mixed(batch, keys) if self.prior else batch
         return carry._replace(state=many.train_step(carry.state, batch), data=data)
 
     def _progress(self, clock: Clock, before: int = 0) -> Tensor:

@@ -86,7 +86,7 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
         if plan.dataset is not None:
             update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size, guess)
             return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
-        stages, obs, count = one.stages(many), one.blank_obs("cpu"), plan.num_envs
+        stages, obs, count = one.stages(many, keys.device), one.blank_obs("cpu"), plan.num_envs
         carry = stages.start(state, keys, obs, warmup=0, horizon=1)
         step = stages.example(stages.choose(carry, obs, carry.tally.lengths == 0))
         if plan.agent.learns_from == "rollouts":
@@ -108,6 +108,7 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
             replay=capacity_of(plan)
             * (stored * (not options.replay_dir) + PRIORITY_BYTES * options.prioritized),
             update=_batched_update(many, state, row, options.batch_size, guess),
+            dataset=0 if plan.prior is None else _bytes(plan.prior.transitions),
         )
 
 

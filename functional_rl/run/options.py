@@ -69,7 +69,7 @@ class RunOptions:
     env_workers: bool = _neutral(False, "run each environment in its own process", _ONLINE)
     frame_stack: int = _option(1, "observations stacked into one", _ONLINE)
     normalize_observations: bool = _option(False, "standardise observations by running statistics")
-    normalize_rewards: bool = _option(False, "scale rewards by the spread of returns", _ROLLOUTS + _DATASET)
+    normalize_rewards: bool = _option(False, "scale rewards by the spread of returns")
     batch_size: int = _option(256, "rows in each update", _REPLAY + _DATASET)
     rollout_steps: int = _option(2048, "steps of each environment in one rollout", _ROLLOUTS)
     anneal_lr: bool = _option(False, "lower lr in a straight line, to 0 at the last step", _ROLLOUTS)
@@ -120,11 +120,12 @@ class RunOptions:
     )
     eval_max_steps: int = _neutral(27_000, "where an evaluation cuts an episode that has no time limit")
     clip_actions: bool = _option(
-        False, "move a data set's actions that lie outside their bounds onto them", _DATASET
+        False, "move a data set's actions that lie outside their bounds onto them", _REPLAY + _DATASET
     )
     action_masks: bool = _option(False, "take only the actions that the environment's mask allows", _ONLINE)
     her: bool = _option(False, "replay steps with goals that were reached later in their episode", _REPLAY)
     her_share: float = _option(0.8, "the share of a batch that gets such a goal", _REPLAY, needs="her")
+    dataset_share: float = _option(0.0, "the share of each minibatch that comes from the data set", _REPLAY)
     separate_players: bool = _option(False, "give each player of an environment its own weights", _ROLLOUTS)
     replay: Any = _option("", "MODULE:FUNCTION that makes your own replay", _REPLAY, takes_function=True)
 
@@ -139,8 +140,13 @@ class RunOptions:
             check_size(name, getattr(self, name))
         if not 0 < self.utd < math.inf:
             raise InputError(f"utd must be above 0, got {self.utd}")
+        if not 0 <= self.dataset_share < 1:
+            raise InputError(f"dataset_share must be at least 0 and below 1, got {self.dataset_share}")
         if self.anneal_lr and self.pbt_every:
-            raise InputError("anneal_lr would overwrite the rates of population-based training; choose one")
+            raise InputError(
+                "anneal_lr would overwrite the rates of population-based training; choose one "
+                "(--no-anneal-lr)"
+            )
         if self.replay and (self.prioritized or self.n_step > 1 or self.replay_dir):
             raise InputError(
                 "prioritized, n_step and replay_dir are for the built-in replay; set them in your own"
@@ -157,7 +163,7 @@ class RunOptions:
 OPTIONS: dict[str, Field] = {x.name: x.metadata["field"] for x in dataclasses.fields(RunOptions)}
 SOURCES = {
     "env": Field(str, help="what gymnasium.make takes, module:Id included"),
-    "dataset": Field(str, help="what an offline agent learns from: a path or a Minari id", loops=_DATASET),
+    "dataset": Field(str, help="data to learn from: a path or a Minari id", loops=_REPLAY + _DATASET),
 }
 
 

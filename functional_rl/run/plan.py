@@ -37,6 +37,7 @@ from functional_rl.envs.sources import (
 from functional_rl.envs.teams import STATE
 from functional_rl.errors import InputError, check_limit
 from functional_rl.pure.loop import check_apart
+from functional_rl.pure.prior import Prior
 from functional_rl.pure.ring import check_one_way_ahead
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
@@ -77,6 +78,8 @@ class Plan:
     # Of one member, and the frames in each of its observations.
     num_envs: int
     stack: int
+    # A data set beside the replay. `dataset` is for offline runs.
+    prior: Dataset | None = None
 
     @property
     def is_pure(self) -> bool:
@@ -94,11 +97,17 @@ class Plan:
             self.agent, self.num_envs, warmup=o.warmup, utd=o.utd, rollout_steps=o.rollout_steps
         )
 
-    def stages(self, many: Agent) -> Stages:
-        names = ("batch_size", "rollout_steps", "n_step", "priority_alpha", "priority_beta")
-        return Stages(
-            many, actions_of(self.spaces[1]), self.num_envs, *(getattr(self.options, x) for x in names)
+    def prior_on(self, device: torch.device) -> Prior | None:
+        return (
+            None
+            if self.prior is None
+            else Prior(self.prior.to(device).transitions, self.options.dataset_share)
         )
+
+    def stages(self, many: Agent, device: torch.device) -> Stages:
+        names = ("batch_size", "rollout_steps", "n_step", "priority_alpha", "priority_beta")
+        values: Any = {name: getattr(self.options, name) for name in names}
+        return Stages(many, actions_of(self.spaces[1]), self.num_envs, **values, prior=self.prior_on(device))
 
     def blank_obs(self, device: str) -> Tree:
         """Zeros in the form of the population's observations."""
@@ -111,7 +120,7 @@ class Plan:
     def identity(self) -> str | None:
         """Names the agent's code, if that is all our own, so that its compiled form can be found again."""
         recipe = self.sources["recipe"]
-        if not recipe or not is_built_in(recipe["algorithm"]):
+        if not recipe or not is_built_in(recipe["algorithm"]) or self.prior is not None:
             return None
         options = {n: x for n, x in self.options.stored().items() if n not in _NO_CODE}
         spaces = [*tree.leaves(Observations(self.spaces[0]).map(lambda x: x)), self.spaces[1]]
@@ -216,9 +225,18 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     recipe = agent.resolved()._asdict() if isinstance(agent, Recipe) else None
     own = wrapping.agent_spaces(first, spaces)
     built = agent.build(*own) if isinstance(agent, Recipe) else agent
+    share = {**built.run_defaults, **options}.get("dataset_share") if built.learns_from == "replay" else 0
+    prior, dataset = (dataset, None) if share and env else (None, dataset)
     if (built.learns_from == "dataset") != (dataset is not None):
         need = "needs a data set (--dataset)" if dataset is None else "takes no data set"
-        raise InputError(f"an agent that learns from {built.learns_from} {need}")
+        hint = " without an environment and a dataset_share" * (built.learns_from == "replay")
+        raise InputError(f"an agent that learns from {built.learns_from} {need}{hint}")
+    if share and prior is None and members is None:
+        if "dataset_share" in options:
+            raise InputError("dataset_share needs a data set (--dataset)")
+        warnings.warn(
+            "no data set is given (--dataset), so this run learns from its replay alone", stacklevel=2
+        )
     if env is not None and not _same_actions(built.action_space, own[1]):
         raise InputError(f"the agent acts in {built.action_space}, but the environment in {own[1]}")
     if members is None:
@@ -241,6 +259,7 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         {"recipe": recipe, **sources},
         num_envs or run.num_envs,
         stack,
+        prior,
     )
     if members is None:
         check_names("setting", [*names, *names_in(settings)], {*plan.settings, *static})

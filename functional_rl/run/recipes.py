@@ -19,12 +19,19 @@ from functional_rl.types import Agent
 PARTS: dict[str, dict[str, Callable[[], Any]]] = {
     "critic_loss": {"mse": lambda: ops.mse, "half-mse": lambda: ops.half_mse, "huber": lambda: ops.huber},
     "reduction": {"min": lambda: ops.minimum, "mean": lambda: ops.mean},
-    "optimizer": {"adam": optim.adam, "adamw": optim.adamw, "rmsprop": optim.rmsprop, "sgd": optim.sgd},
+    "optimizer": {
+        "adam": optim.adam,
+        "adamw": optim.adamw,
+        "radam": optim.radam,
+        "rmsprop": optim.rmsprop,
+        "sgd": optim.sgd,
+    },
     "exploration": {
         "gaussian": exploration.gaussian,
         "ou": exploration.ornstein_uhlenbeck,
         "sampled": exploration.sampled,
         "gsde": exploration.gsde,
+        "held": exploration.held,
         "epsilon-greedy": exploration.epsilon_greedy,
         "member-per-episode": exploration.member_per_episode,
     },

@@ -31,7 +31,7 @@ def wrapped(agent: Agent, run: RunOptions, env: Any, space: Space[Any], num_envs
         agent = with_bfloat16(agent)
     if run.normalize_observations:
         agent = normalize_observations(agent, space)
-    if run.normalize_rewards and agent.learns_from == "rollouts":
+    if run.normalize_rewards and agent.learns_from != "dataset":
         agent = normalize_rewards(
             agent, num_envs * (len(team.players) if team and not run.separate_players else 1)
         )

@@ -12,11 +12,16 @@ ACTIONS = {"box": Box(0, 3, (2,)), "discrete": Discrete(4, start=1)}
 TRACED_LAWS = ("constant_graph_size", "compiled_equals_eager")
 # Several minibatches that do not divide the 32 rows of a sampled rollout.
 LAW_OPTIONS = {
+    "pqn": {"epochs": 2, "batch_size": 12},
+    "qr-dqn": {"num_quantiles": 5},
+    "rlpd": {"policy_delay": 3, "num_critics": 3},
     "ppo": {"epochs": 2, "batch_size": 12},
     "recurrent-ppo": {"epochs": 1, "batch_size": 12, "memory_size": 4},
     "recurrent-dqn": {"burn_in": 2, "sequence_length": 3, "memory_size": 4},
 }
 PROBE_OPTIONS = {
+    "c51": {"num_atoms": 11, "lowest_return": -2, "highest_return": 2},
+    "qr-dqn": {"num_quantiles": 5},
     "ppo": {"epochs": 2},
     "recurrent-ppo": {"epochs": 2, "memory_size": 16},
     "recurrent-dqn": {"burn_in": 1, "sequence_length": 3, "memory_size": 16},
@@ -97,8 +102,9 @@ def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(
 
 
 @pytest.mark.parametrize("probe", testing.PROBES)
-@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}))
+@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}, [x for x in CASES if x[0] != "bc"]))
 def test_probe(name, kind, probe):
+    """Cloning learns no value, and has tests of its own."""
     env = testing.ProbeEnv(probe, discrete=kind == "discrete")
     agent = frl.agents.RECIPES[name](
         env.observation_space, env.action_space, hidden=(32,), **PROBE_OPTIONS.get(name, {})

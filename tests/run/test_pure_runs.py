@@ -86,7 +86,7 @@ def test_nothing_compiles_after_the_first_step(tmp_path, compiles, env, name):
 
 def online(name):
     return frl.agents.RECIPES[name] not in (
-        getattr(frl.agents, x) for x in ("td3_bc", "iql", "cql", "sac_n", "edac")
+        getattr(frl.agents, x) for x in ("bc", "td3_bc", "iql", "cql", "sac_n", "edac")
     )
 
 

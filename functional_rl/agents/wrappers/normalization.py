@@ -19,6 +19,7 @@ from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, TrainState, Transition, present
 
 _OBSERVATIONS, _RETURNS = "observation_moments", "return_moments"
+_LARGEST_RETURN = 5.0
 
 
 def normalize_observations(
@@ -64,14 +65,20 @@ def normalize_observations(
 
 
 def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Agent:
-    """Divide an on-policy agent's rewards by the running deviation of the discounted return, within `clip`.
+    """Divide an agent's rewards by the running deviation of the discounted return.
 
-    Each `train_step` first takes in its rollout, which must continue the last one's `num_envs` episodes.
+    On-policy, each `train_step` first takes in its rollout, which must continue the last one's `num_envs`
+    episodes, and rewards stay within `clip`. With a replay, `observe` takes in one step of each environment,
+    and the divisor is at least a fifth of the largest return so far, which therefore becomes at most 5.
     """
     check_count("num_envs", num_envs)
     _check_clip(clip)
-    if agent.learns_from != "rollouts":
-        raise InputError("running reward normalisation is for agents that learn from rollouts")
+    if agent.learns_from == "dataset" or "gamma" not in agent.settings:
+        raise InputError("running reward normalisation is for agents that learn online, and have a gamma")
+    if agent.run_defaults.get("normalize_rewards"):
+        agent = dataclasses.replace(agent, run_defaults={**agent.run_defaults, "normalize_rewards": False})
+    if agent.learns_from == "replay":
+        return _with_bounded_returns(agent, num_envs)
 
     def scaled(state: TrainState, rollout: Rollout) -> tuple[TrainState, Rollout]:
         if not isinstance(rollout, Rollout):
@@ -100,6 +107,39 @@ def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Age
         return Moments.empty((), device), torch.zeros(num_envs, dtype=torch.float32, device=device)
 
     return preparing(_extended(agent, _RETURNS, fresh), scaled)
+
+
+def _with_bounded_returns(agent: Agent, num_envs: int) -> Agent:
+    def observe(state: TrainState, rows: Transition) -> TrainState:
+        check_shape("the reward of one step", rows.reward, (num_envs,))
+        moments, carried, largest = state.extras[_RETURNS]
+        counted = rows.weight > 0 if present(rows.weight) else torch.ones_like(rows.reward, dtype=torch.bool)
+        returns = torch.where(counted, carried + rows.reward.float(), 0.0)
+        kept = torch.where(torch.logical_or(rows.terminated, rows.truncated), 0.0, state.settings["gamma"])
+        own = moments.updated(returns, counted), returns * kept, largest.maximum(returns.abs().max())
+        state = state._replace(extras={**state.extras, _RETURNS: own})
+        return agent.observe(state, rows) if agent.observe else state
+
+    def scaled(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
+        moments, _, largest = state.extras[_RETURNS]
+        # Until a reward has been seen, they stay as they are.
+        divisor = torch.where(
+            largest > 0, moments.variance.float().sqrt().maximum(largest / _LARGEST_RETURN), 1.0
+        )
+        reward, later = tree.map(lambda x: torch.as_tensor(x) / divisor, (batch.reward, batch.later_rewards))
+        return state, batch._replace(reward=reward, later_rewards=later)
+
+    def fresh(device: torch.device) -> Tree:
+        return Moments.empty((), device), *(
+            torch.zeros(x, dtype=torch.float32, device=device) for x in (num_envs, ())
+        )
+
+    td_error = agent.td_error
+    return dataclasses.replace(
+        preparing(_extended(agent, _RETURNS, fresh), scaled),
+        observe=observe,
+        td_error=td_error and (lambda state, batch: td_error(*scaled(state, batch))),
+    )
 
 
 def _check_clip(clip: float | None) -> None:

@@ -26,7 +26,7 @@ class CompiledLoop:
     def __init__(self, start: Start, obs: Tree, world: Tree = ()) -> None:
         plan, options = start.plan, start.plan.options
         self.step, self.stride, self.replay, self._plan = 0, plan.num_envs, None, plan
-        self._stages, self._schedule = plan.stages(start.many), plan.schedule
+        self._stages, self._schedule = plan.stages(start.many, start.keys.device), plan.schedule
         # Trained weights fill the replay better than chance does.
         warmup = 0 if options.init_from else self._schedule.warmup
         timing: Any = {"warmup": warmup, "horizon": start.first_steps, "anneal_lr": options.anneal_lr}

@@ -12,6 +12,7 @@ from functional_rl.data import Replay
 from functional_rl.envs import Collector
 from functional_rl.envs.buffers import Array
 from functional_rl.pure.acting import ACTING_STREAM, SAMPLING_STREAM
+from functional_rl.pure.prior import Prior
 from functional_rl.run.loops import rehearsal
 from functional_rl.run.loops.common import Episodes, Start
 from functional_rl.run.loops.compiled import finished_of
@@ -46,7 +47,9 @@ class OffPolicyLoop:
         self._td_error = (
             many.td_error and hasattr(self.replay, "update_priorities") and jit_detached(many.td_error)
         )
-        sample = _sampler(self.replay, (many.updates_per_call, plan.options.batch_size))
+        sample = _sampler(
+            self.replay, (many.updates_per_call, plan.options.batch_size), plan.prior_on(self.replay.device)
+        )
         self._sample = jit_detached(sample) if getattr(self.replay, "compiles", True) else sample
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         # An overlapped run learns from whole blocks, and not from its last.
@@ -124,11 +127,14 @@ class OffPolicyLoop:
         return int(lost.sum())
 
 
-def _sampler(replay: Replay, shape: tuple[int, int]) -> Callable[[Tensor, Tensor], tuple[Tensor, Transition]]:
+def _sampler(
+    replay: Replay, shape: tuple[int, int], prior: Prior | None
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Transition]]:
     """Not a method, since a loop that held its own bound method would keep its replay after the run."""
 
     def sample(keys: Tensor, call: Tensor) -> tuple[Tensor, Transition]:
-        rows = replay.draw(random.fold_in(keys, call), shape)
-        return rows, replay.gather(rows)
+        keys = random.fold_in(keys, call)
+        batch = replay.gather(rows := replay.draw(keys, shape))
+        return rows, prior.mixed(batch, keys) if prior else batch
 
     return sample

@@ -37,6 +37,8 @@ def rehearse(
     scratch.add(example, np.ones(example.reward.shape, bool))
     rows = scratch.draw(keys.to(scratch.device), (start.many.updates_per_call, start.plan.options.batch_size))
     batch = tree.map(lambda x: x.to(keys.device), scratch.gather(rows))
+    if prior := start.plan.prior_on(torch.device("cpu")):
+        batch = prior.mixed(batch, keys)
     if not is_compiled_later:
         step(start.state, batch)
     if start.is_new:

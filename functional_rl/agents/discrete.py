@@ -1,0 +1,153 @@
+"""Discrete actions without the usual DQN: PQN, which has no replay, and SAC, which has an actor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gymnasium import Space
+from torch import Tensor
+
+from functional_rl import nets, ops, optim, phases, random, tree
+from functional_rl.agents.wrappers.defaults import with_defaults
+from functional_rl.exploration import Exploration, epsilon_greedy, sampled
+from functional_rl.nets import Network
+from functional_rl.optim import Optimizer
+from functional_rl.phases import Learner, Policy
+from functional_rl.phases.assembly import assemble
+from functional_rl.phases.rollouts import assemble_on_returns
+from functional_rl.settings import Setting, declare
+from functional_rl.spaces import DiscreteActions, Observations, actions_of
+from functional_rl.types import Agent, Rollout, TrainState, Transition, Variables
+
+if TYPE_CHECKING:
+    from functional_rl.ops.reductions import Reduction
+    from functional_rl.phases.critic import CriticLoss
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.targets import TargetRule
+    from functional_rl.tree import Tree
+
+
+def pqn(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (120, 84),
+    critic: Network | None = None,
+    epochs: int = 4,
+    batch_size: int | None = 128,
+    optimizer: Optimizer = optim.radam(),
+    critic_loss: CriticLoss = ops.half_mse,
+    exploration: Exploration = epsilon_greedy(),
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
+) -> Agent:
+    """Parallelised Q-learning (Gallici et al., 2025): lambda-returns of fresh rollouts, with no target.
+
+    The defaults are CleanRL's for classic control. `critic` maps observations to [B, A], and needs LayerNorm.
+    """
+    observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
+    critic = critic or nets.default_network(observations, hidden, actions.size, layer_norm=True)
+    critics = Learner("critic", nets.as_ensemble(critic, 1), optimizer, max_grad_norm=10.0)
+    policy = phases.greedy_policy(critics, actions.size)
+
+    @declare(
+        phases.backup,
+        trace_decay=Setting(0.65, high=1.0, help="how far targets follow later rewards, from 0 to 1"),
+    )
+    def returns(state: TrainState, rollout: Rollout) -> Tensor:
+        best = policy(state, tree.map(lambda x: x.flatten(0, 1), rollout.next_obs)).values.mean(0).amax(1)
+        ends, decays = (
+            (rollout.terminated, rollout.truncated),
+            (state.settings[x] for x in ("gamma", "trace_decay")),
+        )
+        return ops.td_lambda(rollout.reward, best.view_as(rollout.reward), *ends, *decays)
+
+    def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        return batch.reward.expand(critics.network.size, -1)  # type: ignore[attr-defined]
+
+    agent = assemble_on_returns(
+        observations,
+        actions,
+        [critics, *extra_learners],
+        policy,
+        exploration,
+        update=[phases.q_update(policy, target, critic_loss), *extra_phases],
+        returns=returns,
+        epochs=epochs,
+        batch_size=batch_size,
+        value=lambda state, obs, action: phases.taken_values(policy(state, obs), action).mean(0),
+    )
+    fall = {"epsilon_updates": 8000} if "epsilon_updates" in agent.settings else {}
+    return with_defaults(
+        agent, lr=2.5e-4, **fall, run={"num_envs": 4, "rollout_steps": 128, "anneal_lr": True}
+    )
+
+
+def discrete_sac(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (256, 256),
+    actor: Network | None = None,
+    critic: Network | None = None,
+    num_critics: int = 2,
+    optimizer: Optimizer = optim.adam(eps=1e-4),
+    critic_loss: CriticLoss = ops.mse,
+    reduction: Reduction = ops.minimum,
+    target_rule: TargetRule = phases.soft_update,
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
+) -> Agent:
+    """SAC for discrete actions (Christodoulou, 2019), which sums over the actions where SAC would sample.
+
+    `actor` maps observations to logits, and `critic` to values, both [B, A].
+    """
+    observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
+    actor = actor or nets.default_network(observations.without(critic_only), hidden, actions.size)
+    members = nets.as_ensemble(
+        critic or nets.default_network(observations, hidden, actions.size), num_critics
+    )
+    policy = Policy(Learner("actor", nets.blind(actor, critic_only), optimizer), phases.head_for(actions))
+    critics = Learner("critic", members, optimizer, has_target=True)
+    values = phases.greedy_policy(critics, actions.size)
+    temperature, tune = phases.learned_temperature(optimizer, 0.89 * math.log(actions.size))
+
+    def soft_value(state: TrainState, choices: Any, variables: Variables, obs: Tree, key: Tensor) -> Any:
+        q = reduction(values.head(members.apply(variables, obs)).values, key)
+        return (choices.logits.softmax(1) * q).sum(1) + phases.temperature(state) * choices.entropy()
+
+    @declare(phases.backup, reduction)
+    def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        after = soft_value(state, policy(state, batch.next_obs), critics.target(state), batch.next_obs, key)
+        return phases.backup(state, batch, after).expand(members.size, -1)
+
+    @declare(tune, metrics=("actor_loss",))
+    def actor_step(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
+        def loss(variables: Variables) -> Any:
+            choices, updated = policy.training(variables, batch.obs, random.fold_in(key, 0))
+            total = -soft_value(state, choices, state.variables["critic"], batch.obs, key).mean()
+            return total, updated, (total, ops.Sample(choices.mode(), -choices.entropy()))
+
+        stepped, (total, sample) = policy.learner.descend_with_aux(state, loss)
+        return tune(stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample)
+
+    agent = assemble(
+        observations,
+        actions,
+        [policy.learner, critics, temperature, *extra_learners],
+        policy,
+        sampled(),
+        update=[
+            phases.q_update(values, target, critic_loss),
+            phases.target_update(critics, rule=target_rule),
+            *extra_phases,
+        ],
+        finish=[actor_step],
+        td_error=phases.q_error(values, target),
+        value=lambda state, obs, action: phases.taken_values(values(state, obs), action).mean(0),
+        critic_only=critic_only,
+    )
+    return with_defaults(agent, run={"batch_size": 64, "utd": 0.25})

@@ -1,0 +1,200 @@
+"""OAC and PBAC: soft actor-critics that explore where their critics disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from functional_rl import nets, ops, optim, phases, random, tree
+from functional_rl.agents.soft import sac
+from functional_rl.agents.wrappers.variants import variant
+from functional_rl.errors import check_count
+from functional_rl.exploration import Exploration
+from functional_rl.nets import Network
+from functional_rl.optim import Optimizer
+from functional_rl.phases import Learner, Policy
+from functional_rl.phases.assembly import assemble
+from functional_rl.settings import Setting, declare
+from functional_rl.spaces import BoxActions, Observations, actions_of
+from functional_rl.types import Agent, TrainState, Transition, Variables
+
+if TYPE_CHECKING:
+    from functional_rl.exploration import Choice
+    from functional_rl.phases.learner import Phase
+    from functional_rl.phases.targets import TargetRule
+    from functional_rl.tree import Tree
+
+
+@variant(sac, without=["exploration", "value_head"])
+def oac(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+    """Optimistic actor-critic (Ciosek et al., 2019): SAC that explores towards an upper bound on value."""
+    size = actions_of(action_space, BoxActions).size
+    critic = options["critic"] or nets.default_network(
+        Observations(observation_space), options["hidden"], 1, size
+    )
+    options["critic"] = nets.as_ensemble(critic, options["num_critics"])
+    critics = Learner("critic", options["critic"])
+
+    @declare(
+        optimism=Setting(4.66, help="deviations of the critics that the upper bound adds to their mean"),
+        shift=Setting(23.53, help="the KL divergence of the exploring policy from the learned one"),
+    )
+    def choose(state: TrainState, policy: Any, carry: Tree, key: Tensor, obs: Tree) -> Choice:
+        def upper_bound(mean: Tensor) -> Tensor:
+            values = phases.action_values(critics, state.variables["critic"], obs, mean.tanh(), None)
+            return ops.mean_plus_std(state.settings["optimism"])(values, key).sum()
+
+        slope, variance = torch.func.grad(upper_bound)(policy.mean), (2 * policy.log_std).exp()
+        length = (variance * slope.square()).sum(1, keepdim=True).sqrt() + 1e-5
+        mean = policy.mean + (2 * state.settings["shift"]).sqrt() * variance * slope / length
+        return policy._replace(mean=mean).sample(key).action, (), carry
+
+    return sac(observation_space, action_space, exploration=Exploration(choose), **options)
+
+
+class _Heads(NamedTuple):
+    """A squashed Gaussian for each head, [K, B, A]. The greedy action is the mean of theirs."""
+
+    each: ops.SquashedGaussian
+
+    def mode(self) -> Tensor:
+        return self.each.mode().mean(0)
+
+
+def _head_for_a_while(steps: int) -> Exploration:
+    def init_carry(heads: _Heads, key: Tensor) -> Tree:
+        zeros = key.new_zeros(heads.each.mean.shape[1])
+        return {"head": zeros, "age": zeros.clone()}
+
+    def choose(state: TrainState, heads: _Heads, carry: Tree, key: Tensor) -> Choice:
+        head_key, noise_key = random.split(key)
+        actions = heads.each.sample(noise_key).action
+        head = torch.where(
+            carry["age"] == 0, random.integers(head_key, carry["age"].shape, 0, len(actions)), carry["head"]
+        )
+        is_chosen = torch.arange(len(actions), device=key.device)[:, None] == head
+        return (actions * is_chosen[..., None]).sum(0), (), {"head": head, "age": (carry["age"] + 1) % steps}
+
+    return Exploration(choose, init_carry)
+
+
+def _pac_bayes_loss(state: TrainState, q: Tensor, target: Tensor, key: Tensor) -> Tensor:
+    """For [K, B]: each critic's own error, its distance from the mean target, and a reward for spread."""
+    kept = random.uniform(key, q.shape) < state.settings["mask_probability"]
+    errors = (q - target).square() + (q - target.mean(0)).square() / (2 * state.settings["prior_variance"])
+    count = kept.sum(0)
+    spread = (kept * (q - (kept * q).sum(0) / count.clamp(min=1)).square()).sum(0) / (count - 1).clamp(min=1)
+    loss: Tensor = (kept * errors).mean(0) - (state.settings["gamma"] ** 2 + 0.5) * spread.clamp(
+        min=1e-6
+    ).log()
+    return loss
+
+
+def _paired_phases(policy: Policy, critics: Learner, tune: Any) -> tuple[Phase, Phase, Any]:
+    """Critic k follows head k, and head k climbs critic k. The third result is the TD error."""
+
+    def paired(variables: Variables, obs: Tree, actions: Tensor) -> Any:
+        each = tree.map(lambda x: x.expand(len(actions), *x.shape), obs)
+        return critics.network.apply_each(variables, each, actions).flatten(1)  # type: ignore[attr-defined]
+
+    def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        actions, log_probs = policy(state, batch.next_obs).each.sample(key)
+        soft = paired(critics.target(state), batch.next_obs, actions) - phases.temperature(state) * log_probs
+        return phases.backup(state, batch, soft.T).T
+
+    def td_error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        values = phases.action_values(critics, state.variables[critics.name], batch.obs, batch.action, None)
+        return (values - target(state, batch, key)).abs().mean(0)
+
+    @declare(
+        phases.backup,
+        metrics=("critic_loss", "q"),
+        mask_probability=Setting(0.95, high=1.0, help="the chance that a critic learns from a row"),
+        prior_variance=Setting(1.0, low=1e-6, help="how far a critic may stray from the mean target"),
+    )
+    def critic_step(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
+        target_key, mask_key, dropout_key = random.split(key, 3)
+        wanted, weight = target(state, batch, target_key), batch.weight if tree.leaves(batch.weight) else 1.0
+
+        def loss(variables: Variables) -> Any:
+            q, updated = critics.network.apply_train(variables, batch.obs, batch.action, key=dropout_key)
+            total = (weight * _pac_bayes_loss(state, q.flatten(1), wanted, mask_key)).mean()
+            return total, updated, {"critic_loss": total, "q": q.mean()}
+
+        return critics.descend(state, loss)
+
+    @declare(tune, metrics=("actor_loss",))
+    def actor_step(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
+        sample_key, dropout_key = random.split(key)
+
+        def loss(variables: Variables) -> Any:
+            heads, updated = policy.training(variables, batch.obs, dropout_key)
+            actions, log_probs = sample = heads.each.sample(sample_key)
+            total = (
+                phases.temperature(state) * log_probs
+                - paired(state.variables[critics.name], batch.obs, actions)
+            ).mean()
+            return total, updated, (total, sample)
+
+        stepped, (total, sample) = policy.learner.descend_with_aux(state, loss)
+        tuned: TrainState = tune(
+            stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample
+        )
+        return tuned
+
+    return critic_step, actor_step, td_error
+
+
+def pbac(
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    hidden: Sequence[int] = (256, 256),
+    actor: Network | None = None,
+    critic: Network | None = None,
+    num_critics: int = 10,
+    head_steps: int = 5,
+    optimizer: Optimizer = optim.adam(),
+    target_rule: TargetRule = phases.soft_update,
+    extra_learners: Sequence[Learner] = (),
+    extra_phases: Sequence[Phase] = (),
+    critic_only: Sequence[str] = (),
+) -> Agent:
+    """PAC-Bayesian actor-critic (Tasdighi et al., 2024): critics that are kept apart, each with a policy.
+
+    `actor` returns [B, num_critics x 2A], a mean and a log_std for each head. While it explores, it follows
+    one random head for `head_steps` at a time.
+    """
+    check_count("head_steps", head_steps)
+    observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
+    members = nets.as_ensemble(
+        critic or nets.default_network(observations, hidden, 1, actions.size, layer_norm=True), num_critics
+    )
+    check_count("num_critics", members.size, 2)
+    outputs = members.size * 2 * actions.size
+    actor = actor or nets.default_network(observations.without(critic_only), hidden, outputs, layer_norm=True)
+
+    def heads(output: Tensor) -> _Heads:
+        mean, log_std = output.unflatten(1, (members.size, -1)).transpose(0, 1).chunk(2, 2)
+        return _Heads(ops.SquashedGaussian(mean, log_std.clamp(-20.0, 2.0)))
+
+    policy = Policy(Learner("actor", nets.blind(actor, critic_only), optimizer), heads)
+    critics = Learner("critic", members, optimizer, has_target=True)
+    temperature, tune = phases.learned_temperature(optimizer, -actions.size)
+    critic_step, actor_step, td_error = _paired_phases(policy, critics, tune)
+    return assemble(
+        observations,
+        actions,
+        [policy.learner, critics, temperature, *extra_learners],
+        policy,
+        _head_for_a_while(head_steps),
+        update=[critic_step, phases.target_update(critics, rule=target_rule), *extra_phases],
+        finish=[actor_step],
+        td_error=td_error,
+        value=phases.mean_value(critics),
+        critic_only=critic_only,
+    )

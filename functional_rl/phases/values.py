@@ -1,0 +1,99 @@
+"""`ValueHead`: how a critic's outputs stand for a value, and how they are learned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl.ops import fold_steps, mse, quantile_huber, td_target
+from functional_rl.ops.targets import project
+from functional_rl.settings import Setting, declare
+from functional_rl.spaces import check_shape
+from functional_rl.types import TrainState, Transition, present
+
+# Like every loss that can be swapped, it may return `(loss, metrics)`.
+CriticLoss = Callable[[Tensor, Tensor], Any]
+
+GAMMA = Setting(0.99, high=1.0, help="the discount per environment step")
+TRACE_DECAY = Setting(0.65, high=1.0, help="how far targets follow later rewards, from 0 to 1")
+# Their losses compare every one with every other.
+_MOST_ATOMS = 10_000
+
+
+@dataclass(frozen=True)
+class ValueHead:
+    """A critic has `size` outputs for each value, along its last axis; a single output has no such axis.
+
+    - `expectation(outputs) -> values`
+    - `backup(state, batch, next outputs, bonus) -> target`, for [B, ...]; the bonus adds to the next value
+    - `loss(outputs, target) -> [B]`
+
+    With `has_atoms`, the outputs are equally likely values. Reductions and actor objectives then see them
+    all.
+    """
+
+    size: int
+    expectation: Callable[[Tensor], Tensor]
+    backup: Callable[[TrainState, Transition, Tensor, Any], Tensor]
+    loss: CriticLoss
+    has_atoms: bool = False
+
+
+@declare(gamma=GAMMA)
+def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
+    """The TD target of a batch of one-step or n-step transitions, for `next_value` of [B, ...]."""
+    reward, discount = batch.reward, state.settings["gamma"].expand_as(batch.reward)
+    if present(batch.later_rewards):
+        reward, discount = fold_steps(reward, batch.later_rewards, batch.steps, state.settings["gamma"])
+    if next_value.ndim == 2:
+        return tree.vmap(td_target, (None, None, 1, None))(reward, batch.terminated, next_value, discount).T
+    return td_target(reward, batch.terminated, next_value, discount)
+
+
+@declare(backup)
+def _backup_with_bonus(state: TrainState, batch: Transition, value: Tensor, bonus: Any) -> Tensor:
+    if isinstance(bonus, Tensor):
+        check_shape("a next-action rule's bonus", bonus, value.shape[:1])
+        return backup(state, batch, value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus))
+    return backup(state, batch, value + bonus if bonus else value)
+
+
+def scalar_values(loss: CriticLoss = mse) -> ValueHead:
+    """A value head: one number, which regresses on its TD target."""
+    return ValueHead(1, lambda value: value, _backup_with_bonus, loss)
+
+
+def quantile_values(count: int, loss: CriticLoss = quantile_huber) -> ValueHead:
+    """A value head: `count` quantiles of the return, at evenly spaced levels (Dabney et al., 2018)."""
+    check_count("the number of quantiles", count, 2)
+    check_limit("the number of quantiles", count, _MOST_ATOMS)
+    return ValueHead(count, lambda atoms: atoms.mean(-1), _backup_with_bonus, loss, has_atoms=True)
+
+
+def categorical_values(count: int, low: float, high: float) -> ValueHead:
+    """A value head: the logits of `count` returns, evenly from `low` to `high` (Bellemare et al., 2017)."""
+    check_count("the number of atoms", count, 2)
+    check_limit("the number of atoms", count, _MOST_ATOMS)
+    if not -1e30 < low < high < 1e30:
+        raise InputError(
+            f"the lowest return must be below the highest, and both finite; got {low} and {high}"
+        )
+
+    def atoms(like: Tensor) -> Tensor:
+        return low + torch.arange(count, device=like.device) * ((high - low) / (count - 1))
+
+    @declare(backup)
+    def projected(state: TrainState, batch: Transition, logits: Tensor, bonus: Any) -> Tensor:
+        moved = _backup_with_bonus(state, batch, atoms(logits).expand_as(logits), bonus)
+        return project(moved, logits.softmax(-1).detach(), low, high)
+
+    return ValueHead(
+        count,
+        lambda logits: (logits.softmax(-1) * atoms(logits)).sum(-1),
+        projected,
+        lambda logits, target: -(target * logits.log_softmax(-1)).sum(-1),
+    )
