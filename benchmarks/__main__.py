@@ -14,6 +14,7 @@ BENCHMARKS = {
         *(updates.small, updates.paper, updates.family, ensembles.ensembles),
         *(scaling.members_and_rows, scaling.priorities, scaling.scan, scaling.critics, scaling.memory),
         *(commands.startup, commands.overlap, commands.td3_command, commands.ppo_command),
+        *(commands.recurrent_command, updates.simba, whole_runs.pqn_pure),
         *(whole_runs.td3_pure, whole_runs.ppo_pure, whole_runs.second_start, whole_runs.busy_machine),
         *(collection.gymnasium_steps, collection.workers, collection.set_up, collection.pixel_replay),
     )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ def loop_of(recipe: frl.Recipe, env: Any, **options: Any) -> Any:
     """The loop that `train` would run, which stays open until the process ends."""
     sizes = {"steps": 10**8} if recipe.algorithm == "ppo" else {"steps": 10**8, "replay_size": 20_000}
     plan = make_plan(Description(recipe, env, None, {}, sizes | options))
+    warnings.filterwarnings("ignore", "no update will be made")
     return _Runner(plan, Path(_open.enter_context(tempfile.TemporaryDirectory())), _open, True, None).loop
 
 
@@ -72,7 +74,7 @@ def _bare_steps(name: str, members: int) -> Stepper:
 
 def gymnasium_steps() -> Iterator[Figure]:
     """One step of a run, beside a bare loop over the environments and the updates alone."""
-    for name in TASKS:
+    for name in ("td3", "ppo"):
         for members in (4, 16):
             parts = {"a run's step": _whole_steps, "bare environments": _bare_steps, "updates": _updates}
             timings = interleave(

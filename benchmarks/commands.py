@@ -16,6 +16,7 @@ import functional_rl as frl
 from benchmarks.collection import loop_of
 from benchmarks.contenders import ours
 from benchmarks.harness import Case, Figure, Stepper, interleave
+from benchmarks.learning import BLIND_PPO
 
 _SEEDS = 16
 _PENDULUM = "td3 --env Pendulum-v1 --steps 20000 --hidden 64 64 --batch-size 64 --lr 1e-3 --warmup 1000"
@@ -77,6 +78,32 @@ def ppo_command() -> Iterator[Figure]:
     """Sixteen PPO seeds for 100k CartPole steps."""
     seconds = _ours(_CARTPOLE)
     yield Figure("16 PPO runs: x SB3", _peer("stable_baselines3", _CARTPOLE) / seconds, 4)
+
+
+def recurrent_command() -> Iterator[Figure]:
+    """Sixteen recurrent PPO seeds for 100k steps.
+
+    The peer runs one pair of seeds, which counts eight times.
+    """
+    seconds = _ours(f"recurrent-ppo {BLIND_PPO} --memory-size 64 --eval-every 100000")
+
+    def run(core: int) -> None:
+        command = [
+            "taskset",
+            "-c",
+            str(core),
+            sys.executable,
+            "-m",
+            "benchmarks.contenders.recurrent_run",
+            str(core),
+        ]
+        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, sorted(os.sched_getaffinity(0))[:2]))
+    print(f"  {'sb3-contrib, one pair':36}{(pair := time.perf_counter() - start):8.1f} s")
+    yield Figure("16 recurrent PPO runs: x SB3", _SEEDS / 2 * pair / seconds, 8)
 
 
 def _first_update(case: Case, label: str, cache: str) -> float:

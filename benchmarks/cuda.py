@@ -1,13 +1,20 @@
-"""TD3 at paper size against a plain PyTorch TD3, on a GPU; `--device cpu` rehearses it."""
+"""On a GPU: TD3's update against plain PyTorch's, and whole steps on pure environments.
+
+`--device cpu` rehearses it.
+"""
 
 import argparse
+import itertools
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
+import functional_rl as frl
+from benchmarks.collection import loop_of
 from benchmarks.contenders import ours, plain_td3
 from benchmarks.harness import Case, Stepper, interleave
+from benchmarks.whole_runs import TASKS
 
 _TARGETS = {1: 1.3, 32: 10.0}
 
@@ -25,10 +32,28 @@ def _waited(make: Callable[[], Stepper], device: str) -> Stepper:
     return Stepper(step, count * inner.updates)
 
 
+def _pure_steps(name: str, members: int, device: str) -> Stepper:
+    task = TASKS[name]
+    loop = loop_of(
+        frl.Recipe(name, task.arguments), f"frl/{task.env}", seeds=members, device=device, **task.options
+    )
+    steps = 128 * loop.stride
+
+    def advance() -> None:
+        stop = loop.step + steps
+        while loop.step < stop:
+            loop.advance(stop)
+
+    while loop.step < 4096:
+        advance()
+    return Stepper(advance, members * steps)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--members", type=int, nargs="+", default=[1, 32], help="try 1 8 32 128 512")
+    parser.add_argument("--pure-members", type=int, nargs="+", default=[1, 64, 2048], help="for whole steps")
     args = parser.parse_args()
     case = Case(width=256, batch=256, rows=20_000)
     makers = {"plain PyTorch": partial(plain_td3.stepper, case, args.device)}
@@ -40,6 +65,10 @@ def main() -> None:
     for members in args.members:
         target = f" (target {_TARGETS[members]}x)" if members in _TARGETS and args.device != "cpu" else ""
         print(f"P={members}: {timings['plain PyTorch'].micros / timings[f'P={members}'].micros:.2f}x{target}")
+    for name, members in itertools.product(("ppo", "td3"), args.pure_members):
+        make = partial(_waited, partial(_pure_steps, name, members, args.device), args.device)
+        [timing] = interleave({f"{name} on a pure environment, P={members}": make}).values()
+        print(f"  {1e6 / timing.micros:,.0f} steps per second, of all members together")
 
 
 if __name__ == "__main__":

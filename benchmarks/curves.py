@@ -30,7 +30,7 @@ RUNS = {
 RUNS |= {f"sbx-{name[4:]}": arguments for name, arguments in RUNS.items() if name.startswith("td3")}
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
+def read_rows(path: Path) -> list[dict[str, str]]:
     with path.open() as file:
         return list(csv.DictReader(file))
 
@@ -48,22 +48,22 @@ def run(name: str) -> None:
 
 
 def keep(name: str, logs: list[Path]) -> None:
-    lines = [f"{x['seed']},{x['step']},{float(x['return']):.1f}\n" for log in logs for x in _rows(log)]
+    lines = [f"{x['seed']},{x['step']},{float(x['return']):.1f}\n" for log in logs for x in read_rows(log)]
     (RESULTS / f"{name}.csv").write_text("seed,step,return\n" + "".join(lines))
 
 
-def _band(axes: Axes, label: str, steps: list[int], mean: np.ndarray, std: np.ndarray, color: str) -> None:
+def band(axes: Axes, label: str, steps: list[int], mean: np.ndarray, std: np.ndarray, color: str) -> None:
     axes.plot(np.array(steps) / 1000, mean, label=label, color=color)
     axes.fill_between(np.array(steps) / 1000, mean - std, mean + std, alpha=0.15, color=color, linewidth=0)
     print(f"{axes.get_title()}, {label}, at {steps[-1]}: {mean[-1]:.0f} ± {std[-1]:.0f}")
 
 
-def _draw(axes: Axes, label: str, name: str, color: str) -> int:
+def draw(axes: Axes, label: str, name: str, color: str) -> int:
     by_step = defaultdict(list)
-    for row in _rows(RESULTS / f"{name}.csv"):
+    for row in read_rows(RESULTS / f"{name}.csv"):
         by_step[int(row["step"])].append(float(row["return"]))
     returns = np.array(list(by_step.values()))
-    _band(axes, label, list(by_step), returns.mean(1), returns.std(1), color)
+    band(axes, label, list(by_step), returns.mean(1), returns.std(1), color)
     axes.set(xlabel="environment steps (thousands)", ylabel="return, mean ± deviation over seeds")
     return max(by_step)
 
@@ -72,17 +72,17 @@ def plot(authors: Path) -> None:
     figure = Figure((10, 3.8), layout="constrained")
     for axes, task in zip(figure.subplots(1, 2), ("InvertedPendulum", "HalfCheetah"), strict=True):
         axes.set_title(f"TD3 on {task}")
-        last = _draw(axes, "functional_rl, -v5", f"td3-{task}", "C0")
-        _draw(axes, "SBX, -v5", f"sbx-{task}", "C1")
-        theirs = [x for x in _rows(authors) if x["env"] == f"{task}-v1" and int(x["step"]) <= last]
+        last = draw(axes, "functional_rl, -v5", f"td3-{task}", "C0")
+        draw(axes, "SBX, -v5", f"sbx-{task}", "C1")
+        theirs = [x for x in read_rows(authors) if x["env"] == f"{task}-v1" and int(x["step"]) <= last]
         mean, std = (np.array([float(x[column]) for x in theirs]) for column in ("mean", "std"))
-        _band(axes, "the authors, -v1", [int(x["step"]) for x in theirs], mean, std, "0.4")
+        band(axes, "the authors, -v1", [int(x["step"]) for x in theirs], mean, std, "0.4")
         axes.legend(loc="lower right")
     figure.savefig(FIGURES / "td3.png", dpi=90)
     figure = Figure((5.5, 3.8), layout="constrained")
     axes = figure.subplots(subplot_kw={"title": "InvertedDoublePendulum-v5"})
-    _draw(axes, "DroQ, 20 updates a step", "droq-InvertedDoublePendulum", "C0")
-    _draw(axes, "SAC, 1 update a step", "sac-InvertedDoublePendulum", "C2")
+    draw(axes, "DroQ, 20 updates a step", "droq-InvertedDoublePendulum", "C0")
+    draw(axes, "SAC, 1 update a step", "sac-InvertedDoublePendulum", "C2")
     axes.legend(loc="lower right")
     figure.savefig(FIGURES / "droq.png", dpi=90)
 

@@ -12,7 +12,10 @@ from functional_rl import cli
 _SMALL = "--hidden 64 64 --batch-size 64 --lr 1e-3"
 _PENDULUM = f"--env Pendulum-v1 {_SMALL} --warmup 1000"
 _RESIDUAL = "--env Pendulum-v1 --hidden 32 --batch-size 64 --lr 1e-3 --warmup 1000"
-_CARTPOLE_REPLAY = f"--env CartPole-v1 --steps 100000 {_SMALL} --num-envs 4 --utd 0.25 --warmup 1000 --n-step 3 --replay-size 100000"
+_CARTPOLE_REPLAY = (
+    f"--env CartPole-v1 --steps 100000 {_SMALL} --num-envs 4 --utd 0.25 --warmup 1000 "
+    "--n-step 3 --replay-size 100000"
+)
 _CARTPOLE = f"{_CARTPOLE_REPLAY} --target-period 100 --epsilon-updates 4000 --next-action double"
 _RLPD = f"rlpd --env Pendulum-v1 {_SMALL} --warmup 200 --steps 1200"
 _DEEP_SEA = "--env benchmarks.tasks:DeepSea-v0 --steps 14000"

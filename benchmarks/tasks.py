@@ -61,6 +61,17 @@ class Blindfolded(gym.ObservationWrapper):
         return observation[::2]
 
 
+class Repeated(gym.Wrapper):
+    """Takes each action twice, as papers on DeepMind Control do."""
+
+    def step(self, action: np.ndarray) -> tuple:
+        _, first, *ended, _ = result = self.env.step(action)
+        if any(ended):
+            return result
+        obs, second, *rest = self.env.step(action)
+        return obs, first + second, *rest
+
+
 class Refereed(gym.Wrapper):
     """It raises at an action that the mask in the last `info` forbade."""
 

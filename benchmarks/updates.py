@@ -84,3 +84,10 @@ def family() -> Iterator[Figure]:
     case = Case("redq", members=16, critics=10, delay=20)
     timings = interleave({"redq": partial(ours.stepper, case)} | _torchrl(case))
     yield Figure("redq, P=16: x TorchRL", best(timings, "TorchRL") / timings["redq"].micros, 8)
+
+
+def simba() -> Iterator[Figure]:
+    """SimBa with two blocks of 64 in each network, batch 64, P=16."""
+    case = Case("simba", members=16, delay=1)
+    timings = interleave({"simba": partial(ours.stepper, case)} | _sbx(case))
+    yield Figure("simba, P=16: x SBX", best(timings, "SBX") / timings["simba"].micros, 1.5)

@@ -41,6 +41,9 @@ TASKS = {
         {"num_envs": 16, "rollout_steps": 128},
     ),
 }
+TASKS["pqn"] = TASKS["ppo"]._replace(
+    algorithm="pqn", arguments={**TASKS["ppo"].arguments, "hidden": [64, 64]}
+)
 
 
 def _python(*arguments: str, before: tuple[str, ...] = (), **environment: str) -> tuple[float, str]:
@@ -110,6 +113,15 @@ def td3_pure() -> Iterator[Figure]:
 def ppo_pure() -> Iterator[Figure]:
     """Sixteen PPO seeds for 204,800 steps of the pure CartPole."""
     return _against_rejax("ppo", (1.5, 1, 450))
+
+
+def pqn_pure() -> Iterator[Figure]:
+    """PQN on PPO's task and batches, at 64x64. Each side's time for its updates includes its simulator's."""
+    with tempfile.TemporaryDirectory() as cache:
+        _ours("functional-rl, empty cache", "pqn", cache)
+        _, running = _ours("functional-rl, filled cache", "pqn", cache)
+    peer = min(_rejax(TASKS["pqn"], processes)[1] for processes in (2, 1))
+    yield Figure("pqn, P=16: x rejax", peer / running, 1.5)
 
 
 def second_start() -> Iterator[Figure]:

@@ -17,7 +17,8 @@ class _Spaces(gym.Env):
 
 def _model(kind: Any, case: Case, **policy: Any) -> Any:
     policy |= {"net_arch": [case.width, case.width], "n_critics": case.critics}
-    model = kind("MlpPolicy", _Spaces(), buffer_size=case.rows, policy_delay=case.delay, policy_kwargs=policy)
+    name = "SimbaPolicy" if case.algorithm == "simba" else "MlpPolicy"
+    model = kind(name, _Spaces(), buffer_size=case.rows, policy_delay=case.delay, policy_kwargs=policy)
     model.set_logger(Logger(None, []))
     replay, generator = model.replay_buffer, np.random.default_rng(0)
     for column in (replay.observations, replay.next_observations, replay.rewards):
@@ -40,7 +41,7 @@ def sbx(case: Case, updates: int) -> Stepper:
     import jax
     import sbx
 
-    kind = {"td3": sbx.TD3, "sac": sbx.SAC, "droq": sbx.SAC, "tqc": sbx.TQC}[case.algorithm]
+    kind = {"td3": sbx.TD3, "tqc": sbx.TQC}.get(case.algorithm, sbx.SAC)
     model = _model(
         kind, case, **({"dropout_rate": 0.01, "layer_norm": True} if case.algorithm == "droq" else {})
     )

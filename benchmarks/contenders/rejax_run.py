@@ -1,6 +1,6 @@
 """Whole runs of rejax, with the networks, batches and update counts of `benchmarks.whole_runs`.
 
-Usage: td3|ppo SEEDS STEPS. It prints the seconds after compiling, and the mean final return.
+Usage: td3|ppo|pqn SEEDS STEPS. It prints the seconds after compiling, and the mean final return.
 """
 
 import sys
@@ -17,8 +17,10 @@ def algorithm(name: str, steps: int) -> rejax.Algorithm:
         "skip_initial_evaluation": True,
         "learning_rate": 1e-3,
     }
+    batches = {"num_envs": 16, "num_steps": 128, "num_epochs": 4, "num_minibatches": 8}
+    if name == "pqn":
+        return rejax.PQN.create(env="CartPole-v1", td_lambda=0.65, max_grad_norm=10, **batches, **once)
     if name == "ppo":
-        batches = {"num_envs": 16, "num_steps": 128, "num_epochs": 4, "num_minibatches": 8}
         return rejax.PPO.create(
             env="CartPole-v1", ent_coef=0.0, agent_kwargs={"activation": "tanh"}, **batches, **once
         )

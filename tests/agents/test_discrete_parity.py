@@ -156,7 +156,9 @@ def test_discrete_sac_matches_torchrl():
 def test_cloning_matches_torchrl(actions):
     agent = frl.agents.bc(SPACE, actions, **PLAIN)
     if actions is ACTIONS:
-        loss = BCLoss(stochastic(3))
+        loss = BCLoss(
+            TensorDictModule(perceptron(3), ["observation"], ["action"]), loss_function="cross_entropy"
+        )
     else:
         loss = BCLoss(
             TensorDictModule(perceptron(3, nn.Tanh()), ["observation"], ["action"]), loss_function="l2"
@@ -164,8 +166,7 @@ def test_cloning_matches_torchrl(actions):
     state, batch = start(agent)
     load((state.variables["actor"], theirs := of(loss.actor_network_params)))
     # Before any data, the normaliser divides by 1 and its epsilon.
-    action = torch.eye(3)[batch.action] if actions is ACTIONS else batch.action
-    descend(loss, loss(data(batch._replace(obs=batch.obs / 1.001, action=action)))["loss_bc"])
+    descend(loss, loss(data(batch._replace(obs=batch.obs / 1.001)))["loss_bc"])
     assert_same(agent.train_step(state, batch).variables["actor"], theirs)
 
 

@@ -1,8 +1,8 @@
 """A run folder of each released format must stay readable.
 
-`format-1` was made by `python -m tests.run.test_formats tests/run/format-1`. Once a format is released,
-never make its folder again: add one for the next format. `format-1-kinds` holds one run of each other kind.
-The first release wrote them, with `toys.train` or `frl.sweep`, and was stopped at step 14 of 16.
+`format-2` was made by `python -m tests.run.test_formats tests/run/format-2`. Once a format is released,
+never make its folder again: add one for the next format. The first release wrote `format-1`, and in
+`format-1-kinds` one run of each other kind. Every run was stopped at step 14 of 16.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -83,9 +84,47 @@ def test_an_option_from_a_later_release_is_no_change_of_settings(out, monkeypatc
     assert frl.resume(out, quiet=True).state.step.tolist() == [8, 8]
 
 
+FORMAT_2 = {
+    "pure": ("td3", "frl/Pendulum-v1", {"prioritized": True, "n_step": 2, "settings": {"gravity": 5.0}}),
+    "frames": (
+        "dqn",
+        "benchmarks.tasks:Catch-v0",
+        {"wrappers": ["tests.run.test_formats:enlarged"], "seeds": 1},
+    ),
+    "goals": ("ddpg", "tests.data.test_hindsight:Tagged", {"her": True, "normalize_rewards": True}),
+    "players": (
+        "recurrent-ppo",
+        "tests.envs.test_teams:Relay",
+        {"action_masks": True, "env_kwargs": {"masks": True}},
+    ),
+}
+
+
+def enlarged(env):
+    """Large enough for its frames to be kept apart, and too flat for convolutions, whose weights are many."""
+    space = gym.spaces.Box(0, 255, (1, 1, 1, 2, 160), np.uint8)
+    return gym.wrappers.TransformObservation(env, lambda x: np.tile(x.ravel(), 2).reshape(space.shape), space)
+
+
+@pytest.mark.parametrize("kind", FORMAT_2)
+def test_each_kind_of_format_2_loads_and_resumes(tmp_path, kind, capsys):
+    out = shutil.copytree(STORED.with_name("format-2") / kind, tmp_path / kind)
+    before, updates = (out / "eval.csv").read_bytes(), frl.load_run(out).state.step
+    result = frl.resume(out, steps=20)
+    assert "Resuming from step 14." in capsys.readouterr().out
+    assert updates.all() and (result.state.step > updates).all() and np.isfinite(result.returns).all()
+    assert (out / "eval.csv").read_bytes().startswith(before)
+
+
 if __name__ == "__main__":
-    replay = {"warmup": 8, "batch_size": 2, "n_step": 2, "prioritized": True, "num_envs": 2}
-    with stopped(14):
-        recipe = frl.Recipe("td3", {"hidden": [2], "exploration": "ou"})
-        train(sys.argv[1], recipe, steps=16, checkpoint_every=10, normalize_observations=True, **replay)
-    Path(sys.argv[1], ".lock").unlink(missing_ok=True)
+    for kind, (name, env, own) in FORMAT_2.items():
+        is_on_policy = name == "recurrent-ppo"
+        recipe = frl.Recipe(
+            name, {"hidden": [2], **({"memory_size": 2, "epochs": 1} if is_on_policy else {})}
+        )
+        loop = {"rollout_steps": 2} if is_on_policy else {"warmup": 8, "batch_size": 2}
+        with stopped(14):
+            train(
+                Path(sys.argv[1], kind), recipe, env, steps=16, checkpoint_every=10, num_envs=2, **loop, **own
+            )
+        Path(sys.argv[1], kind, ".lock").unlink(missing_ok=True)

@@ -1,0 +1,107 @@
+"""Runs at a paper's full length, beside the published results.
+
+`run NAME DIR` trains or resumes in DIR, and keeps the curve in results/. `plot FILE ...` draws the curves
+that are there, given CSV files of published ones with the columns env, step, mean and std, and perhaps
+algorithm.
+"""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.curves import FIGURES, RESULTS, band, draw, read_rows
+from functional_rl import cli
+
+
+class Run(NamedTuple):
+    """`source` is the published curve's algorithm and environment. Without one, `final` is its last point."""
+
+    title: str
+    command: str
+    source: tuple[str | None, str] | None = None
+    final: tuple[float, float] | None = None
+    # Simulator steps in one of the agent's.
+    repeat: int = 1
+
+
+# CleanRL halves its value loss, and reports the returns of training episodes.
+_CLEANRL = (
+    "--steps 1000000 --seeds 5 --normalize-observations --normalize-rewards --anneal-lr --value-weight 0.25 "
+    "--log-every 20000 --eval-every 1000000 --checkpoint-every 100000"
+)
+RUNS = {
+    "ppo-Hopper": Run("PPO on Hopper-v4", f"ppo --env Hopper-v4 {_CLEANRL}", final=(2383, 272)),
+    "ppo-Walker2d": Run("PPO on Walker2d-v4", f"ppo --env Walker2d-v4 {_CLEANRL}", final=(2288, 572)),
+    "sac-HalfCheetah": Run(
+        "SAC on HalfCheetah-v4",
+        "sac --env HalfCheetah-v4 --steps 100000 --warmup 5000 --eval-every 10000 --seeds 5 --bfloat16",
+        ("sac", "HalfCheetah-v4"),
+    ),
+    "td3-HalfCheetah-full": Run(
+        "TD3 on HalfCheetah-v5",
+        "td3 --env HalfCheetah-v5 --preset --steps 1000000 --eval-every 25000 --seeds 3 --bfloat16",
+        (None, "HalfCheetah-v1"),
+    ),
+    "simba-cartpole": Run(
+        "SimBa on cartpole-swingup",
+        "simba --env shimmy:dm_control/cartpole-swingup-v0 --wrappers benchmarks.tasks:Repeated "
+        "--num-critics 1 --steps 25000 --eval-every 2500 --checkpoint-every 2500 --seeds 2 --bfloat16",
+        ("simba", "cartpole_swingup"),
+        repeat=2,
+    ),
+}
+
+
+def run(name: str, out: Path) -> None:
+    own = RUNS[name]
+    words = ["resume", str(out)] if out.exists() else ["train", *own.command.split(), "--out", str(out)]
+    if cli.main(words) == 0:
+        keep(name, out)
+
+
+def keep(name: str, out: Path) -> None:
+    log, column = ("metrics.csv", "episode_return") if RUNS[name].final else ("eval.csv", "return")
+    lines = [
+        f"{x['seed']},{int(x['step']) * RUNS[name].repeat},{float(x[column]):.1f}\n"
+        for x in read_rows(out / log)
+    ]
+    (RESULTS / f"{name}.csv").write_text("seed,step,return\n" + "".join(lines))
+
+
+def plot(files: list[Path]) -> None:
+    published = [row for path in files for row in read_rows(path)]
+    done = {name: x for name, x in RUNS.items() if (RESULTS / f"{name}.csv").exists()}
+    figure = Figure((3.7 * len(done), 3.4), layout="constrained")
+    for axes, (name, own) in zip(figure.subplots(1, len(done), squeeze=False)[0], done.items(), strict=True):
+        axes.set_title(own.title)
+        last = draw(axes, "functional_rl", name, "C0")
+        if own.final:
+            axes.errorbar(last / 1000, *own.final, fmt="o", color="0.3", capsize=4, label="CleanRL")
+        else:
+            rows = [
+                x
+                for x in published
+                if (x.get("algorithm"), x["env"]) == own.source and int(x["step"]) <= last
+            ]
+            mean, std = (np.array([float(x[column]) for x in rows]) for column in ("mean", "std"))
+            band(axes, "published", [int(x["step"]) for x in rows], mean, std, "0.3")
+        axes.legend(loc="upper left")
+    figure.savefig(FIGURES / "published.png", dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    running = commands.add_parser("run")
+    running.add_argument("name", choices=RUNS)
+    running.add_argument("out", type=Path)
+    commands.add_parser("plot").add_argument("files", type=Path, nargs="+")
+    args = parser.parse_args()
+    return plot(args.files) if args.command == "plot" else run(args.name, args.out)
+
+
+if __name__ == "__main__":
+    main()
