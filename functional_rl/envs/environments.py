@@ -181,8 +181,9 @@ class Environments:
 
     def _reset(self, offset: int = 0) -> None:
         seeds = [first + offset + index for first in self._streams for index in range(self.shape[1])]
-        for group in self._each_group():
-            group.reset(seeds[group.span.start : group.span.stop])
+        with rarely_collecting():
+            for group in self._each_group():
+                group.reset(seeds[group.span.start : group.span.stop])
         self._buffers.tensors.started.fill_(True)
         self._may_have_flags = True
         self._records = Records(self._arrays, seeds) if self._arrays and self._is_recorded else None

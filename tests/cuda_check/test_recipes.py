@@ -4,15 +4,26 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import functional_rl as frl
 from functional_rl._compiler import cuda
 from tests.agents.test_conformance import CASES
+from tests.agents.test_masks import Strict
+from tests.envs.test_teams import Relay
 from tests.pure.toys import SLIDE
 from tests.run.toys import toy
 
 ACTIONS = {"box": Box(-1, 2, (2,)), "discrete": Discrete(3)}
+# The interpreter is slow, and runs every step of a loop.
+SMALLER = {
+    "recurrent-ppo": {"epochs": 1, "batch_size": 4, "memory_size": 4},
+    "recurrent-dqn": {"burn_in": 2, "sequence_length": 2, "memory_size": 4},
+    "qr-dqn": {"num_quantiles": 5},
+    "c51": {"num_atoms": 11},
+    "flash-sac": {"num_atoms": 11},
+    "rlpd": {"policy_delay": 2, "num_critics": 3},
+}
 SHORT = {"seeds": 2, "eval_episodes": 1, "checkpoint_every": 0, "quiet": True}
 
 
@@ -35,19 +46,24 @@ class Drift(gymnasium.Env):
 
 def train(name, kind, out, env=None, **more):
     # SGD, because Adam would blow a rounding error in a tiny gradient up to a whole step.
-    static = {"optimizer": frl.optim.sgd(momentum=0.5)} if name not in ("td3", "ppo") else {}
-    static |= {"epochs": 2, "batch_size": 4} if name == "ppo" else {}
+    static = {"optimizer": frl.optim.sgd(momentum=0.5)} if name not in ("td3", "ppo", "pqn") else {}
+    static |= {"epochs": 2, "batch_size": 4} if name in ("ppo", "pqn") else {}
+    static |= SMALLER.get(name, {})
     spaces = (env.observation_space, env.action_space) if env else (Drift.observation_space, ACTIONS[kind])
     agent = frl.agents.RECIPES[name](*spaces, hidden=(8, 8), **static)
+    shapes = {"observations": (3,), "next_observations": (3,), "actions": (2,), "rewards": ()}
+    rows = {column: np.random.default_rng(0).uniform(-1, 1, (20, *x)) for column, x in shapes.items()}
+    rows |= {
+        "terminals": np.arange(20) % 5 == 4,
+        **({"actions": np.arange(20) % 3} if kind == "discrete" else {}),
+    }
     if agent.learns_from == "rollouts":
-        options = {"steps": 16, "rollout_steps": 8}
+        options = {"steps": 16, "rollout_steps": 8, "num_envs": 1}
     elif agent.learns_from == "dataset":
-        shapes = {"observations": (3,), "next_observations": (3,), "actions": (2,), "rewards": ()}
-        rows = {column: np.random.default_rng(0).uniform(-1, 1, (20, *x)) for column, x in shapes.items()}
-        dataset = frl.data.load_dataset({**rows, "terminals": np.arange(20) % 5 == 4})
-        options = {"steps": 2 * agent.updates_per_call, "batch_size": 4, "dataset": dataset}
+        options = {"steps": 2 * agent.updates_per_call, "batch_size": 4, "dataset": rows}
     else:
         options = {"steps": 10, "warmup": 7, "batch_size": 4, "utd": agent.updates_per_call}
+        options |= {"dataset": rows} if name == "rlpd" else {}
     frl.train(agent, env or (lambda: Drift(kind)), out=out, **SHORT, **options, **more)
 
 
@@ -79,6 +95,20 @@ def test_the_compiled_loop(gpu_beside_every_jit, tmp_path, name, env):
     train(name, None, tmp_path, frl.pure.ENVS[f"frl/{env}"](), env_kwargs={"max_episode_steps": 3})
     # A whole step, learning and evaluation.
     assert len(set(gpu_beside_every_jit.compared)) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "options"),
+    [
+        ("dqn", Strict, {"action_masks": True, "warmup": 4, "batch_size": 2}),
+        ("a2c", lambda: Relay(MultiDiscrete([2, 3])), {"separate_players": True, "rollout_steps": 4}),
+    ],
+)
+def test_masks_and_teams(gpu_beside_every_jit, tmp_path, name, env, options):
+    frl.train(
+        frl.Recipe(name, {"hidden": [4], "optimizer": "sgd"}), env, out=tmp_path, steps=8, **SHORT, **options
+    )
+    assert len(set(gpu_beside_every_jit.compared)) == 4
 
 
 def test_the_loop_as_a_pure_function(gpu):
