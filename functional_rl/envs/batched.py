@@ -14,7 +14,13 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from functional_rl.envs.buffers import Fields
-from functional_rl.envs.groups import Restarts, VectorGroup, small_seed
+from functional_rl.envs.groups import (
+    Restarts,
+    VectorGroup,
+    autoreset_mode_of,
+    small_seed,
+    warn_unless_distinct,
+)
 from functional_rl.errors import InputError
 from functional_rl.pure.acting import where
 
@@ -96,7 +102,10 @@ def device_of(simulator: Any) -> torch.device | None:
 
 
 class TensorGroup:
-    """A batched simulator of tensors, which resets within the step. Nothing here waits for its device."""
+    """A batched simulator of tensors, which resets within the step unless it says otherwise.
+
+    Nothing here waits for its device.
+    """
 
     at = 0
 
@@ -105,10 +114,15 @@ class TensorGroup:
     ) -> None:
         self._out, self._structure, self._simulator, self._remake = tensors, structure, simulator, remake
         self.span, self._is_new = range(len(tensors.reward)), True
+        mode = AutoresetMode(autoreset_mode_of(simulator) or AutoresetMode.SAME_STEP)
+        if mode is AutoresetMode.DISABLED:
+            raise InputError("a simulator of tensors must reset its own environments")
+        self.has_filler = mode is AutoresetMode.NEXT_STEP
 
     def reset(self, seeds: Sequence[int]) -> None:
         seeds = list(map(small_seed, seeds))
         if not hasattr(self._simulator, "get_observations"):
+            warn_unless_distinct(seeds)
             obs = self._simulator.reset(seed=seeds[0])[0]
         else:
             # The contract of rsl_rl has no reset.
@@ -117,6 +131,8 @@ class TensorGroup:
                 self._simulator = self._remake(seeds)
             obs = self._simulator.get_observations()
         self._is_new = False
+        self._out.terminated.zero_()
+        self._out.truncated.zero_()
         for leaf, value in zip(self._out.obs, self._leaves(obs), strict=True):
             leaf.copy_(value)
 
@@ -126,6 +142,9 @@ class TensorGroup:
     @torch.no_grad()
     def receive(self) -> Restarts:
         out = self._out
+        if self.has_filler:
+            torch.logical_or(out.terminated, out.truncated, out=out.started)
+            torch.logical_not(out.started, out=out.valid)
         obs, reward, *flags, info = self._simulator.step(out.action.clone())
         if len(flags) == 1:
             cut = info.get("time_outs", torch.zeros_like(flags[0])).bool() & flags[0].bool()
@@ -136,6 +155,10 @@ class TensorGroup:
                     f"the simulator's {name} must have shape [{len(self.span)}], got {list(value.shape)}"
                 )
             getattr(out, name).copy_(value.reshape(-1))
+        if self.has_filler:
+            for shown, last, value in zip(out.obs, out.next_obs, self._leaves(obs), strict=True):
+                shown.copy_(last.copy_(value))
+            return {}
         torch.logical_or(out.terminated, out.truncated, out=out.started)
         # A simulator that loses the last observation leaves the one before it as the nearest.
         final = next((self._leaves(info[name]) for name in _FINAL if info.get(name) is not None), out.obs)

@@ -8,7 +8,7 @@ import copy
 import json
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -48,8 +48,12 @@ def watching_global_generators() -> Iterator[list[str]]:
 
 def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: bool) -> None:
     """`env` is from the source. If it `is_made_twice` in a process, a second must be another object."""
-    with watching_global_generators():
-        twin = make(source)
+    try:
+        with watching_global_generators():
+            twin = make(source)
+    except Exception:  # It may allow one copy at a time, which is enough for some runs.
+        with watching_global_generators():
+            return _check_observations(env.observation_space, [x[0] for x in _episode(env, _STEPS, seed=0)])
     if twin.unwrapped is env.unwrapped:
         if is_made_twice:
             raise InputError(SAME_OBJECT)
@@ -58,7 +62,10 @@ def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: boo
         if isinstance(env, gym.vector.VectorEnv):
             return
         with watching_global_generators() as used:
-            first, other, again = (_episode(x, _STEPS, seed=0) for x in (env, twin, env))
+            first = again = _episode(env, _STEPS, seed=0)
+            other = _episode(twin, _STEPS, seed=0)
+            with contextlib.suppress(_FailedError):  # It may forbid a reset in mid-episode.
+                again = _episode(env, _STEPS, seed=0)
     _check_observations(env.observation_space, [step[0] for step in first])
     if used:
         _warn(
@@ -120,7 +127,7 @@ def _called(env: Any, method: str, parts: int, *args: Any, **kwargs: Any) -> Any
             f"the environment's {method} raised {type(error).__name__}: {error}{hint}"
         ) from error
     is_right = isinstance(result, tuple | list) and len(result) == parts
-    if not is_right or (method == "reset" and not isinstance(result[1], dict | None)):
+    if not is_right or (method == "reset" and not isinstance(result[1], Mapping | None)):
         raise InputError(f"the environment's {method} must return {wanted}, got {result!r:.80}. {advice}")
     return result
 
@@ -182,11 +189,13 @@ def check_goals(env: Any) -> None:
 
 def why_resuming_differs(source: EnvSource) -> str | None:
     """What a later episode depends on besides `np_random` and the actions, which a record holds."""
-    with watching_global_generators(), contextlib.ExitStack() as stack:
+    used: list[str] = []
+    # Whatever stops the spare copies says nothing of the run's own.
+    with watching_global_generators(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         env, twin = (stack.enter_context(contextlib.closing(make(source))) for _ in range(2))
         if env.unwrapped is twin.unwrapped:
             return None
-        with watching_global_generators() as used, contextlib.suppress(InputError):
+        with watching_global_generators() as used:
             _episode(env, _STEPS, seed=0)
             own = dict(_own_generators(env, "env", _DEPTH, {id(env.np_random)}))
             before = {name: _state_of(x) for name, x in own.items()}

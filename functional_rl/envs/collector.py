@@ -53,7 +53,7 @@ class Collector:
         obs, action, extras, carry = self._choose(state, uniform)
         device, out = action.device, self.envs.step(action.cpu().numpy())
         self.steps, self.carry = self.steps + 1, carry
-        self.obs, self.started = out.obs, out.started
+        shown, self.obs, self.started = self.obs, out.obs, out.started
         self.returns += np.where(out.valid, out.reward, 0.0)
         self.lengths += out.valid
         for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
@@ -61,7 +61,7 @@ class Collector:
             self.returns[at], self.lengths[at] = 0.0, 0
         if out.terminated.any() or out.truncated.any():
             self._infos += infos.totals(self.envs._ended_infos())
-        for column, parts in enumerate((out.next_obs, [out.reward])):
+        for column, parts in enumerate(([*shown, *out.next_obs], [out.reward])):
             for part in (x for x in parts if x.dtype.kind == "f" and not np.isfinite(x).all()):
                 is_new = ~np.isfinite(part).reshape(len(part), -1).all(1) & (self._spoiled[:, column] == 0)
                 self._spoiled[is_new, column] = self.steps * self.envs.shape[1]

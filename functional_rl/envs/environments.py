@@ -146,7 +146,8 @@ class Environments:
             )
         else:
             flat = tree.map(lambda x: x.flatten(0, 1), self._buffers.tensors)
-            self._groups = [TensorGroup(flat, self._structure, simulator, env.make)]
+            self._groups = [own := TensorGroup(flat, self._structure, simulator, env.make)]
+            self._has_filler = own.has_filler
 
     def _set_up(self, spaces: Any, num_envs: int, device: torch.device | None) -> None:
         self._check_size(num_envs)
@@ -243,13 +244,15 @@ class Environments:
             self._records.note(restarts, wanted)
         return restarts
 
-    def _restart(self, which: Array) -> None:
-        """End these episodes early. A vector environment or simulator cannot, so its episode runs on."""
-        if isinstance(group := self._groups[0], PlainGroup):
-            self._waiting_for = group
-            group.restart(np.flatnonzero(which).tolist())
-            self._waiting_for, self._may_have_flags = None, True
-            self._buffers.tensors.started.logical_or_(torch.from_numpy(which))
+    def _restart(self, which: Array) -> bool:
+        """End these episodes early, if that can be done without the others."""
+        if not isinstance(group := self._groups[0], PlainGroup):
+            return False
+        self._waiting_for = group
+        group.restart(np.flatnonzero(which).tolist())
+        self._waiting_for, self._may_have_flags = None, True
+        self._buffers.tensors.started.logical_or_(torch.from_numpy(which))
+        return True
 
     def _has_infos(self) -> bool:
         out = self._arrays

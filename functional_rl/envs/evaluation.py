@@ -13,7 +13,7 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl.envs import infos
 from functional_rl.envs.buffers import Array, Link
-from functional_rl.envs.environments import Environments
+from functional_rl.envs.environments import SEEDS_PER_STREAM, Environments
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure import acting
 from functional_rl.spaces import Actions, actions_of
@@ -91,12 +91,19 @@ def play(
     envs._reset()
     view.diverged.zero_()
     cap, steps = None if envs._has_time_limit else cap, 0
-    while (wanted := episode < episodes).any():
+    # Slots whose episode was cut, and which can start another only with all the others.
+    waiting, rounds, spoiled = np.zeros(envs.shape, bool), 0, np.zeros(envs.shape, bool)
+    floats = [x for x in (envs._arrays.obs if envs._arrays else ()) if x.dtype.kind == "f"]
+    while (left := episode < episodes).any():
+        if not (wanted := left & ~waiting).any():
+            wanted, waiting[:], rounds = left, False, rounds + 1
+            envs._reset(rounds * slots % (SEEDS_PER_STREAM - slots + 1))
+        for leaf in (x for x in floats if not np.isfinite(x).all()):
+            spoiled |= wanted & ~np.isfinite(leaf).reshape(members, slots, -1).all(2)
         link.read()
         choose()
         link.write_action()
         if (diverged := view.diverged.numpy(force=True)).any():
-            _blame(out.obs, diverged & wanted.any(1), "an observation")
             episode[diverged], wanted[diverged] = episodes, False
         envs._advance(wanted)
         reward, terminated, truncated, valid = (x.numpy(force=True) for x in out[4:8])
@@ -108,8 +115,9 @@ def play(
             at = np.nonzero(ended)[0], episode[ended]
             returns[at], seen[at] = running[ended], envs._ended_infos()[ended]
             episode[ended], running[ended], length[ended] = at[1] + slots, 0, 0
-            if (ended & ~is_over).any():
-                _cut(envs, ended & ~is_over, cap)
+            if (cut := ended & ~is_over).any():
+                _warn_of_the_cut(cap)
+                waiting |= cut & (not envs._restart(cut))
         if cap is None and not envs._has_time_limit and length.max() >= LONGEST_EPISODE:
             raise InputError(
                 f"an evaluation episode passed {LONGEST_EPISODE} steps; "
@@ -117,28 +125,28 @@ def play(
             )
         if not steps % 64:
             report(steps, int((episode // slots).sum()))
-    _blame([torch.from_numpy(returns)], np.ones(members, bool), "a reward")
+    blame(spoiled.any(1), "an observation")
+    blame(~np.isfinite(returns).all(1), "a reward")
     returns[view.diverged.numpy(force=True) | has_nan_weights(view.state, members)] = np.nan
     return Played(returns, envs._info_columns(infos.totals(seen)))
 
 
-def _cut(envs: Environments, which: Array, cap: int | None) -> None:
+def _warn_of_the_cut(cap: int | None) -> None:
     warnings.warn(
         f"the environment has no time limit, so an evaluation episode was cut at {cap:,} steps. Set that "
-        "with eval_max_steps (--eval-max-steps), or give it one, as in --env-kwargs max_episode_steps=500",
+        "with eval_max_steps (--eval-max-steps), or wrap it, as in --wrappers TimeLimit "
+        "max_episode_steps=500",
         stacklevel=1,
     )
-    envs._restart(which)
 
 
-def _blame(leaves: list[Tensor], suspects: Array, what: str) -> None:
+def blame(suspects: Any, what: str) -> None:
     for row in np.flatnonzero(suspects):
-        if not all(leaf[row].isfinite().all() for leaf in leaves):
-            warnings.warn(
-                f"in an evaluation, the environment of the member in row {row} returned {what} "
-                "that is NaN or infinite",
-                stacklevel=1,
-            )
+        warnings.warn(
+            f"in an evaluation, the environment of the member in row {row} returned {what} that is NaN or "
+            "infinite",
+            stacklevel=1,
+        )
 
 
 def has_nan_weights(state: Tree, members: int) -> Array:

@@ -199,15 +199,28 @@ class PlainGroup:
             env.close()
 
 
+def autoreset_mode_of(env: Any) -> Any:
+    # The attribute comes first: some versions share one metadata dict between vector environments.
+    own = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    return own or getattr(env, "metadata", {}).get("autoreset_mode")
+
+
+def warn_unless_distinct(seeds: Sequence[int]) -> None:
+    if len(set(seeds)) < len(seeds):
+        warnings.warn(
+            "the simulator's reset takes one seed for all its environments, so members will not play the "
+            "same episodes, as common_episodes, evaluate and population-based training want them to",
+            stacklevel=1,
+        )
+
+
 class VectorGroup:
     """A Gymnasium vector environment."""
 
     def __init__(self, site: Site, span: range, env: VectorEnv[Any, Any, Any]) -> None:
         self.span, self.at, self._site, self._env = span, span.start, site, env
         self._own = slice(span.start, span.stop)
-        # The attribute comes first: some versions share one metadata dict between vector environments.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        if mode is None:
+        if (mode := autoreset_mode_of(env)) is None:
             raise InputError(f"{env} does not say when it resets; set metadata['autoreset_mode']")
         self._mode = AutoresetMode(mode)
         self._ended = np.zeros(len(span), bool)
@@ -222,6 +235,7 @@ class VectorGroup:
         if is_listed and isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
             obs = self._env.reset(seed=list(map(small_seed, seeds)))[0]  # type: ignore[arg-type]
         else:
+            warn_unless_distinct(seeds)
             obs = seeded_reset(self._env, seeds[0])
         self._site.write(self._site.arrays.obs, self._own, obs)
 

@@ -196,11 +196,12 @@ def _changes_rewards(wrapper: Any) -> bool:
         rewards.append((result := inner(action))[1])
         return result
 
-    wrapper.reset(seed=0)
-    wrapper.action_space.seed(0)
     changed = False
-    # The environment may refuse a random action.
+    # The environment may refuse a random action, or a reset in mid-episode.
     with mock.patch.object(wrapper.env, "step", noting), contextlib.suppress(Exception):
+        wrapper.reset(seed=0)
+        wrapper.action_space.seed(0)
+        rewards.clear()
         for _ in range(_PROBED_STEPS):
             _, reward, *ended, _ = wrapper.step(wrapper.action_space.sample())
             if (changed := not np.allclose(reward, sum(rewards), equal_nan=True)) or any(ended):

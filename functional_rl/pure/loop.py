@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,13 +25,24 @@ from functional_rl.transforms.population import per_member, population
 from functional_rl.transforms.scan import scan
 from functional_rl.types import Agent
 
+_DEFAULTS = {"num_envs": 1, "batch_size": 256, "n_step": 1, "rollout_steps": 2048, "replay_size": 100_000}
+_ONLY_IN_TRAIN = (
+    "action_masks",
+    "anneal_lr",
+    "bfloat16",
+    "frame_stack",
+    "her",
+    "normalize_observations",
+    "prioritized",
+)
+
 
 class Loop:
     """Acts, steps, stores, samples and updates, with no Python between the steps once it is jitted.
 
-    The options are those of `train`. A `frl.data.Dataset` fills half of each minibatch. A carry holds the
-    population's `state`, its replay or rollout and its environments. Donate it, or each call copies the
-    replay.
+    The options are those of `train`, with the agent's own defaults. A `frl.data.Dataset` fills half of each
+    minibatch. A carry holds the population's `state`, its replay or rollout and its environments. Donate it,
+    or each call copies the replay.
 
     >>> import functional_rl as frl
     >>> env = frl.pure.pendulum()
@@ -45,20 +57,28 @@ class Loop:
         agent: Agent,
         env: Env,
         *,
-        num_envs: int = 1,
-        batch_size: int = 256,
+        num_envs: int | None = None,
+        batch_size: int | None = None,
         utd: float | None = None,
-        replay_size: int = 100_000,
-        n_step: int = 1,
-        rollout_steps: int = 2048,
+        replay_size: int | None = None,
+        n_step: int | None = None,
+        rollout_steps: int | None = None,
         dataset: Any = None,
     ) -> None:
-        counts = {
+        given = {
             "num_envs": num_envs,
             "batch_size": batch_size,
             "n_step": n_step,
             "rollout_steps": rollout_steps,
         }
+        usual = {**_DEFAULTS, **agent.run_defaults}
+        counts = {name: usual[name] if x is None else x for name, x in given.items()}
+        num_envs, _, n_step, rollout_steps = counts.values()
+        replay_size = usual["replay_size"] if replay_size is None else replay_size
+        if ignored := sorted(name for name, x in agent.run_defaults.items() if x and name in _ONLY_IN_TRAIN):
+            warnings.warn(
+                f"frl.train would give this agent {', '.join(ignored)}, which a Loop does not", stacklevel=2
+            )
         for name, value in counts.items():
             check_count(name, value)
         check_limit("n_step", n_step, ring.MOST_STEPS_AHEAD)

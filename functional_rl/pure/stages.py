@@ -124,7 +124,7 @@ class Stages:
         clock = clock._replace(steps=clock.steps + 1)
         mask = self.many.action_mask
         stuck = has_no_choice(self.actions, mask(choice.obs)) if mask else torch.zeros_like(counted)
-        tally = _tallied(carry.tally, outcome, counted, stuck, clock.steps * self.num_envs)
+        tally = _tallied(carry.tally, choice.obs, outcome, counted, stuck, clock.steps * self.num_envs)
         return carry._replace(state=state, data=data, memory=choice.memory, tally=tally, clock=clock)
 
     def learn(self, carry: Carry) -> Carry:
@@ -171,11 +171,13 @@ def _transitions(choice: Choice, outcome: Outcome) -> Transition:
     )
 
 
-def _tallied(tally: Tally, outcome: Outcome, counted: Tensor, stuck: Tensor, step: Tensor) -> Tally:
+def _tallied(
+    tally: Tally, obs: Tree, outcome: Outcome, counted: Tensor, stuck: Tensor, step: Tensor
+) -> Tally:
     returns = tally.returns + torch.where(counted, outcome.reward.double(), 0.0)
     lengths, ended = tally.lengths + counted, outcome.terminated | outcome.truncated
     totals = torch.stack([torch.ones_like(returns), returns, lengths.double()], 1)
-    seen = [x.flatten(1).isfinite().all(1) for x in tree.leaves(outcome.next_obs)]
+    seen = [x.flatten(1).isfinite().all(1) for x in tree.leaves((obs, outcome.next_obs))]
     paid, has_choice = outcome.reward.float().isfinite().all(1), ~(stuck & counted).any(1)
     is_sound = torch.stack([torch.stack(seen).all(0), paid, has_choice], 1)
     return Tally(

@@ -38,10 +38,15 @@ class Field(NamedTuple):
     def check(self, name: str, value: Any) -> None:
         if self.minimum is not None:
             check_count(name, value, self.minimum)
-        elif not fits(self.kind, value) and not (self.takes_function and callable(value)):
+        elif not fits(self.kind, value) and not (self.takes_function and is_object(value)):
             part = "the name of a part (for a function, call the recipe in frl.agents)"
             wanted = part if self.choices and self.default is None else KINDS[self.kind][0]
             raise InputError(f"{name} must be {wanted}, got {value!r}")
+
+
+def is_object(value: Any) -> bool:
+    """Whether it is a function, or an environment, which no file can hold."""
+    return callable(value) or hasattr(value, "observation_space")
 
 
 def fits(kind: type, value: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from functional_rl.envs.environments import SEEDS_PER_STREAM
 from functional_rl.errors import InputError, check_limit
 from functional_rl.pure.ring import MOST_STEPS_AHEAD
-from functional_rl.run.fields import Field, as_json, fits
+from functional_rl.run.fields import Field, as_json, fits, is_object
 from functional_rl.settings import check_names
 from functional_rl.types import Agent
 
@@ -131,7 +131,7 @@ class RunOptions:
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, with None for a function."""
-        return {name: None if callable(x) else as_json(x) for name, x in vars(self).items()}
+        return {name: None if is_object(x) else as_json(x) for name, x in vars(self).items()}
 
     def __post_init__(self) -> None:
         for name, field in OPTIONS.items():

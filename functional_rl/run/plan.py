@@ -80,6 +80,8 @@ class Plan:
     stack: int
     # A data set beside the replay. `dataset` is for offline runs.
     prior: Dataset | None = None
+    # Whether the action space brings code of the user's.
+    has_own_actions: bool = False
 
     @property
     def is_pure(self) -> bool:
@@ -120,7 +122,12 @@ class Plan:
     def identity(self) -> str | None:
         """Names the agent's code, if that is all our own, so that its compiled form can be found again."""
         recipe = self.sources["recipe"]
-        if not recipe or not is_built_in(recipe["algorithm"]) or self.prior is not None:
+        if (
+            not recipe
+            or not is_built_in(recipe["algorithm"])
+            or self.prior is not None
+            or self.has_own_actions
+        ):
             return None
         options = {n: x for n, x in self.options.stored().items() if n not in _NO_CODE}
         spaces = [*tree.leaves(Observations(self.spaces[0]).map(lambda x: x)), self.spaces[1]]
@@ -130,7 +137,12 @@ class Plan:
     def identity_with(self, env: pure.Env) -> object:
         """The same for the agent in the pure `env` or `eval_env`. Its constants are tensors."""
         name = self.sources["env"] if env is self.env else self.options.eval_env
-        return self.identity and name in pure.ENVS and (self.identity, name, env.max_steps)
+        return (
+            self.identity
+            and isinstance(name, str)
+            and name in pure.ENVS
+            and (self.identity, name, env.max_steps)
+        )
 
     @property
     def evolved(self) -> list[str]:
@@ -260,6 +272,7 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         num_envs or run.num_envs,
         stack,
         prior,
+        hasattr(own[1], "actions"),
     )
     if members is None:
         check_names("setting", [*names, *names_in(settings)], {*plan.settings, *static})

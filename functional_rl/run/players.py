@@ -94,5 +94,7 @@ class _PurePlayer:
                 report(int(trial.steps[0]), first * len(self._keys))
             found.append(trial.returns.numpy(force=True).copy())
         returns = np.concatenate(found, 1)[:, : self._episodes]
-        returns[evaluation.has_nan_weights(trial.state, tree.leading_size(trial.state, "the state"))] = np.nan
+        diverged = evaluation.has_nan_weights(trial.state, tree.leading_size(trial.state, "the state"))
+        evaluation.blame(~np.isfinite(returns).all(1) & ~diverged, "a reward or an observation")
+        returns[diverged] = np.nan
         return Played(returns, {})

@@ -37,7 +37,7 @@ from functional_rl.run.tensorboard import Boards
 from functional_rl.run.warm_start import warm_started
 from functional_rl.transforms.evolution import exploit_and_explore
 from functional_rl.transforms.in_place import own_copy
-from functional_rl.transforms.jit import disable_jit
+from functional_rl.transforms.jit import disable_jit, jit_is_disabled
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
 
@@ -147,9 +147,14 @@ class _Runner:
         # A checkpoint replaces the first state, so resuming needs no earlier run.
         if self.options.init_from and is_new:
             state = warm_started(state, plan.members, Path(self.options.init_from))
-        loop = make_loop(
-            Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, format, self.signals)
-        )
+        try:
+            loop = make_loop(
+                Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, format, self.signals)
+            )
+        except Exception as error:
+            if self.envs and self.envs._waiting_for:
+                blame(error, self.envs, plan.members, "in its first reset", "Nothing has been written.")
+            raise
         if self.evaluator:
             self.evaluator.compile(loop.state if isinstance(loop, CompiledLoop) else own_copy(state))
         return loop
@@ -200,8 +205,8 @@ class _Runner:
             raise Interrupted
 
     def _can_break(self) -> bool:
-        # An overlapped run's environments step in another thread.
-        is_stepping = self.envs and self.envs._waiting_for and not self.options.overlap
+        is_in_a_thread = self.options.overlap and not jit_is_disabled()
+        is_stepping = self.envs and self.envs._waiting_for and not is_in_a_thread
         return bool(is_stepping or (self.evaluator and self.evaluator.playing))
 
     def _saved_if_whole(self) -> str:

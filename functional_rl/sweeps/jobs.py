@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
+from functional_rl.run.fields import is_object
 from functional_rl.run.runner import Result, execute
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import Checkpoints
@@ -66,7 +67,7 @@ class Job(NamedTuple):
             agent, env, dataset, _, options, _ = self.request.description(self.population.static)
             steps = max(steps, described["options"]["steps"])
             given = agent if isinstance(agent, Agent) else None
-            functions = {name: x for name, x in options.items() if callable(x)}
+            functions = {name: x for name, x in options.items() if is_object(x)}
             return resume(self.path, given, env, dataset=dataset, steps=steps, quiet=quiet, **functions)
         # A run that keeps no checkpoints starts over.
         plan = self.request.plan(self.population.static, steps=steps)

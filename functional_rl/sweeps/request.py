@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from functional_rl.errors import InputError, check_count
 from functional_rl.run import recipes
 from functional_rl.run.description import Description, located
+from functional_rl.run.fields import is_object
 from functional_rl.run.options import OPTIONS, SOURCES
 from functional_rl.run.plan import Plan, make_plan
 from functional_rl.run.recipes import Recipe
@@ -101,7 +102,7 @@ class Request(NamedTuple):
             and isinstance(dataset, str | Path | None)
         ):
             return None
-        if any(map(callable, options.values())):
+        if any(map(is_object, options.values())):
             return None
         options = {n: located(x) if n == "init_from" else x for n, x in options.items()}
         static = {

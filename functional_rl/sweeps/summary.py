@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from functional_rl.run.fields import label
+from functional_rl.run.fields import is_object, label
 from functional_rl.run.members import names_in
 from functional_rl.run.recipes import Recipe
 from functional_rl.sweeps.jobs import Job
@@ -23,7 +23,7 @@ def show_plan(console: Console, groups: Sequence[Group], jobs: Sequence[Job], ow
         "env": request.env if isinstance(request.env, str) else None,
         "dataset": request.dataset if isinstance(request.dataset, str) else None,
         **(request.agent.arguments if isinstance(request.agent, Recipe) else {}),
-        **{name: x for name, x in request.options.items() if not callable(x)},
+        **{name: x for name, x in request.options.items() if not is_object(x)},
         **{name: definition[name] for name in names_in(request.settings)},
         **varied_settings(populations),
     }

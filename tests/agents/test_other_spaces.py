@@ -8,6 +8,8 @@ from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
 
 import functional_rl as frl
 from functional_rl import testing, tree
+from functional_rl.run.description import Description
+from functional_rl.run.plan import make_plan
 from tests.run.toys import train
 
 KEY = frl.key(0)
@@ -53,6 +55,9 @@ class Shares(Box):
     def __init__(self):
         super().__init__(0, 1, (3,))
 
+    def sample(self):
+        return np.float32([1, 0, 0])
+
     def contains(self, x):
         return super().contains(x) and np.isclose(x.sum(), 1)
 
@@ -75,6 +80,14 @@ def test_a_space_of_ones_own_brings_its_own_mapping(tmp_path, name, options):
     assert train(
         tmp_path, frl.Recipe(name, {"hidden": [4]}), lambda: Echo(Shares()), steps=8, **options
     ).state.step.all()
+
+
+def test_code_that_was_compiled_for_a_plain_space_is_not_reused_for_it():
+    plans = [
+        make_plan(Description(frl.Recipe("sac"), lambda x=x: Echo(x), None, {}, {"steps": 1}))
+        for x in (Box(0, 1, (3,)), Shares())
+    ]
+    assert plans[0].identity and not plans[1].identity
 
 
 def test_a_mapping_may_bring_its_own_distribution():

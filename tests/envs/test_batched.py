@@ -145,3 +145,40 @@ def test_envpool_refuses_bad_input(tmp_path, name, options):
     pytest.importorskip("envpool")
     with pytest.raises(frl.InputError, match=r"cannot make the environment|sets EnvPool's seed"):
         train(tmp_path, env=f"envpool/{name}", **options)
+
+
+class LateBelts(Belts):
+    """It resets on the next step, as Gymnasium's vector environments do."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
+
+    def step(self, action):
+        ended = self.obs[:, 0] == 3
+        self.obs = (self.obs + torch.cat([torch.ones_like(action), action], 1)) * ~ended[:, None]
+        return self.obs, self.obs[:, 0], ended & False, self.obs[:, 0] == 3, {}
+
+
+def test_a_simulator_of_tensors_that_resets_on_the_next_step(tmp_path):
+    result = train(
+        tmp_path, env=frl.envs.Batched(LateBelts, *SPACES), steps=8, save_replay=True, eval_episodes=12
+    )
+    steps = stored(tmp_path, 0)
+    assert steps.obs[:, 0].tolist() == (steps.next_obs[:, 0] - 1).tolist() == [0, 1, 2] * 2
+    assert result.returns.tolist() == [6, 6]
+
+
+class Endless(Belts):
+    def step(self, action):
+        self.obs += 1
+        return self.obs, self.obs[:, 0], self.falls & False, self.falls & False, {}
+
+
+def test_the_rest_of_an_episode_that_was_cut_is_not_scored_as_another(tmp_path):
+    with pytest.warns(UserWarning, match="cut at 5 steps"):
+        result = train(tmp_path, env=frl.envs.Batched(Endless, *SPACES), eval_episodes=25, eval_max_steps=5)
+    assert result.returns.tolist() == [15, 15]
+
+
+def test_a_simulator_that_cannot_repeat_episodes_among_members_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="will not play the same episodes"):
+        train(tmp_path, eval_env=frl.envs.Batched(Belts, *SPACES), common_episodes=True)

@@ -1,6 +1,7 @@
 """Environments that break Gymnasium's rules are refused if they would corrupt a run, and else warned of."""
 
 import random
+import types
 import warnings
 
 import gymnasium as gym
@@ -160,3 +161,44 @@ def test_discrete_observations_can_be_stacked(tmp_path, env):
         tmp_path, frl.Recipe("dqn", {"hidden": [4]}), env, frame_stack=2, warmup=4, batch_size=2, steps=8
     )
     assert result.state.step.all() and np.isfinite(result.returns).all()
+
+
+@pytest.mark.parametrize("seed", [0, 1 << 16], ids=["training", "evaluation"])
+def test_a_first_observation_that_is_not_finite_is_blamed_too(tmp_path, seed):
+    class Spoiled(Walk):
+        action_space = Discrete(2)
+
+        def reset(self, **kwargs):
+            obs, info = super().reset(**kwargs)
+            return obs * (np.nan if kwargs.get("seed") == seed else 1), info
+
+        def step(self, action):
+            return super().step([action])
+
+    with pytest.warns(UserWarning, match="returned an observation that is NaN"):
+        train(tmp_path, frl.Recipe("dqn"), Spoiled, steps=6, seeds=1)
+
+
+class Particular(Walk):
+    """It allows two copies at a time and no reset in mid-episode, and its info is no dict."""
+
+    copies, left, is_strict = 0, 0, True
+
+    def __init__(self):
+        if Particular.copies == 2:
+            raise OSError("no licence left")
+        Particular.copies += 1
+
+    def reset(self, **kwargs):
+        assert not (self.is_strict and self.left)
+        return super().reset(**kwargs)[0], types.MappingProxyType({})
+
+    def close(self):
+        Particular.copies -= 1
+
+
+def test_what_only_spare_copies_would_run_into_is_no_fault(tmp_path, monkeypatch):
+    with stopped(3):
+        train(tmp_path, env=Particular, seeds=1, steps=6, eval_env=Walk, checkpoint_every=1)
+    monkeypatch.setattr(Particular, "is_strict", False)
+    assert frl.resume(tmp_path, toy(), Particular, eval_env=Walk, quiet=True).state.step.tolist() == [2]

@@ -31,7 +31,7 @@ def test_the_replay_holds_the_steps_that_were_taken():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("replay", {"batch_size": 3}),
+        ("replay", {}),
         ("replay", {"batch_size": 3, "num_envs": 2, "n_step": 3, "utd": 0.25, "replay_size": 10}),
         ("rollouts", {"rollout_steps": 4, "num_envs": 2}),
     ],
@@ -43,6 +43,13 @@ def test_the_loop_is_the_run_that_train_makes(tmp_path, kind, options):
     carry = loop.train(carry, 24) if kind == "rollouts" else loop.train(loop.warm_up(carry, 4), 20)
     assert expected.step.all()
     testing.assert_trees_equal(carry.state, expected)
+
+
+def test_a_default_of_the_agent_that_the_loop_lacks_is_named():
+    env = frl.pure.cartpole()
+    with pytest.warns(UserWarning, match="anneal_lr"):
+        loop = frl.pure.Loop(frl.agents.pqn(env.observation_space, env.action_space), env)
+    assert loop.init(KEYS).data.reward.shape == (2, 128, 4)
 
 
 def test_it_is_pure_and_each_member_is_the_run_it_would_be_alone():

@@ -113,6 +113,16 @@ def test_in_python_the_environments_own_error_is_raised_with_a_note(tmp_path, mo
         train(tmp_path, env=Fragile)
 
 
+def test_a_stuck_step_of_an_eager_overlapped_run_can_be_left(tmp_path):
+    class Stuck(Fragile):
+        def fail(self, fault):
+            signal.raise_signal(signal.SIGTERM)
+            raise AssertionError("the step went on")
+
+    with pytest.raises(SystemExit):
+        train(tmp_path, env=Stuck, overlap=2)
+
+
 def test_an_episode_without_a_time_limit_is_cut_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="cut at 7 steps"):
         recipe = frl.Recipe("dqn", {"hidden": [4]})
