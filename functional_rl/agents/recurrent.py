@@ -41,8 +41,9 @@ def recurrent_ppo(
 ) -> Agent:
     """PPO whose actor and value each read an LSTM of their own, as in sb3-contrib.
 
-    `memory` is a cell, as in `frl.nets.recurrent`, with `memory_size` features. The value has a copy of it,
-    or `value_memory`. `actor` and `value` take those features in place of observations.
+    `memory` is a cell, as in `frl.nets.recurrent`, with `memory_size` features. The value has `value_memory`,
+    or else a copy of it or, with `critic_only`, an LSTM. `actor` and `value` take those features in place of
+    observations.
     """
     observations, actions = Observations(observation_space), actions_of(action_space)
     private = options["critic_only"]
@@ -55,7 +56,7 @@ def recurrent_ppo(
     actor = nets.with_log_std(actor, actions.size) if isinstance(actions, BoxActions) else actor
     network = nets.recurrent(
         (memory or nets.lstm(observations.without(private), memory_size), actor),
-        (value_memory or memory or nets.lstm(observations, memory_size), value),
+        (value_memory or (None if private else memory) or nets.lstm(observations, memory_size), value),
         private,
     )
     agent = ppo(observation_space, action_space, network=network, **options)

@@ -1,5 +1,6 @@
 """`HindsightReplay`: hindsight experience replay (Andrychowicz et al., 2017), with goals from the future."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from functional_rl.pure.ring import take_rows
 from functional_rl.types import Transition, present
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_TRIALS = 8
 
 
 class HindsightReplay(Replay):
@@ -45,7 +47,7 @@ class HindsightReplay(Replay):
         if not 0 <= share <= 1:
             raise InputError(f"the share of new goals must be in [0, 1], got {share}")
         super().__init__(example, capacity, directory=directory)
-        self._compute_reward, self._share = compute_reward, share
+        self._rewards, self._share = _Rewards(compute_reward), share
         # Finished episodes' rows, side by side in a ring that outlasts them. For each row: its slot there,
         # and how many steps its episode has from it on, or 0 while that runs.
         self._episodes = np.zeros((self.members, 2 * capacity), np.int32)
@@ -94,14 +96,12 @@ class HindsightReplay(Replay):
         """The transitions for the pairs that `draw` gave."""
         steps, is_new = super().gather(rows[..., 0]), rows[..., 1] >= 0
         goals = take_rows(self.storage.next_obs[ACHIEVED], rows[..., 1][is_new])
-        if count := int(is_new.sum()):
+        if is_new.any():
             for obs in (steps.obs, steps.next_obs):
                 tree.map(lambda old, new: old.index_put_((is_new,), new.to(old.dtype)), obs[DESIRED], goals)
             achieved = tree.map(lambda x: x[is_new], steps.next_obs[ACHIEVED])
             arrays = tree.map(lambda x: x.numpy(force=True), (achieved, goals))
-            steps.reward[is_new] = torch.as_tensor(rewards_of(self._compute_reward, *arrays, count)).to(
-                self.device
-            )
+            steps.reward[is_new] = torch.as_tensor(self._rewards(*arrays)).to(self.device)
         return steps
 
     def end_episodes(self, ended: NDArray[Any]) -> None:
@@ -128,11 +128,50 @@ class HindsightReplay(Replay):
                 self._note(member, envs[place], number, flags[place] or number in cuts)
 
 
-def rewards_of(compute_reward: Callable[..., Any], achieved: Any, goals: Any, count: int) -> NDArray[Any]:
-    """A function that gives one number for a whole batch is called row by row."""
-    rewards = np.asarray(compute_reward(achieved, goals, np.array([{}] * count)), np.float32)
-    if rewards.size != count:
-        rewards = np.array(
-            [compute_reward(*tree.take((achieved, goals), i), {}) for i in range(count)], np.float32
-        )
-    return rewards.reshape(count)
+class _Rewards:
+    """Calls `compute_reward` on whole batches, unless its first answers show that it takes single rows."""
+
+    def __init__(self, compute: Callable[..., Any]) -> None:
+        self._compute, self._takes_batches, self._trials = compute, True, _TRIALS
+
+    def __call__(self, achieved: Any, goals: Any) -> NDArray[Any]:
+        count, together = len(tree.leaves(goals)[0]), None
+        if self._takes_batches:
+            with contextlib.suppress(Exception):
+                together = np.asarray(
+                    self._compute(achieved, goals, np.array([{}] * count)), np.float32
+                ).reshape(count)
+        if together is not None and not self._trials:
+            return together
+        try:
+            apart = np.array(
+                [self._compute(*tree.take((achieved, goals), i), {}) for i in range(count)], np.float32
+            )
+        except Exception:
+            if together is None:
+                raise
+            apart = together
+        if together is not None and np.allclose(together, apart.reshape(count), 1e-5, 1e-6):
+            self._trials -= 1
+            return together
+        self._takes_batches = False
+        return apart.reshape(count)
+
+
+def check_goal_rewards(compute_reward: Callable[..., Any], steps: Sequence[tuple[Any, ...]]) -> None:
+    """Each step starts with its observation and its reward, which `compute_reward` must give too."""
+    for obs, reward, *_ in steps:
+        try:
+            [computed] = _Rewards(compute_reward)(
+                *tree.map(lambda x: np.asarray(x)[None], (obs[ACHIEVED], obs[DESIRED]))
+            )
+        except Exception as error:
+            raise InputError(
+                f"her calls compute_reward with an empty info, which raised {error!r}"
+            ) from error
+        if not np.isclose(computed, reward, 1e-4, 1e-6):
+            raise InputError(
+                f"a step paid {reward:g}, but in a later episode compute_reward gives {computed:g} for "
+                "its goals, so her would mix two kinds of reward. It must depend on the goals alone, and "
+                "no wrapper may change it"
+            )

@@ -160,8 +160,8 @@ def _check_observations(space: gym.Space[Any], seen: list[Any]) -> None:
         _warn(f"returned an observation with {outside[0]}")
 
 
-def check_goals(env: Any) -> None:
-    """Hindsight would mix two kinds of reward unless `compute_reward` gives the environment's own."""
+def goal_steps(env: Any) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
+    """The environment's `compute_reward`, and some steps of an episode that it has left."""
     entries = getattr(getattr(env, "observation_space", None), "spaces", ())
     has_goals = isinstance(env, gym.Env) and {"achieved_goal", "desired_goal"} <= {*entries}
     if not has_goals or not env.has_wrapper_attr("compute_reward"):
@@ -171,20 +171,9 @@ def check_goals(env: Any) -> None:
         )
     with watching_global_generators():
         steps = _episode(env, _STEPS, seed=0)[1:]
-    for obs, reward, *_ in steps:
-        # As a batch, which is how the replay will ask.
-        goals = tree.map(lambda x: np.asarray(x)[None], (obs["achieved_goal"], obs["desired_goal"]))
-        try:
-            computed = as_reward(env.get_wrapper_attr("compute_reward")(*goals, np.array([{}])))
-        except Exception as error:
-            raise InputError(
-                f"her calls compute_reward on rows of goals and of empty infos: {error!r}"
-            ) from error
-        if not np.isclose(computed, reward, 1e-4, 1e-6):
-            raise InputError(
-                f"a step paid {reward:g}, but compute_reward gives {computed:g} for its goals, so her "
-                "would mix two kinds of reward; leave out any wrapper that changes rewards or goals"
-            )
+        with contextlib.suppress(_FailedError):
+            _called(env, "reset", 2, seed=1)
+    return env.get_wrapper_attr("compute_reward"), steps
 
 
 def why_resuming_differs(source: EnvSource) -> str | None:

@@ -231,7 +231,8 @@ class Environments:
         self._waiting_for = None
         if out is not None:
             for obs, next_obs, fresh in zip(out.obs, out.next_obs, out.fresh, strict=False):
-                if is_masked:
+                # A vector environment steps the others too.
+                if is_masked and not isinstance(self._groups[0], VectorGroup):
                     obs[wanted] = next_obs[wanted]
                 else:
                     obs[...] = next_obs

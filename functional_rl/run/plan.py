@@ -21,6 +21,7 @@ import functional_rl
 from functional_rl import pure, tree
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.data.columns import fitted, fitted_actions
+from functional_rl.data.hindsight import check_goal_rewards
 from functional_rl.envs import checking
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.buffers import Array
@@ -218,7 +219,7 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
                 if source is env:
                     _check_wrappers(probe, is_scored=is_evaluated)
                     if defaults.get("her"):
-                        checking.check_goals(probe)
+                        _check_goals(probe, defaults)
     if isinstance(eval_env, Batched) and not eval_env.evaluates:
         eval_env, sources["evaluated"] = None, False
     if isinstance(dataset, str | Path):
@@ -250,7 +251,9 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
             "no data set is given (--dataset), so this run learns from its replay alone", stacklevel=2
         )
     if env is not None and not _same_actions(built.action_space, own[1]):
-        raise InputError(f"the agent acts in {built.action_space}, but the environment in {own[1]}")
+        raise InputError(
+            f"the agent acts in {_named(built.action_space)}, but the environment in {_named(own[1])}"
+        )
     if members is None:
         check_options(built, options)
     run = resolve_options(built, options)
@@ -330,7 +333,17 @@ def _check_fits(dataset: Dataset, observation_space: gym.Space[Any], action_spac
     fitted_actions(rows.action, action_space)
 
 
+def _named(space: Any) -> str:
+    return f"{type(space).__name__}, a {space}" if hasattr(space, "actions") else str(space)
+
+
 def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
+    if (
+        own is not None
+        and type(own) is not type(other)
+        and (hasattr(own, "actions") or hasattr(other, "actions"))
+    ):
+        return False
     if isinstance(own, gym.spaces.Box) and isinstance(other, gym.spaces.Box):
         # Unlike ==, this lets their dtypes differ.
         return own.shape == other.shape and np.allclose([own.low, own.high], [other.low, other.high])
@@ -405,6 +418,12 @@ def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:
         raise InputError(
             f"eval_env has the spaces {observations} and {actions}, but env has {spaces[0]} and {spaces[1]}"
         )
+
+
+def _check_goals(env: Any, options: Mapping[str, Any]) -> None:
+    if options.get("frame_stack", 1) > 1:
+        raise InputError("her cannot be combined with frame_stack, which would stack the goals too")
+    check_goal_rewards(*checking.goal_steps(env))
 
 
 def _check_wrappers(env: Any, *, is_scored: bool) -> None:

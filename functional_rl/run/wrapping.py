@@ -27,6 +27,8 @@ def wrapped(agent: Agent, run: RunOptions, env: Any, space: Space[Any], num_envs
     team = env if isinstance(env, Team) else None
     if run.separate_players and not team:
         raise InputError("separate_players needs a PettingZoo parallel environment")
+    if agent.action_mask and isinstance(env, Team | WithMasks):
+        space = team.player_space if team else env.observation_space
     if run.bfloat16:
         agent = with_bfloat16(agent)
     if run.normalize_observations:
@@ -35,7 +37,7 @@ def wrapped(agent: Agent, run: RunOptions, env: Any, space: Space[Any], num_envs
         agent = normalize_rewards(
             agent, num_envs * (len(team.players) if team and not run.separate_players else 1)
         )
-    if run.action_masks:
+    if run.action_masks and not agent.action_mask:
         if not isinstance(env, Team | WithMasks) and not (isinstance(space, Dict) and MASK in space.spaces):
             raise InputError(
                 f"in a pure, vector or batched environment, the observation must hold the {MASK}"

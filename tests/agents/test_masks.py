@@ -67,6 +67,26 @@ def test_no_illegal_action_is_taken_in_training_or_evaluation(tmp_path, name, so
     assert result.state.step.all() and np.isfinite(result.returns).all()
 
 
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_masks_hold_in_a_vector_environment_and_can_be_kept_from_the_actor(tmp_path, mode):
+    def make():
+        return gym.vector.SyncVectorEnv([lambda: Strict("observation")] * 3, autoreset_mode=mode)
+
+    recipe = frl.Recipe("ppo", {"hidden": [4], "epochs": 1, "critic_only": ["action_mask"]})
+    train(tmp_path, recipe, make, action_masks=True, rollout_steps=4, eval_episodes=5, jit=True)
+    run = frl.load_run(tmp_path, env=make)
+    policy = frl.export(run.agent, tree.take(run.state, 0), run.observation_space)
+    assert policy({"action_mask": torch.eye(5), "x": torch.zeros(5, 2)}).tolist() == [2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_an_agent_that_has_masks_already_can_be_normalised_and_trained(tmp_path, source):
+    space = Strict(source).observation_space
+    agent = frl.agents.with_action_masks(frl.agents.dqn(space, Strict.action_space, hidden=(4,)), space)
+    options = {"normalize_observations": True, "action_masks": source == "info", "warmup": 4, "batch_size": 2}
+    assert train(tmp_path, agent, lambda: Strict(source), **options).state.step.all()
+
+
 def test_the_environment_does_catch_an_agent_without_masks(tmp_path):
     with pytest.raises(AssertionError, match="an illegal action"):
         train(tmp_path, frl.Recipe("dqn"), Strict, warmup=20)

@@ -82,6 +82,11 @@ def test_a_space_of_ones_own_brings_its_own_mapping(tmp_path, name, options):
     ).state.step.all()
 
 
+def test_an_agent_for_the_plain_space_is_refused_there(tmp_path):
+    with pytest.raises(frl.InputError, match="the environment in Shares"):
+        train(tmp_path, frl.agents.sac(Shares(), Box(0, 1, (3,)), hidden=(4,)), lambda: Echo(Shares()))
+
+
 def test_code_that_was_compiled_for_a_plain_space_is_not_reused_for_it():
     plans = [
         make_plan(Description(frl.Recipe("sac"), lambda x=x: Echo(x), None, {}, {"steps": 1}))

@@ -41,6 +41,11 @@ class Tagged(gym.Env):
         return -np.abs(achieved - desired)[..., 1]
 
 
+class Moody(Tagged):
+    def compute_reward(self, achieved, desired, info):
+        return self.tag * super().compute_reward(achieved, desired, info)
+
+
 def filled(make, steps, capacity, compute_reward, **options):
     with frl.envs.Environments(make, [0, 1], num_envs=3) as envs, frl.disable_jit():
         recipe = frl.agents.ddpg if isinstance(envs.action_space, Box) else frl.agents.dqn
@@ -76,10 +81,17 @@ def test_the_share_is_as_asked_and_each_later_step_is_as_likely():
     assert (counts / counts.sum()).tolist() == pytest.approx([0.25] * 4, abs=0.03)
 
 
-@pytest.mark.parametrize("is_batched", [True, False])
-def test_rewards_are_those_of_stable_baselines_bit_flipping(is_batched):
+@pytest.mark.parametrize(
+    "single",
+    [
+        None,
+        lambda a, b, info: -float(np.any(a != b)),
+        lambda a, b, info: -1 if any(a[i] != b[i] for i in range(3)) else 0,
+    ],
+)
+def test_rewards_are_those_of_stable_baselines_bit_flipping(single):
     env = BitFlippingEnv(3, max_steps=4)
-    compute = env.compute_reward if is_batched else lambda a, b, info: -float(np.any(a != b))
+    compute = single or env.compute_reward
     *_, replay = filled(lambda: BitFlippingEnv(3, max_steps=4), 20, 40, compute)
     batch = frl.tree.map(lambda x: x.flatten(0, 1).numpy(), replay.sample(KEYS, (100,)))
     pairs = zip(batch.next_obs["achieved_goal"], batch.obs["desired_goal"], strict=True)
@@ -137,6 +149,8 @@ def test_no_goal_comes_from_beyond_an_episode_that_was_lost():
             {"eval_env": Tagged},
             "two kinds of reward",
         ),
+        (Moody, {}, "depend on the goals alone"),
+        (Tagged, {"frame_stack": 2}, "frame_stack"),
         (Tagged, {"n_step": 2}, "without prioritized or n_step"),
     ],
 )

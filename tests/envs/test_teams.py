@@ -137,6 +137,9 @@ def test_a_run_resumes_exactly_and_exports(tmp_path, recipe, options, separate):
     given = {name: x for name, x in obs.items() if name in ("observation", "action_mask")}
     policy = frl.export(run.agent, state, run.observation_space)
     testing.assert_trees_close(policy(given, *memory.values()), run.agent.act(state, obs, **memory))
+    testing.assert_finite(
+        run.agent.act(state, {**tree.map(torch.zeros_like, obs), "absent": obs["absent"] + 1}, **memory)
+    )
 
 
 @pytest.mark.parametrize("actions", [Box(-1, 1, (2,)), MultiDiscrete([2, 3])])

@@ -22,7 +22,7 @@ def with_action_masks(agent: Agent, observation_space: Space[Any]) -> Agent:
     """Make an agent of discrete actions obey the entry `action_mask` of each observation, where 0 forbids.
 
     `observation_space` is the one that `agent` was built for. If it has no such entry, the new agent takes
-    its Dict with that entry added, or else `{"observation": ..., "action_mask": ...}`. Apply this last.
+    its Dict with that entry added, or else `{"observation": ..., "action_mask": ...}`.
     """
     if agent.action_space is None or not isinstance(agent.act, Acting) or agent.action_mask:
         raise InputError("action masks need an agent from frl.agents or its assemblers, and are applied once")
@@ -38,7 +38,10 @@ def with_action_masks(agent: Agent, observation_space: Space[Any]) -> Agent:
     def mask_of(obs: Tree) -> Tensor:
         mask = torch.as_tensor(obs[MASK]) if isinstance(obs, Mapping) and MASK in obs else None
         if mask is None or mask.shape[-len(shape) :] != shape:
-            raise InputError(f"this agent needs observations with an entry {MASK} of shape [..., {size}]")
+            raise InputError(
+                f"this agent needs observations with an entry {MASK} of shape [..., {size}]; a run adds "
+                "it under action_masks"
+            )
         return mask.flatten(-len(shape))[..., -size:] != 0
 
     def seen(state: TrainState, obs: Tree) -> Masked:
@@ -71,4 +74,5 @@ def with_action_masks(agent: Agent, observation_space: Space[Any]) -> Agent:
         act=dataclasses.replace(agent.act, greedy=greedy),
         observe=agent.observe and observe,
         action_mask=mask_of,
+        critic_only=tuple(name for name in agent.critic_only if name != MASK),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, MultiBinary
 from torch import Tensor
 
 from functional_rl import tree
@@ -14,7 +14,7 @@ from functional_rl.agents.wrappers.seeing import preparing, seeing, seen_batch
 from functional_rl.errors import InputError, check_count
 from functional_rl.ops.moments import Moments
 from functional_rl.ops.returns import sum_backwards
-from functional_rl.spaces import Observations, check_shape, is_bytes
+from functional_rl.spaces import MASK, Observations, check_shape, is_bytes
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, TrainState, Transition, present
 
@@ -30,6 +30,9 @@ def normalize_observations(
     Only `observe` moves the statistics, so acting, evaluating and `train_step` never do.
     """
     _check_clip(clip)
+    if agent.action_mask and isinstance(observation_space, Dict) and MASK in observation_space.spaces:
+        bits = MultiBinary(list(observation_space[MASK].shape or ()))
+        observation_space = Dict({**observation_space.spaces, MASK: bits})
     observations = Observations(observation_space)
 
     def each(fn: Callable[..., Any], otherwise: Callable[..., Any], *trees: Tree) -> Tree:

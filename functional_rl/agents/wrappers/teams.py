@@ -8,13 +8,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import ensembles
-from functional_rl.spaces import ABSENT, LAST_STEP, without_entries
+from functional_rl.spaces import ABSENT, LAST_STEP, MASK, without_entries
 from functional_rl.tree import Tree
 from functional_rl.types import Acting, Agent, Cycle, Rollout, TrainState, Transition, present
 
@@ -42,7 +43,13 @@ def as_team(agent: Agent, space: Space[Any], actions: Space[Any], players: int, 
         return _first(_each(call, state, _first(rows, 1), keys), 1)
 
     def seen(obs: Tree) -> Tree:
-        return without_entries(obs, space)
+        obs = tree.map(torch.as_tensor, obs)
+        own = without_entries(obs, space)
+        if agent.action_mask:
+            # One who is out of the game may have nothing to choose.
+            absent = obs[ABSENT].bool()
+            own[MASK] = own[MASK].masked_fill(absent.view(*absent.shape, *[1] * (own[MASK].ndim - 2)), 1)
+        return own
 
     def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
         return acting(agent.init_carry, state, seen(obs), key=key)
@@ -122,7 +129,7 @@ def _joined(value: Tree, axis: int) -> Any:
 
 def _unless_absent(remembered: Tree, obs: Tree) -> Tree:
     """A player who joins later starts with nothing in mind."""
-    absent = obs[ABSENT].bool()
+    absent = torch.as_tensor(obs[ABSENT]).bool()
     return tree.map(lambda x: x.masked_fill(absent.view(*absent.shape, *[1] * (x.ndim - 2)), 0), remembered)
 
 

@@ -9,6 +9,7 @@ from functional_rl import naming, tree
 from functional_rl.data import HindsightReplay, PrioritizedReplay, Replay, dataset_from_replay
 from functional_rl.data.frames import FramedPrioritizedReplay, FramedReplay, is_framed
 from functional_rl.data.interface import checked_replay
+from functional_rl.envs.checking import watching_global_generators
 from functional_rl.envs.sources import make
 from functional_rl.errors import InputError
 from functional_rl.run.loops.common import Start
@@ -34,6 +35,8 @@ def make_replay(start: Start, example: Transition, capacity: int | None = None) 
     elif options.her:
         assert start.plan.env
         spare = make(start.plan.env)
+        with watching_global_generators():
+            spare.reset(seed=0)
         own = spare.get_wrapper_attr("compute_reward")
         replay = HindsightReplay(
             example, capacity, own, share=options.her_share, directory=options.replay_dir or None
