@@ -58,7 +58,11 @@ def _rows(
 ) -> list[tuple[int, dict[str, str]]]:
     try:
         text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
-        rows = [(i, row) for i, row in enumerate(csv.reader(io.StringIO(text, newline="")), 1) if any(row)]
+        rows = [
+            (i, row)
+            for i, row in enumerate(csv.reader(io.StringIO(text, newline="")), 1)
+            if "".join(row).strip()
+        ]
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not a UTF-8 CSV file: {error}") from None
     if not rows or not ("\n" in text or "\r" in text):
@@ -70,8 +74,8 @@ def _rows(
         for line, _ in (x for x in rows if {*required} <= {name.strip() for name in x[1]}):
             raise InputError(f"{path} has its column names in line {line}; remove what stands above them")
         raise InputError(
-            f"{path} has no column {missing[0]!r}. If a spreadsheet saved it, save it again with commas "
-            "between cells and points in numbers"
+            f"{path} has no column {missing[0]!r}; its first is {header[0]!r:.60}. If a spreadsheet saved "
+            "it, save it again with commas between cells and points in numbers"
         )
     # A run ends each row with \n alone. Without that, its last cell may be a number cut short.
     unended = rows and not text.endswith("\n") and "\r" not in text

@@ -246,3 +246,13 @@ def test_a_file_larger_than_memory_is_refused_before_it_is_read(columns, tmp_pat
     monkeypatch.setattr(_memory, "free_bytes", lambda place: 100)
     with pytest.raises(frl.InputError, match="only 100 bytes of memory"):
         load_dataset(write(tmp_path / "a.npz", columns))
+
+
+def test_the_inner_file_of_a_minari_set_points_to_its_folder(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "main_data.hdf5", "w") as file:
+        for index in range(50):
+            file.create_group(f"episode_{index}").update(observations=np.zeros((3, 1)), rewards=np.ones(2))
+    with pytest.raises(frl.InputError, match=r"Minari.*folder") as caught:
+        frl.data.load_dataset(tmp_path / "main_data.hdf5")
+    assert "episode_49" not in str(caught.value)

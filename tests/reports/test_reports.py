@@ -260,3 +260,22 @@ def test_a_folder_without_a_run_or_a_missing_extra_is_named(tmp_path, monkeypatc
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(frl.InputError, match=r"pip install '\.\[report\]'"):
         report("a")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text.replace("return_std", "return"), "two columns called 'return'"),
+        (lambda text: f"My results\n{text}", "column names in line 2"),
+        (lambda text: f"sep=,\n{text}", "column names in line 2"),
+        (str.title, "no column 'member'; its first is 'Member'"),
+    ],
+)
+def test_a_header_that_was_edited_is_named(tmp_path, change, message):
+    with pytest.raises(frl.InputError, match=message):
+        report(edit(write(tmp_path / "run", [1, 2]), change))
+
+
+def test_a_line_of_spaces_is_no_row(tmp_path):
+    spaced = edit(write(tmp_path / "spaced", [1, 2]), lambda text: text.replace("\n", "\n  \n"))
+    assert report(spaced) == report(write(tmp_path / "clean", [1, 2]))

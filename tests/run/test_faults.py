@@ -15,6 +15,7 @@ import pytest
 import functional_rl as frl
 from functional_rl import cli
 from functional_rl.envs.environments import SEEDS_PER_STREAM
+from functional_rl.run import display
 from tests.run.toys import Walk, results, rows, stopped, toy, train
 
 COMMAND = (
@@ -128,6 +129,12 @@ def test_an_episode_without_a_time_limit_is_cut_with_a_warning(tmp_path):
         recipe = frl.Recipe("dqn", {"hidden": [4]})
         result = train(tmp_path, recipe, "CliffWalking-v1", steps=2, eval_max_steps=7, eval_episodes=12)
     assert set(result.returns) <= {-7, -700, -106, -205, -304, -403, -502, -601}
+
+
+def test_a_long_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(display, "_SILENT_SECONDS", 0)
+    train(tmp_path, frl.Recipe("ddpg", {"hidden": [2]}), "Pendulum-v1", steps=1, quiet=False)
+    assert "Still evaluating: 128 steps so far" in capsys.readouterr().out
 
 
 def test_a_log_that_a_spreadsheet_saved_has_a_way_forward(tmp_path):
