@@ -17,7 +17,7 @@ _CARTPOLE_REPLAY = (
     "--n-step 3 --replay-size 100000"
 )
 _CARTPOLE = f"{_CARTPOLE_REPLAY} --target-period 100 --epsilon-updates 4000 --next-action double"
-_RLPD = f"rlpd --env Pendulum-v1 {_SMALL} --warmup 200 --steps 1200"
+_RLPD = f"rlpd --env Pendulum-v1 {_SMALL} --warmup 200 --steps 700"
 _DEEP_SEA = "--env benchmarks.tasks:DeepSea-v0 --steps 14000"
 _OFFLINE = f"--env Pendulum-v1 --dataset DATASET --steps 20000 {_SMALL}"
 _BLIND = "--env benchmarks.tasks:Blindfolded --num-envs 8"
@@ -69,7 +69,7 @@ RUNS = {
     ),
     "a2c": ("a2c --env CartPole-v1 --steps 300000 --num-envs 8 --anneal-lr", 400, 500),
     "reinforce": ("reinforce --env CartPole-v1 --steps 200000 --num-envs 4 --rollout-steps 250", 400, 500),
-    "pqn": ("pqn --env CartPole-v1 --steps 500000", 450, 500),
+    "pqn": ("pqn --env CartPole-v1 --steps 500000 --lr 1e-3", 450, 500),
     "pqn-acrobot": ("pqn --env Acrobot-v1 --steps 500000", -110, 0),
     "c51": (f"c51 {_CARTPOLE} --num-atoms 51 --lowest-return 0", 450, 500),
     "rainbow": (
@@ -79,7 +79,7 @@ RUNS = {
         500,
     ),
     "qr-dqn": (f"qr-dqn {_CARTPOLE} --num-quantiles 10", 450, 500),
-    "discrete-sac": (f"discrete-sac {_CARTPOLE_REPLAY} --target-entropy 0.4 --tau 0.02", 450, 500),
+    "discrete-sac": (f"discrete-sac {_CARTPOLE_REPLAY} --target-entropy 0.55 --tau 0.01", 450, 500),
     **{x: (f"{x} {_PENDULUM} --steps 12000", -250, 0) for x in ("oac", "pbac")},
     "simba": (f"simba {_RESIDUAL} --steps 8000", -250, 0),
     "flash-sac": (f"flash-sac {_RESIDUAL} --steps 12000", -250, 0),

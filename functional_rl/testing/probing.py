@@ -121,11 +121,6 @@ def _problems(agent: Agent, state: Tree, env: ProbeEnv, gamma: float, atol: floa
             carry = [agent.explore(state, agent.init_carry(state, before, key), before, key)[2]]
         values = agent.value(state, obs.expand(3, 1), torch.tensor(tried, device=key.device), *carry).tolist()
         wanted = [env.action_value(seen, action, gamma) for action in tried]
-        if agent.init_memory and env.name == "time_limit" and seen.item() < 0:
-            # No episode goes on from there, so only the agent can say what that history is worth.
-            before, each = obs.expand(3, 1), torch.tensor(tried, device=key.device)
-            after = agent.explore(state, agent.init_carry(state, before, key), before, key)[2]
-            wanted = [gamma * float(agent.value(state, -before, each, after).max()) - 1] * 3
         places = [f"the value of action {action} at observation {seen.item():g}" for action in tried]
         if len(set(wanted)) > 1:
             greedy = act(agent, state, obs[None])[0].cpu()
@@ -138,6 +133,11 @@ def _problems(agent: Agent, state: Tree, env: ProbeEnv, gamma: float, atol: floa
             actions = act(agent, state, obs.expand(256, 1), key).cpu().numpy()
             wanted = [float(np.mean([env.action_value(seen, action, gamma) for action in actions]))]
             places = [f"the value of observation {seen.item():g}"]
+        if agent.init_memory and env.name == "time_limit" and seen.item() < 0:
+            # No episode goes on from there, so only the agent can say what that history is worth.
+            before, each = obs.expand(3, 1), torch.tensor(tried, device=key.device)
+            after = agent.explore(state, agent.init_carry(state, before, key), before, key)[2]
+            wanted = [gamma * float(agent.value(state, -before, each, after).max()) - 1] * len(places)
         problems += [
             f"{place} is {value:.3f}, expected {target:.3f}"
             for place, value, target in zip(places, values, wanted, strict=False)

@@ -20,6 +20,8 @@ LAW_OPTIONS = {
     "recurrent-dqn": {"burn_in": 2, "sequence_length": 3, "memory_size": 4},
 }
 PROBE_OPTIONS = {
+    # A probe may show one observation only, and batch normalisation would divide by its spread of 0.
+    "flash-sac": {"actor": frl.nets.mlp(1, (32,), 2)},
     "c51": {"num_atoms": 11, "lowest_return": -2, "highest_return": 2},
     "qr-dqn": {"num_quantiles": 5},
     "ppo": {"epochs": 2},
