@@ -108,7 +108,7 @@ def test_every_online_recipe_is_one_tape_for_each_member(tmp_path, monkeypatch, 
         options |= {"warmup": 6, "batch_size": 4, "utd": agent.updates_per_call}
         options |= {"prioritized": True, "n_step": 2} if name in ("dqn", "sac") else {}
     else:
-        options |= {"rollout_steps": 8}
+        options |= {"rollout_steps": 8, "num_envs": 1}
     compiled = train(tmp_path / "compiled", agent, env, jit=True, **options)
     assert {routine.members for routine, _ in played} == {2} and compiled.state.step.all()
     testing.assert_trees_close(
