@@ -1,6 +1,7 @@
 """Runs at a paper's full length, beside the published results.
 
-`run NAME DIR` trains or resumes in DIR, and keeps the curve in results/. `plot FILE ...` draws the curves
+`run NAME DIR [FLAG ...]` trains or resumes in DIR, and keeps the curve in results/, beside those of other
+seeds. The flags go to `train`, so `--seeds 1 --first-seed 2` runs one seed. `plot FILE ...` draws the curves
 that are there, given CSV files of published ones with the columns env, step, mean and std, and perhaps
 algorithm.
 """
@@ -37,38 +38,37 @@ RUNS = {
     "ppo-Walker2d": Run("PPO on Walker2d-v4", f"ppo --env Walker2d-v4 {_CLEANRL}", final=(2288, 572)),
     "sac-HalfCheetah": Run(
         "SAC on HalfCheetah-v4",
-        "sac --env HalfCheetah-v4 --steps 100000 --warmup 5000 --eval-every 10000 --seeds 5 --bfloat16",
+        "sac --env HalfCheetah-v4 --steps 100000 --warmup 5000 --eval-every 10000 --seeds 5",
         ("sac", "HalfCheetah-v4"),
     ),
     "td3-HalfCheetah-full": Run(
         "TD3 on HalfCheetah-v5",
-        "td3 --env HalfCheetah-v5 --preset --steps 1000000 --eval-every 25000 --seeds 3 --bfloat16",
+        "td3 --env HalfCheetah-v5 --preset --steps 1000000 --eval-every 25000 --seeds 3",
         (None, "HalfCheetah-v1"),
     ),
     "simba-cartpole": Run(
         "SimBa on cartpole-swingup",
         "simba --env shimmy:dm_control/cartpole-swingup-v0 --wrappers benchmarks.tasks:Repeated "
-        "--num-critics 1 --steps 25000 --eval-every 2500 --checkpoint-every 2500 --seeds 2 --bfloat16",
+        "--num-critics 1 --steps 25000 --eval-every 2500 --checkpoint-every 2500 --seeds 2",
         ("simba", "cartpole_swingup"),
         repeat=2,
     ),
 }
 
 
-def run(name: str, out: Path) -> None:
-    own = RUNS[name]
-    words = ["resume", str(out)] if out.exists() else ["train", *own.command.split(), "--out", str(out)]
-    if cli.main(words) == 0:
+def run(name: str, out: Path, flags: list[str]) -> None:
+    train = ["train", *RUNS[name].command.split(), *flags, "--out", str(out)]
+    if cli.main(["resume", str(out)] if out.exists() else train) == 0:
         keep(name, out)
 
 
 def keep(name: str, out: Path) -> None:
     log, column = ("metrics.csv", "episode_return") if RUNS[name].final else ("eval.csv", "return")
-    lines = [
-        f"{x['seed']},{int(x['step']) * RUNS[name].repeat},{float(x[column]):.1f}\n"
-        for x in read_rows(out / log)
-    ]
-    (RESULTS / f"{name}.csv").write_text("seed,step,return\n" + "".join(lines))
+    new = [(x["seed"], int(x["step"]) * RUNS[name].repeat, x[column]) for x in read_rows(out / log)]
+    path, seeds = RESULTS / f"{name}.csv", {seed for seed, _, _ in new}
+    others = [x.values() for x in read_rows(path) if x["seed"] not in seeds] if path.exists() else []
+    lines = [f"{seed},{step},{float(value):.1f}\n" for seed, step, value in (*others, *new)]
+    path.write_text("seed,step,return\n" + "".join(lines))
 
 
 def plot(files: list[Path]) -> None:
@@ -98,9 +98,10 @@ def main() -> None:
     running = commands.add_parser("run")
     running.add_argument("name", choices=RUNS)
     running.add_argument("out", type=Path)
+    running.add_argument("flags", nargs=argparse.REMAINDER)
     commands.add_parser("plot").add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()
-    return plot(args.files) if args.command == "plot" else run(args.name, args.out)
+    return plot(args.files) if args.command == "plot" else run(args.name, args.out, args.flags)
 
 
 if __name__ == "__main__":
