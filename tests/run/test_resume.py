@@ -115,10 +115,13 @@ def test_workers_resume_exactly(tmp_path):
 class Interrupting(Walk):
     """The second worker signals the run in mid-step, when the first has most likely answered."""
 
+    run = os.getpid()
+
     def step(self, action):
-        if self.np_random_seed == 1:
+        # By its number, and only from a worker: the run also steps copies in its own process.
+        if self.np_random_seed == 1 and os.getppid() == self.run:
             time.sleep(0.2)
-            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(self.run, signal.SIGTERM)
         return super().step(action)
 
 
