@@ -201,7 +201,8 @@ def test_every_recipe_takes_extra_learners_and_phases_and_learns_as_before(name)
     def phase(state, batch, key):
         return extra.descend(state, lambda v: (sum(p.sum() for p in v.params.values()), v, {}))
 
-    recipe, actions = frl.agents.RECIPES[name], Discrete(2) if "dqn" in name else ACTIONS
+    is_discrete = "dqn" in name or name in ("c51", "discrete-sac", "pqn")
+    recipe, actions = frl.agents.RECIPES[name], Discrete(2) if is_discrete else ACTIONS
     small = {"hidden": (4,)} | ({"policy_delay": 1} if name in ("redq", "droq") else {})
     _, plain = stepped(recipe(SPACE, actions, **small))
     before, after = stepped(

@@ -86,7 +86,7 @@ def test_misuse_is_refused():
         agent.train_step(agent.init(KEY), frl.Transition(*tree.map(lambda x: x[:, :2], rollout[:5])))
     with pytest.raises(frl.InputError, match="only once"):
         normalize_rewards(agent, 2).init(KEY)
-    with pytest.raises(frl.InputError, match="learn from rollouts"):
-        normalize_rewards(frl.agents.dqn(*SPACES), 2)
+    with pytest.raises(frl.InputError, match="learn online"):
+        normalize_rewards(frl.agents.iql(SPACES[0], SPACES[0]), 2)
     with pytest.raises(frl.InputError, match="clip"):
         normalize_rewards(PLAIN, 2, clip=-1.0)

@@ -127,7 +127,8 @@ def test_a_variant_inherits_its_bases_flags_and_a_run_takes_a_file(command):
     )
     command("train run.toml --warmup 4 --no-jit --num-critics 3 --target-noise-clip 1e-1 --out run")
     stored = json.loads(Path("run/run.json").read_text())
-    assert stored["recipe"]["arguments"] == {"own": 2, "hidden": [3], "num_critics": 3, "policy_delay": 1}
+    given = {"own": 2, "hidden": [3], "num_critics": 3}
+    assert stored["recipe"]["arguments"] == given | {"policy_delay": 1, "critic_only": []}
     assert stored["options"]["env_kwargs"] == {"max_episode_steps": 9} and len(stored["members"]) == 2
     assert {x["episode_length"] for x in rows(Path("run/metrics.csv"))} == {"2"}
 
