@@ -103,7 +103,7 @@ def test_every_form_gives_the_agents_actions_without_the_package(names, tmp_path
         torch.save(frl.export(agent, state, space, tmp_path / f"{name}.pt2"), tmp_path / f"{name}.module")
         frl.export(agent, state, space, tmp_path / f"{name}.onnx")
         batches = [observations(space, count) for count in (1, 2, 3, 200)]
-        cases = [(obs, named_inputs(obs), agent.act(state, obs)) for obs in batches]
+        cases = [(obs, named_inputs({"obs": obs}), agent.act(state, obs)) for obs in batches]
         assert len(cases[-1][2].unique(dim=0)) > 1, (
             f"{name} ignores its observation, which would prove little"
         )

@@ -17,10 +17,22 @@ class Preset(NamedTuple):
 _SMALL, _AUTHORS = {"hidden": [64, 64]}, {"hidden": [400, 300]}
 _PENDULUM = Preset(_SMALL, {"batch_size": 64, "warmup": 1000}, {"lr": 1e-3})
 _OFFLINE = Preset(_SMALL, {"batch_size": 64}, {"lr": 1e-3})
+_CARTPOLE = {
+    "num_envs": 4,
+    "batch_size": 64,
+    "warmup": 1000,
+    "utd": 0.25,
+    "replay_size": 100_000,
+    "n_step": 3,
+}
+_CARTPOLE_Q = {"lr": 1e-3, "target_period": 100, "epsilon_updates": 4000}
 
 PRESETS: dict[tuple[str, str], Preset] = {
     **{(x, "Pendulum-v1"): _PENDULUM for x in ("td3", "ddpg", "sac", "tqc", "crossq", "redq", "droq")},
-    **{(x, "Pendulum-v1"): _OFFLINE for x in ("td3-bc", "iql", "sac-n", "edac")},
+    **{(x, "Pendulum-v1"): _PENDULUM for x in ("oac", "pbac")},
+    **{(x, "Pendulum-v1"): _PENDULUM._replace(arguments={"hidden": [32]}) for x in ("simba", "flash-sac")},
+    ("rlpd", "Pendulum-v1"): _PENDULUM._replace(options={"batch_size": 64, "warmup": 200}),
+    **{(x, "Pendulum-v1"): _OFFLINE for x in ("bc", "td3-bc", "iql", "sac-n", "edac")},
     ("cql", "Pendulum-v1"): Preset(
         {**_SMALL, "num_samples": 3},
         _OFFLINE.options,
@@ -32,8 +44,19 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("dqn", "CartPole-v1"): Preset(
         {"next_action": "double"},
         {"num_envs": 4, "batch_size": 128, "warmup": 1000, "n_step": 3},
-        {"lr": 1e-3, "target_period": 100, "epsilon_updates": 4000},
+        _CARTPOLE_Q,
     ),
+    ("c51", "CartPole-v1"): Preset(
+        {**_SMALL, "next_action": "double", "num_atoms": 51, "lowest_return": 0.0}, _CARTPOLE, _CARTPOLE_Q
+    ),
+    ("qr-dqn", "CartPole-v1"): Preset(
+        {**_SMALL, "next_action": "double", "num_quantiles": 10}, _CARTPOLE, _CARTPOLE_Q
+    ),
+    ("discrete-sac", "CartPole-v1"): Preset(
+        _SMALL, _CARTPOLE, {"lr": 1e-3, "target_entropy": 0.55, "tau": 0.01}
+    ),
+    ("pqn", "CartPole-v1"): Preset(settings={"lr": 1e-3}),
+    ("pqn", "Acrobot-v1"): Preset(),
     ("td3", "HalfCheetah-v5"): Preset(_AUTHORS, {"batch_size": 100, "warmup": 10_000}, {"lr": 1e-3}),
     # The authors' noise is in raw action units, and this task's actions reach 3.
     ("td3", "InvertedPendulum-v5"): Preset(

@@ -87,6 +87,6 @@ def test_misuse_is_refused():
     with pytest.raises(frl.InputError, match="only once"):
         normalize_rewards(agent, 2).init(KEY)
     with pytest.raises(frl.InputError, match="learn online"):
-        normalize_rewards(frl.agents.iql(SPACES[0], SPACES[0]), 2)
+        normalize_rewards(frl.agents.iql(SPACES[0], Box(-1, 1, (1,))), 2)
     with pytest.raises(frl.InputError, match="clip"):
         normalize_rewards(PLAIN, 2, clip=-1.0)

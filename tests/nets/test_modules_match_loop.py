@@ -286,7 +286,10 @@ def test_the_error_for_a_layer_that_vmap_cannot_batch_names_it_and_the_way_out(j
 
     for factory, name in ((lambda: Packed(3, 2), "Packed"), (lambda: Branching(3, 3), "Branching")):
         network = frl.ensemble(factory, MEMBERS)
-        with pytest.raises(frl.InputError, match=rf"vmap cannot batch {name}\b.*sequential=True"):
+        # A loop over the members would not help jit, which cannot read the sequences' lengths.
+        is_read = jit and name == "Packed"
+        cause = "jit cannot read" if is_read else rf"vmap cannot batch {name}\b.*sequential=True"
+        with pytest.raises(frl.InputError, match=cause):
             (frl.jit(network.apply) if jit else network.apply)(network.init(frl.key(0)), torch.ones(2, 3))
 
 

@@ -189,7 +189,8 @@ def test_each_preset_is_a_run_that_the_manual_reports(monkeypatch):
     for line in [*(x[0] for x in (learning.RUNS | learning.OFFLINE_RUNS).values()), *curves.RUNS.values()]:
         with pytest.raises(argparse.ArgumentTypeError):
             cli.main(["train", *line.split(), "--out", "unused"])
-    tasks = {task: x for task, x in reported.items() if not task[1].startswith("benchmarks")}
+    # A preset cannot name the module of a task or wrapper that is not Gymnasium's own.
+    tasks = {task: x for task, x in reported.items() if ":" not in task[1] and "wrappers" not in x.options}
     assert {
         (name, env): presets.with_preset(Description(frl.Recipe(name), env, None, {}, {}))
         for name, env in presets.PRESETS

@@ -111,7 +111,8 @@ def test_each_kind_of_format_2_loads_and_resumes(tmp_path, kind, capsys):
     out = shutil.copytree(STORED.with_name("format-2") / kind, tmp_path / kind)
     before, updates = (out / "eval.csv").read_bytes(), frl.load_run(out).state.step
     result = frl.resume(out, steps=20)
-    assert "Resuming from step 14." in capsys.readouterr().out
+    # A pure run stops at the end of its compiled block.
+    assert f"Resuming from step {16 if kind == 'pure' else 14}." in capsys.readouterr().out
     assert updates.all() and (result.state.step > updates).all() and np.isfinite(result.returns).all()
     assert (out / "eval.csv").read_bytes().startswith(before)
 

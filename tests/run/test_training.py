@@ -78,7 +78,8 @@ def test_the_description_holds_what_was_resolved(tmp_path):
     train(tmp_path, frl.Recipe("td3", {"hidden": (2,)}), steps=4, warmup=2, settings={"tau": 0.25})
     described = json.loads((tmp_path / "run.json").read_text())
     assert (described["format"], described["env"]) == (2, WALK)
-    assert described["recipe"]["arguments"] == {"hidden": [2], "num_critics": 2, "policy_delay": 2}
+    defaults = {"num_critics": 2, "policy_delay": 2, "critic_only": []}
+    assert described["recipe"]["arguments"] == {"hidden": [2], **defaults}
     assert described["options"]["batch_size"] == 256
     assert described["members"][1]["seed"] == 1
     assert {"tau": 0.25, "gamma": 0.99}.items() <= described["members"][1]["settings"].items()
