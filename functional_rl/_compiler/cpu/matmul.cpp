@@ -27,10 +27,18 @@ inline Vector multiply_add(float a, Vector b, Vector c) {
 #endif
 }
 
-inline void interleave(Vector a, Vector b, Vector* pair) {
+// Four perfect shuffles transpose a square.
+inline void transpose(Vector (&x)[LANES]) {
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    pair[0] = _mm512_permutex2var_ps(a, low, b);
-    pair[1] = _mm512_permutex2var_ps(a, _mm512_add_epi32(low, _mm512_set1_epi32(8)), b);
+    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+#pragma GCC unroll 4
+    for (int pass = 0; pass < 4; pass++) {
+        Vector y[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) y[i] = _mm512_permutex2var_ps(x[i / 2], i % 2 ? high : low, x[i / 2 + 8]);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) x[i] = y[i];
+    }
 }
 #else
 using Vector = __m256;
@@ -47,10 +55,25 @@ inline void store(float* x, int64_t count, Vector v) {
 }
 inline Vector multiply_add(float a, Vector b, Vector c) { return _mm256_fmadd_ps(_mm256_set1_ps(a), b, c); }
 
-inline void interleave(Vector a, Vector b, Vector* pair) {
-    const Vector low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
-    pair[0] = _mm256_permute2f128_ps(low, high, 0x20);
-    pair[1] = _mm256_permute2f128_ps(low, high, 0x31);
+// Each quarter is transposed where it lies, and two then swap, since moves between a vector's halves are slow.
+inline void transpose(Vector (&x)[LANES]) {
+#pragma GCC unroll 2
+    for (int pass = 0; pass < 2; pass++) {
+        Vector y[LANES];
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES; i++) {
+            const Vector* pair = x + i / 4 * 4 + i % 4 / 2;
+            y[i] = i % 2 ? _mm256_unpackhi_ps(pair[0], pair[2]) : _mm256_unpacklo_ps(pair[0], pair[2]);
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES; i++) x[i] = y[i];
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        const Vector upper = x[i], lower = x[i + 4];
+        x[i] = _mm256_insertf128_ps(upper, _mm256_castps256_ps128(lower), 1);
+        x[i + 4] = _mm256_permute2f128_ps(upper, lower, 0x31);
+    }
 }
 #endif
 
@@ -104,21 +127,11 @@ void multiply(const Block p) {
         if (p.columns <= (VECTORS - 1) * LANES) return multiply<VECTORS - 1>(p);
     constexpr int ROWS = VECTORS == 1 ? 8 : 6;
     int64_t top = 0;
-    for (; top + ROWS <= p.rows; top += ROWS) multiply_tile<ROWS, VECTORS>(p, top);
+    // Two tiles of 4 rows beat one of 6 and two single rows, whose sums wait for each other.
+    const int64_t tall = p.rows - (p.rows % ROWS == 2 && ROWS == 6 ? 8 : 0);
+    for (; top + ROWS <= tall; top += ROWS) multiply_tile<ROWS, VECTORS>(p, top);
     for (; top + 4 <= p.rows; top += 4) multiply_tile<4, VECTORS>(p, top);
     for (; top < p.rows; top++) multiply_tile<1, VECTORS>(p, top);
-}
-
-// log2(LANES) perfect shuffles transpose a square.
-inline void transpose(Vector (&x)[LANES]) {
-#pragma GCC unroll 4
-    for (int pass = 1; pass < LANES; pass *= 2) {
-        Vector y[LANES];
-#pragma GCC unroll 8
-        for (int i = 0; i < LANES / 2; i++) interleave(x[i], x[i + LANES / 2], y + 2 * i);
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) x[i] = y[i];
-    }
 }
 
 // Copies depth x columns of b into rows of PANEL floats, padded with zeros to whole vectors.
@@ -131,9 +144,13 @@ void pack(const float* b, int64_t b_row, int64_t b_col, int64_t depth, int64_t c
         for (int64_t n = 0; n < columns; n += LANES)
             for (int64_t k = 0; k < depth; k += LANES) {
                 Vector x[LANES];
+                if (n + LANES <= columns && k + LANES <= depth)
 #pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++)
-                    x[i] = n + i < columns ? load(b + (n + i) * b_col + k, depth - k) : Vector{};
+                    for (int i = 0; i < LANES; i++) x[i] = load(b + (n + i) * b_col + k, LANES);
+                else
+#pragma GCC unroll 16
+                    for (int i = 0; i < LANES; i++)
+                        x[i] = n + i < columns ? load(b + (n + i) * b_col + k, depth - k) : Vector{};
                 transpose(x);
 #pragma GCC unroll 16
                 for (int i = 0; i < LANES; i++) store(packed + (k + i) * PANEL + n, LANES, x[i]);
