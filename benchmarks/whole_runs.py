@@ -144,7 +144,10 @@ def busy_machine() -> Iterator[Figure]:
                 run("filling the cache", threads=threads)
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
                 try:
-                    every, one = (run(f"{x or 'all'} threads", threads=x)[1] for x in ("", "1"))
+                    rounds = [
+                        [run(f"{x or 'all'} threads", threads=x)[1] for x in ("", "1")] for _ in range(5)
+                    ]
                 finally:
                     neighbour.kill()
+        every, one = np.median(rounds, 0)
         yield Figure(f"beside a busy process, P={seeds}: all threads / one", every / one, 1.25, at_most=True)
