@@ -1,9 +1,24 @@
+import gc
+import re
+
 import pytest
 import torch
 
 from functional_rl._compiler import program
 from functional_rl._compiler.cpu import stored
 from functional_rl.testing import record_compiles
+
+
+def pytest_collection_finish():
+    """The oracles' modules hold millions of objects, which each search for garbage would walk."""
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("slow_unless")) and not re.search(*quick.args, item.callspec.id):
+            item.add_marker(pytest.mark.slow)
 
 
 def as_traced(graph, inputs, device, alone):

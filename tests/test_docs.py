@@ -44,6 +44,7 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @each(path for path in EXAMPLES if not path.name.startswith("test_"))
+@pytest.mark.slow_unless("^(?!pure_environment|oac)")
 def test_an_example_passes_its_own_checks_and_prints_a_result(path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")

@@ -7,6 +7,7 @@ from benchmarks.learning import RUNS, final_returns
 pytestmark = pytest.mark.inductor
 
 
+@pytest.mark.slow
 def test_td3_learns_pendulum_through_the_command(tmp_path):
     arguments = "td3 --env Pendulum-v1 --steps 14000 --hidden 64 64 --batch-size 64 --lr 1e-3 --warmup 1000"
     # Doing nothing, or acting at random, gives about -1200.

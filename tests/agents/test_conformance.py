@@ -51,26 +51,25 @@ def check(name, kind, law):
     testing.assert_agent_laws(agent, OBSERVATIONS, law)
 
 
-def slow_unless(quick, cases=CASES):
-    return [pytest.param(*case, marks=() if case[0] in quick else pytest.mark.slow) for case in cases]
-
-
 def test_every_recipe_is_covered():
     assert {name for name, _ in CASES} == set(frl.agents.RECIPES)
 
 
 @pytest.mark.parametrize("law", [law for law in testing.AGENT_LAWS if law not in TRACED_LAWS])
 @pytest.mark.parametrize(("name", "kind"), CASES)
+@pytest.mark.slow_unless("^(td3|sac|ppo)-box|^dqn|(?<!settings_have_effect)$")
 def test_law(name, kind, law):
     check(name, kind, law)
 
 
-@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}))
+@pytest.mark.parametrize(("name", "kind"), CASES)
+@pytest.mark.slow_unless("^td3-box")
 def test_the_graph_has_one_size_for_any_population(name, kind):
     check(name, kind, "constant_graph_size")
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
+@pytest.mark.slow_unless("^(sac|simba|iql|ppo)-box|^(c51|recurrent-dqn)-")
 def test_the_traced_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
 
@@ -83,10 +82,11 @@ def test_the_inductor_step_equals_eager(name, kind):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3", "droq", "ppo"}, dict(CASES).items()))
+@pytest.mark.parametrize(("name", "kind"), dict(CASES).items())
 @pytest.mark.parametrize(
     ("threads", "members"), [(1, 4), (4, 2)], ids=["by member", "4 threads an operation"]
 )
+@pytest.mark.slow_unless("(td3-box|droq-box|[^t]-ppo-discrete)$")
 def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(
     name, kind, threads, members, use_threads
 ):
@@ -104,7 +104,8 @@ def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(
 
 
 @pytest.mark.parametrize("probe", testing.PROBES)
-@pytest.mark.parametrize(("name", "kind"), slow_unless({"td3"}, [x for x in CASES if x[0] != "bc"]))
+@pytest.mark.parametrize(("name", "kind"), [x for x in CASES if x[0] != "bc"])
+@pytest.mark.slow_unless("^td3-box")
 def test_probe(name, kind, probe):
     """Cloning learns no value, and has tests of its own."""
     env = testing.ProbeEnv(probe, discrete=kind == "discrete")

@@ -59,6 +59,7 @@ class Strict(gym.Env):
 
 @pytest.mark.parametrize("source", ["info", "method", "observation"])
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_unless("^(ppo|dqn)-|method")
 def test_no_illegal_action_is_taken_in_training_or_evaluation(tmp_path, name, source):
     recipe = frl.Recipe(name, RUNS[name][0])
     result = train(
@@ -68,6 +69,7 @@ def test_no_illegal_action_is_taken_in_training_or_evaluation(tmp_path, name, so
 
 
 @pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+@pytest.mark.slow_unless("NEXT_STEP")
 def test_masks_hold_in_a_vector_environment_and_can_be_kept_from_the_actor(tmp_path, mode):
     def make():
         return gym.vector.SyncVectorEnv([lambda: Strict("observation")] * 3, autoreset_mode=mode)

@@ -35,6 +35,7 @@ class Echo(gym.Env):
 @pytest.mark.parametrize(
     "space", [MultiDiscrete([[2, 3]], start=[[-1, 4]]), MultiBinary([2, 2]), MultiBinary(1)]
 )
+@pytest.mark.slow_unless("space0")
 def test_ppo_learns_to_choose_each_entry(tmp_path, space):
     recipe, periods = frl.Recipe("ppo", {"hidden": [16], "epochs": 4}), {"eval_every": 999, "log_every": 999}
     options = {"steps": 768, "seeds": 1, "num_envs": 16, "rollout_steps": 4, "checkpoint_every": 0, **periods}

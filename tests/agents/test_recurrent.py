@@ -167,6 +167,7 @@ def test_replayed_sequences_follow_one_environment_across_its_episodes(mode):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_unless("^(ppo|dqn)")
 def test_a_run_resumes_exactly(tmp_path, name):
     recipe, env, options = RUNS[name]
     options = {**options, "num_envs": 2, "normalize_observations": True}
@@ -215,6 +216,7 @@ def test_evaluation_in_a_pure_environment_carries_the_memory():
 
 
 @pytest.mark.parametrize(("name", "suffix"), [("ppo", ".onnx"), ("dqn", ".pt2")])
+@pytest.mark.slow_unless("pt2")
 def test_an_exported_policy_takes_and_returns_the_memory(tmp_path, capsys, name, suffix):
     recipe, env, options = RUNS[name]
     train(tmp_path / "run", recipe, env, steps=8, **options)
@@ -233,6 +235,7 @@ def test_an_exported_policy_takes_and_returns_the_memory(tmp_path, capsys, name,
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.slow_unless("dqn")
 def test_only_an_agent_with_memory_solves_the_probe_that_needs_it(name):
     env = testing.ProbeEnv("recall", discrete=True)
     options = {"hidden": (16,), **({"epochs": 2} if name == "ppo" else {})}

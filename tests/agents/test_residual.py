@@ -180,6 +180,7 @@ def test_replayed_rewards_are_divided_by_the_spread_or_a_fifth_of_the_largest_re
 @pytest.mark.parametrize(
     "name", ["simba", "flash-sac", "oac", "pbac", "c51", "qr-dqn", "discrete-sac", "pqn"]
 )
+@pytest.mark.slow_unless("simba|c51|pqn")
 def test_a_run_resumes_exactly(tmp_path, name):
     env = "frl/Pendulum-v1" if name in ("simba", "flash-sac", "oac", "pbac") else "CartPole-v1"
     options = {"rollout_steps": 3} if name == "pqn" else {"warmup": 8, "batch_size": 4, "utd": 0.5}

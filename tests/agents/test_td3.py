@@ -397,6 +397,7 @@ def test_a_run_resumed_in_a_new_process_is_identical(tmp_path):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_a_compiled_population_matches_eager_in_every_leaf(use_threads):
     use_threads(4)
     # Adam would hide a gradient of the wrong size.

@@ -89,6 +89,7 @@ def test_a_row_of_four_frames_takes_little_more_than_one():
 @pytest.mark.parametrize(
     "options", [{}, {"prioritized": True, "n_step": 2, "replay_dir": "rows", "jit": True}]
 )
+@pytest.mark.slow_unless("options0")
 def test_a_run_is_the_same_resumes_exactly_and_saves_its_replay(tmp_path, monkeypatch, options):
     monkeypatch.chdir(tmp_path)
     options = {"frame_stack": 2, "replay_size": 9, "steps": 36, "save_replay": True, **options}

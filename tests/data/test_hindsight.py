@@ -100,6 +100,7 @@ def test_rewards_are_those_of_stable_baselines_bit_flipping(single):
 
 
 @pytest.mark.parametrize("name", ["td3", "sac"])
+@pytest.mark.slow_unless("sac")
 def test_a_run_resumes_exactly(tmp_path, name):
     recipe = frl.Recipe(name, {"hidden": [2]})
     options = {

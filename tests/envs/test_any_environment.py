@@ -101,6 +101,7 @@ class Anything(gym.Env):
 
 
 @pytest.mark.parametrize("kind", range(40))
+@pytest.mark.slow_unless("^1?[0-5]$")
 def test_the_stored_steps_are_the_environments_own(tmp_path, monkeypatch, kind):
     stored = []
     monkeypatch.setattr(runner, "save_replay", lambda replay, *_: stored.append(replay._ring().rows))

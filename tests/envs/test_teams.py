@@ -122,6 +122,7 @@ def test_an_update_is_the_plain_agents_on_the_steps_that_were_played(separate):
         ),
     ],
 )
+@pytest.mark.slow_unless("recipe0")
 def test_a_run_resumes_exactly_and_exports(tmp_path, recipe, options, separate):
     options = {**options, "rollout_steps": 4, "num_envs": 2, "separate_players": separate}
     assert train(tmp_path / "whole", recipe, NAME, **options).returns.tolist() == [(2 + 8) / 2] * 2

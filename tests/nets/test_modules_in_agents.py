@@ -76,6 +76,7 @@ def test_the_agent_obeys_the_laws(law):
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.slow_unless("False")
 def test_a_jitted_population_equals_its_members_run_eagerly_alone(recurrent):
     agent = td3(frl.ensemble(RecurrentCritic, 2, sequential=True) if recurrent else None)
     many = frl.population(agent, sequential=recurrent)

@@ -58,6 +58,7 @@ def check(name, transform, batched=True):
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, frl.jit], ids=["eager", "traced"])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow_unless("^(?!deep.*traced)")
 def test_an_ensemble_equals_a_loop_in_outputs_and_gradients(name, transform):
     check(name, transform)
 

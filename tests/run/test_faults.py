@@ -84,6 +84,7 @@ def whole(tmp_path_factory):
         ("full", "", None, 1, "File too large"),
     ],
 )
+@pytest.mark.slow_unless("^(raises--None|full|stuck--15)")
 def test_a_fault_ends_the_command_and_loses_nothing(tmp_path, whole, fault, flags, sent, status, message):
     out = tmp_path / "my run"
     with subprocess.Popen(

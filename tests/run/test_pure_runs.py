@@ -10,7 +10,7 @@ import functional_rl as frl
 from functional_rl import cli, testing
 from functional_rl._compiler import resident
 from functional_rl.run.loops import fused
-from tests.agents.test_conformance import CASES, slow_unless
+from tests.agents.test_conformance import CASES
 from tests.pure.toys import NAME
 from tests.run.toys import WALK, Crash, at_step, results, rows, stopped, toy, train
 
@@ -24,6 +24,7 @@ RUNS = {
 
 @pytest.mark.parametrize("how", [Crash, 15])
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_unless("options-Crash|rollouts-15")
 def test_a_run_resumes_exactly(tmp_path, name, how):
     agent, options = RUNS[name]
     train(tmp_path / "whole", agent, NAME, **options)
@@ -77,6 +78,7 @@ def test_options_for_python_environments_are_refused(tmp_path, option):
 
 @pytest.mark.parametrize("env", [NAME, WALK])
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_unless("^(replay|rollouts)")
 def test_nothing_compiles_after_the_first_step(tmp_path, compiles, env, name):
     agent, options = RUNS[name]
     with at_step(1, lambda: compiles.append("the first step")):
@@ -91,7 +93,8 @@ def online(name):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize(("name", "kind"), slow_unless({"dqn"}, [x for x in CASES if online(x[0])]))
+@pytest.mark.parametrize(("name", "kind"), [x for x in CASES if online(x[0])])
+@pytest.mark.slow_unless("^dqn")
 def test_every_online_recipe_is_one_tape_for_each_member(tmp_path, monkeypatch, use_threads, name, kind):
     use_threads(2)
     played, sequence = [], resident.sequence

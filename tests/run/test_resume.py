@@ -69,6 +69,7 @@ def check_exact(tmp_path, stops, agent, env=WALK, **options):
 
 
 @pytest.mark.parametrize("name", TOYS)
+@pytest.mark.slow_unless("wrapped-ring|rollouts|dataset")
 def test_a_signal_at_every_step_changes_nothing(tmp_path, name):
     kind, options = TOYS[name]
     stride = options.get("num_envs", 1)
