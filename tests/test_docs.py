@@ -44,7 +44,7 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @each(path for path in EXAMPLES if not path.name.startswith("test_"))
-@pytest.mark.slow_unless("^(?!pure_environment|oac)")
+@pytest.mark.slow_unless("^(?!pure_environment|oac|optuna|shared_environment)")
 def test_an_example_passes_its_own_checks_and_prints_a_result(path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")
@@ -52,6 +52,7 @@ def test_an_example_passes_its_own_checks_and_prints_a_result(path, capsys, monk
 
 
 @each(path for path in EXAMPLES if path.name.startswith("test_"))
+@pytest.mark.slow
 def test_an_example_of_testing_passes_under_pytest(path):
     Path(path.name).write_text(path.read_text())
     done = subprocess.run([sys.executable, "-c", RUN_PYTEST, path.name], capture_output=True, text=True)

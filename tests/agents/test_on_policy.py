@@ -137,6 +137,7 @@ def test_only_the_member_without_rows_stands_still_in_a_donating_jit():
     assert_close(learned(after), learned(tree.stack([state, agent.train_step(state, rollout)])))
 
 
+@pytest.mark.slow
 def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
     sizes = []
 

@@ -388,6 +388,7 @@ def resume(path):
     frl.checkpoint.save(path, advance(frl.checkpoint.load(path, small().init(frl.key(99))), 4, 10))
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_is_identical(tmp_path):
     path, start = tmp_path / "state.safetensors", small().init(KEY, lr=0.01)
     frl.checkpoint.save(path, advance(start, 0, 4))

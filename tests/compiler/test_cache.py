@@ -62,6 +62,7 @@ def test_a_library_is_built_once_and_again_if_it_is_damaged(empty_cache, tmp_pat
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_a_new_process_mends_every_damaged_file_of_a_graph(tmp_path):
     number = int.from_bytes(os.urandom(2))
     script = (

@@ -105,7 +105,7 @@ def members_in_python(monkeypatch):
 
 
 @pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.slow_unless("True")
+@pytest.mark.slow
 def test_random_programs_as_traced(members_in_python, donate):
     for seed in range(100):
         check(seed, donate)

@@ -259,6 +259,7 @@ def test_a_population_of_ensembles_equals_a_loop(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS | RARER_KINDS)
+@pytest.mark.slow_unless("^(?!transformer)")
 def test_a_jitted_ensemble_equals_a_loop(kind):
     check(kind, jit=True, population=kind in KINDS)
 

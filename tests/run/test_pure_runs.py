@@ -94,7 +94,7 @@ def online(name):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize(("name", "kind"), [x for x in CASES if online(x[0])])
-@pytest.mark.slow_unless("^dqn")
+@pytest.mark.slow
 def test_every_online_recipe_is_one_tape_for_each_member(tmp_path, monkeypatch, use_threads, name, kind):
     use_threads(2)
     played, sequence = [], resident.sequence

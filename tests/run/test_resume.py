@@ -78,6 +78,7 @@ def test_a_signal_at_every_step_changes_nothing(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", TOYS)
+@pytest.mark.slow_unless("wrapped-ring|rollouts|dataset")
 def test_crashes_between_checkpoints_change_nothing(tmp_path, name):
     kind, options = TOYS[name]
     check_exact(tmp_path, [(step, Crash) for step in (2, 7, 13, 14, 19, 24)], toy(kind, 2), **options)
@@ -94,6 +95,7 @@ def test_crashes_between_checkpoints_change_nothing(tmp_path, name):
     ],
     ids=["ou", "hopper", "sac", "ppo", "iql"],
 )
+@pytest.mark.slow_unless("sac|ppo")
 def test_a_built_in_algorithm_resumes_exactly_from_its_folder(tmp_path, algorithm, arguments, options):
     if options.get("env") == "Hopper-v5":
         pytest.importorskip("mujoco")
