@@ -63,6 +63,7 @@ def compile_graph(
             for patch in (
                 _binding_kernels(bind),
                 _keeping_row_buffers_out_of_tiled_loops(),
+                _keeping_writes_after_reads(),
                 _trusting_cpu_flags(),
             ):
                 stack.enter_context(patch)
@@ -123,6 +124,27 @@ def _keeping_row_buffers_out_of_tiled_loops() -> contextlib.AbstractContextManag
         return not is_unsafe and can_merge(node, kernels, depth, *args, **kwargs)
 
     return mock.patch.object(Fused, "check_outer_fusion_loop_level_attr", can_merge_safely)
+
+
+def _keeping_writes_after_reads() -> contextlib.AbstractContextManager[Any]:
+    """Mend a fault of torch 2.11 that silently gives wrong numbers.
+
+    When Inductor reshapes a CPU loop to fuse it, it forgets the loops that must first read what this one
+    overwrites.
+    """
+    from torch._inductor.dependencies import StarDep, WeakDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    reshape: Any = SchedulerNode.recompute_size_and_body
+
+    def reshape_in_order(node: Any, *args: Any, **kwargs: Any) -> None:
+        waits = [x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep)]
+        reshape(node, *args, **kwargs)
+        if lost := [x for x in waits if x not in node.read_writes.reads]:
+            whole = functools.reduce(lambda known, wait: known.with_read(wait), lost, node.read_writes)
+            node.set_read_writes(whole.rename(node.mutation_renames))
+
+    return mock.patch.object(SchedulerNode, "recompute_size_and_body", reshape_in_order)
 
 
 def cache_folder() -> Path:
