@@ -10,7 +10,7 @@ from functional_rl.testing import record_compiles
 
 
 def pytest_collection_finish():
-    """The oracles' modules hold millions of objects, which each search for garbage would walk."""
+    """Spare each search for garbage the objects of the oracles' modules, which stay."""
     gc.freeze()
 
 

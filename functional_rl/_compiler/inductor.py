@@ -134,15 +134,15 @@ def _keeping_writes_after_reads() -> contextlib.AbstractContextManager[Any]:
     """
     from torch._inductor.dependencies import StarDep, WeakDep
     from torch._inductor.scheduler import SchedulerNode
+    from torch.utils._ordered_set import OrderedSet
 
     reshape: Any = SchedulerNode.recompute_size_and_body
 
     def reshape_in_order(node: Any, *args: Any, **kwargs: Any) -> None:
-        waits = [x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep)]
+        waits = OrderedSet(x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep))
         reshape(node, *args, **kwargs)
-        if lost := [x for x in waits if x not in node.read_writes.reads]:
-            whole = functools.reduce(lambda known, wait: known.with_read(wait), lost, node.read_writes)
-            node.set_read_writes(whole.rename(node.mutation_renames))
+        if lost := waits - node.read_writes.reads:
+            node.set_read_writes(node.read_writes.with_read(lost).rename(node.mutation_renames))
 
     return mock.patch.object(SchedulerNode, "recompute_size_and_body", reshape_in_order)
 

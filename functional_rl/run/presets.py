@@ -28,8 +28,10 @@ _CARTPOLE = {
 _CARTPOLE_Q = {"lr": 1e-3, "target_period": 100, "epsilon_updates": 4000}
 
 PRESETS: dict[tuple[str, str], Preset] = {
-    **{(x, "Pendulum-v1"): _PENDULUM for x in ("td3", "ddpg", "sac", "tqc", "crossq", "redq", "droq")},
-    **{(x, "Pendulum-v1"): _PENDULUM for x in ("oac", "pbac")},
+    **{
+        (x, "Pendulum-v1"): _PENDULUM
+        for x in ("td3", "ddpg", "sac", "tqc", "crossq", "redq", "droq", "oac", "pbac")
+    },
     **{(x, "Pendulum-v1"): _PENDULUM._replace(arguments={"hidden": [32]}) for x in ("simba", "flash-sac")},
     ("rlpd", "Pendulum-v1"): _PENDULUM._replace(options={"batch_size": 64, "warmup": 200}),
     **{(x, "Pendulum-v1"): _OFFLINE for x in ("bc", "td3-bc", "iql", "sac-n", "edac")},

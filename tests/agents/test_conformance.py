@@ -86,7 +86,7 @@ def test_the_inductor_step_equals_eager(name, kind):
 @pytest.mark.parametrize(
     ("threads", "members"), [(1, 4), (4, 2)], ids=["by member", "4 threads an operation"]
 )
-@pytest.mark.slow_unless("(td3-box|droq-box|[^t]-ppo-discrete)$")
+@pytest.mark.slow_unless("(td3-box|droq-box|(?<!recurrent)-ppo-discrete)$")
 def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(
     name, kind, threads, members, use_threads
 ):

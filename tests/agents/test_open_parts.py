@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import functional_rl as frl
 from docs import make_api
 from functional_rl import nets, phases, testing
+from tests.agents.test_conformance import CASES
 
 SPACE, ACTIONS, KEY = Box(-2, 2, (3,)), Box(-1, 1, (1,)), frl.key(0)
 RECIPE_FILES = [x for x in Path(frl.agents.__file__).parent.glob("*.py") if x.stem != "__init__"]
@@ -201,8 +202,7 @@ def test_every_recipe_takes_extra_learners_and_phases_and_learns_as_before(name)
     def phase(state, batch, key):
         return extra.descend(state, lambda v: (sum(p.sum() for p in v.params.values()), v, {}))
 
-    is_discrete = "dqn" in name or name in ("c51", "discrete-sac", "pqn")
-    recipe, actions = frl.agents.RECIPES[name], Discrete(2) if is_discrete else ACTIONS
+    recipe, actions = frl.agents.RECIPES[name], ACTIONS if (name, "box") in CASES else Discrete(2)
     small = {"hidden": (4,)} | ({"policy_delay": 1} if name in ("redq", "droq") else {})
     _, plain = stepped(recipe(SPACE, actions, **small))
     before, after = stepped(
