@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from functional_rl.transforms.scan import scan
     from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, Variables
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the pytest plugin does not import torch into every test run.
 _MODULES = (

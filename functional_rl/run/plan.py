@@ -1,6 +1,5 @@
 """`Plan`: the agent, environments, data and members that a description stands for."""
 
-import contextlib
 import hashlib
 import importlib.metadata
 import itertools
@@ -20,21 +19,9 @@ from torch import Tensor
 import functional_rl
 from functional_rl import pure, tree
 from functional_rl.data import Dataset, load_dataset
-from functional_rl.data.columns import fitted, fitted_actions
-from functional_rl.data.hindsight import check_goal_rewards
-from functional_rl.envs import checking
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.buffers import Array
-from functional_rl.envs.environments import spaces_of
-from functional_rl.envs.sources import (
-    EnvSource,
-    configured,
-    keeps_observation_statistics,
-    make,
-    outline,
-    reward_changer,
-    stack_of,
-)
+from functional_rl.envs.sources import EnvSource, configured
 from functional_rl.envs.teams import STATE
 from functional_rl.errors import InputError, check_limit
 from functional_rl.pure.loop import check_apart
@@ -42,7 +29,7 @@ from functional_rl.pure.prior import Prior
 from functional_rl.pure.ring import check_one_way_ahead
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
-from functional_rl.run import tensorboard, wrapping
+from functional_rl.run import fit, tensorboard, wrapping
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.fields import as_json
 from functional_rl.run.members import Member, grid, names_in, varied
@@ -193,33 +180,13 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         "evaluated": env is not None,
         "dataset": None,
     }
-    spaces: Any = (None, None)
-    num_envs, stack = 0, 1
     defaults = {**getattr(agent, "run_defaults", {}), **options}
     private = agent.arguments.get("critic_only") if isinstance(agent, Recipe) else agent.critic_only
     env, eval_env = _sources(env, defaults, isinstance(private, list | tuple) and STATE in private)
-    first = None
-    with contextlib.ExitStack() as probes:
-        made = []
-        for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
-            made.append(probe := probes.enter_context(_probe(source)))
-            if source is env:
-                spaces, num_envs, stack = spaces_of(probe), getattr(probe, "num_envs", 0), stack_of(probe)
-                first = probe
-                sources |= {} if sources["env"] else {"env_outline": outline(probe)}
-            _check_spaces(probe, spaces)
-            if members is None and not isinstance(source, Batched | pure.Env):
-                # A worker has a copy of its own, whatever the factory returns.
-                shares = dataset is None and not (defaults.get("env_workers") or defaults.get("workers"))
-                if shares and len(made) > 1 and probe.unwrapped is getattr(made[0], "unwrapped", None):
-                    raise InputError(checking.SAME_OBJECT)
-                is_evaluated = source is eval_env
-                twice = shares and is_evaluated and source is env
-                checking.check(source, probe, is_evaluated=is_evaluated, is_made_twice=twice)
-                if source is env:
-                    _check_wrappers(probe, is_scored=is_evaluated)
-                    if defaults.get("her"):
-                        _check_goals(probe, defaults)
+    first, spaces, num_envs, stack, outlined = fit.probe(
+        env, eval_env, defaults, is_new=members is None, has_data=dataset is not None
+    )
+    sources |= {"env_outline": outlined} if env and not sources["env"] else {}
     if isinstance(eval_env, Batched) and not eval_env.evaluates:
         eval_env, sources["evaluated"] = None, False
     if isinstance(dataset, str | Path):
@@ -230,7 +197,7 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         elif defaults.get("clip_actions"):
             raise InputError("this data set is already loaded; pass clip_actions to frl.data.load_dataset")
         elif env is not None:
-            _check_fits(dataset, *spaces)
+            fit.check_dataset(dataset, *spaces)
         spaces = (dataset.observation_space, dataset.action_space) if env is None else spaces
         sources["dataset_checksum"] = _checksum(dataset)
     if eval_env and not env:
@@ -250,10 +217,8 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         warnings.warn(
             "no data set is given (--dataset), so this run learns from its replay alone", stacklevel=2
         )
-    if env is not None and not _same_actions(built.action_space, own[1]):
-        raise InputError(
-            f"the agent acts in {_named(built.action_space)}, but the environment in {_named(own[1])}"
-        )
+    if env is not None:
+        fit.check_actions(built.action_space, own[1])
     if members is None:
         check_options(built, options)
     run = resolve_options(built, options)
@@ -309,11 +274,6 @@ def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Pl
     return plan, stored
 
 
-def _probe(source: EnvSource) -> contextlib.AbstractContextManager[Any]:
-    """A batched simulator may take long to make, and has its spaces already."""
-    return contextlib.nullcontext(source) if isinstance(source, Batched) else contextlib.closing(make(source))
-
-
 def _warn_of_shadowed_flags(recipe: Mapping[str, Any], agent: Agent, run: RunOptions) -> None:
     """A keyword gets the flag of its name, so it should pass the value on to the option or setting."""
     values = {name: getattr(run, name) for name, x in OPTIONS.items() if agent.learns_from in x.loops}
@@ -325,29 +285,6 @@ def _warn_of_shadowed_flags(recipe: Mapping[str, Any], agent: Agent, run: RunOpt
                 f"the run's own {name} is {values[name]!r}; rename the keyword, or pass its value on",
                 stacklevel=2,
             )
-
-
-def _check_fits(dataset: Dataset, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
-    rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), dataset.transitions)
-    fitted("observations", tree.take(rows.obs, slice(1)), observation_space)
-    fitted_actions(rows.action, action_space)
-
-
-def _named(space: Any) -> str:
-    return f"{type(space).__name__}, a {space}" if hasattr(space, "actions") else str(space)
-
-
-def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
-    if (
-        own is not None
-        and type(own) is not type(other)
-        and (hasattr(own, "actions") or hasattr(other, "actions"))
-    ):
-        return False
-    if isinstance(own, gym.spaces.Box) and isinstance(other, gym.spaces.Box):
-        # Unlike ==, this lets their dtypes differ.
-        return own.shape == other.shape and np.allclose([own.low, own.high], [other.low, other.high])
-    return own is None or own == other
 
 
 def _check_can_start(plan: Plan) -> None:
@@ -406,41 +343,6 @@ def _sources(
     added = frames, bool(given.get("action_masks")), joint_state
     env = None if env is None else configured(env, as_json(kwargs), wrappers, *added)
     return env, configured(other, as_json(other_kwargs), other_wrappers, *added) if other else env
-
-
-def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:
-    observations, actions = spaces_of(env)
-    shapes = [
-        None if space is None else Observations(space).map(lambda leaf: str(leaf.shape))
-        for space in (observations, spaces[0])
-    ]
-    if spaces[1] is not None and (shapes[0] != shapes[1] or not _same_actions(actions, spaces[1])):
-        raise InputError(
-            f"eval_env has the spaces {observations} and {actions}, but env has {spaces[0]} and {spaces[1]}"
-        )
-
-
-def _check_goals(env: Any, options: Mapping[str, Any]) -> None:
-    if options.get("frame_stack", 1) > 1:
-        raise InputError("her cannot be combined with frame_stack, which would stack the goals too")
-    check_goal_rewards(*checking.goal_steps(env))
-
-
-def _check_wrappers(env: Any, *, is_scored: bool) -> None:
-    if keeps_observation_statistics(env):
-        warnings.warn(
-            "NormalizeObservation keeps statistics that neither evaluation nor an exported policy has; "
-            "use normalize_observations (--normalize-observations)",
-            stacklevel=2,
-        )
-    with checking.watching_global_generators():
-        name = is_scored and reward_changer(env)
-    if name:
-        warnings.warn(
-            f"the wrapper {name} changes rewards, so eval.csv will hold its returns and not the task's own; "
-            "name the plain task in eval_env (--eval-env)",
-            stacklevel=2,
-        )
 
 
 def _checksum(dataset: Dataset) -> int:

@@ -1,0 +1,141 @@
+"""Probes a run's environments in spare copies, and checks that its data and its agent fit them."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from functional_rl import pure, tree
+from functional_rl.data import Dataset
+from functional_rl.data.columns import fitted, fitted_actions
+from functional_rl.data.hindsight import check_goal_rewards
+from functional_rl.envs import checking
+from functional_rl.envs.batched import Batched
+from functional_rl.envs.environments import spaces_of
+from functional_rl.envs.sources import (
+    EnvSource,
+    keeps_observation_statistics,
+    make,
+    outline,
+    reward_changer,
+    stack_of,
+)
+from functional_rl.errors import InputError
+from functional_rl.spaces import Observations
+
+
+class Probed(NamedTuple):
+    """What a copy of the training environment showed. The defaults stand for a run without one."""
+
+    closed_env: Any = None
+    spaces: Any = (None, None)
+    num_envs: int = 0
+    stack: int = 1
+    outline: str = ""
+
+
+def probe(
+    env: EnvSource | None,
+    eval_env: EnvSource | None,
+    options: Mapping[str, Any],
+    *,
+    is_new: bool,
+    has_data: bool,
+) -> Probed:
+    """Make each environment once. Those of a new run also play a few steps, which finds their faults."""
+    found = Probed()
+    # A worker has a copy of its own, whatever the factory returns.
+    shares = not (has_data or options.get("env_workers") or options.get("workers"))
+    with contextlib.ExitStack() as copies:
+        for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
+            copy = copies.enter_context(_opened(source))
+            if source is env:
+                num_envs = getattr(copy, "num_envs", 0)
+                found = Probed(copy, spaces_of(copy), num_envs, stack_of(copy), outline(copy))
+            _check_spaces(copy, found.spaces)
+            if not is_new or isinstance(source, Batched | pure.Env):
+                continue
+            trained_in = getattr(found.closed_env, "unwrapped", None)
+            if shares and source is not env and copy.unwrapped is trained_in:
+                raise InputError(checking.SAME_OBJECT)
+            is_evaluated = source is eval_env
+            twice = shares and is_evaluated and source is env
+            checking.check(source, copy, is_evaluated=is_evaluated, is_made_twice=twice)
+            if source is env:
+                _check_wrappers(copy, is_scored=is_evaluated)
+                if options.get("her"):
+                    _check_goals(copy, options)
+    return found
+
+
+def check_actions(agent_space: gym.Space[Any] | None, env_space: gym.Space[Any]) -> None:
+    if not _same_actions(agent_space, env_space):
+        raise InputError(
+            f"the agent acts in {_named(agent_space)}, but the environment in {_named(env_space)}"
+        )
+
+
+def check_dataset(dataset: Dataset, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), dataset.transitions)
+    fitted("observations", tree.take(rows.obs, slice(1)), observation_space)
+    fitted_actions(rows.action, action_space)
+
+
+def _named(space: Any) -> str:
+    return f"{type(space).__name__}, a {space}" if hasattr(space, "actions") else str(space)
+
+
+def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
+    if (
+        own is not None
+        and type(own) is not type(other)
+        and (hasattr(own, "actions") or hasattr(other, "actions"))
+    ):
+        return False
+    if isinstance(own, gym.spaces.Box) and isinstance(other, gym.spaces.Box):
+        # Unlike ==, this lets their dtypes differ.
+        return own.shape == other.shape and np.allclose([own.low, own.high], [other.low, other.high])
+    return own is None or own == other
+
+
+def _opened(source: EnvSource) -> contextlib.AbstractContextManager[Any]:
+    """A batched simulator may take long to make, and has its spaces already."""
+    return contextlib.nullcontext(source) if isinstance(source, Batched) else contextlib.closing(make(source))
+
+
+def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:
+    observations, actions = spaces_of(env)
+    shapes = [
+        None if space is None else Observations(space).map(lambda leaf: str(leaf.shape))
+        for space in (observations, spaces[0])
+    ]
+    if spaces[1] is not None and (shapes[0] != shapes[1] or not _same_actions(actions, spaces[1])):
+        raise InputError(
+            f"eval_env has the spaces {observations} and {actions}, but env has {spaces[0]} and {spaces[1]}"
+        )
+
+
+def _check_goals(env: Any, options: Mapping[str, Any]) -> None:
+    if options.get("frame_stack", 1) > 1:
+        raise InputError("her cannot be combined with frame_stack, which would stack the goals too")
+    check_goal_rewards(*checking.goal_steps(env))
+
+
+def _check_wrappers(env: Any, *, is_scored: bool) -> None:
+    if keeps_observation_statistics(env):
+        warnings.warn(
+            "NormalizeObservation keeps statistics that neither evaluation nor an exported policy has; "
+            "use normalize_observations (--normalize-observations)",
+            stacklevel=2,
+        )
+    with checking.watching_global_generators():
+        name = is_scored and reward_changer(env)
+    if name:
+        warnings.warn(
+            f"the wrapper {name} changes rewards, so eval.csv will hold its returns and not the task's own; "
+            "name the plain task in eval_env (--eval-env)",
+            stacklevel=2,
+        )
