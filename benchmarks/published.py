@@ -1,9 +1,9 @@
 """Runs at a paper's full length, beside the published results.
 
 `run NAME DIR [FLAG ...]` trains or resumes in DIR, and keeps the curve in results/, beside those of other
-seeds. The flags go to `train`, so `--seeds 1 --first-seed 2` runs one seed. `plot FILE ...` draws the curves
-that are there, given CSV files of published ones with the columns env, step, mean and std, and perhaps
-algorithm.
+seeds. The flags go to `train`, so `--seeds 1 --first-seed 2` runs one seed; a resumed run keeps its own.
+`plot FILE ...` draws the curves that are there, given CSV files of published ones with the columns env, step,
+mean and std, and perhaps algorithm.
 """
 
 import argparse
@@ -33,6 +33,7 @@ _CLEANRL = (
     "--steps 1000000 --seeds 5 --normalize-observations --normalize-rewards --anneal-lr --value-weight 0.25 "
     "--log-every 20000 --eval-every 1000000 --checkpoint-every 100000"
 )
+_POINTS = {"fmt": "o", "color": "0.3", "capsize": 4}
 RUNS = {
     "ppo-Hopper": Run("PPO on Hopper-v4", f"ppo --env Hopper-v4 {_CLEANRL}", final=(2383, 272)),
     "ppo-Walker2d": Run("PPO on Walker2d-v4", f"ppo --env Walker2d-v4 {_CLEANRL}", final=(2288, 572)),
@@ -79,7 +80,7 @@ def plot(files: list[Path]) -> None:
         axes.set_title(own.title)
         last = draw(axes, "functional_rl", name, "C0")
         if own.final:
-            axes.errorbar(last / 1000, *own.final, fmt="o", color="0.3", capsize=4, label="CleanRL")
+            axes.errorbar(last / 1000, *own.final, **_POINTS, label="CleanRL")
         else:
             rows = [
                 x
@@ -87,7 +88,12 @@ def plot(files: list[Path]) -> None:
                 if (x.get("algorithm"), x["env"]) == own.source and int(x["step"]) <= last
             ]
             mean, std = (np.array([float(x[column]) for x in rows]) for column in ("mean", "std"))
-            band(axes, "published", [int(x["step"]) for x in rows], mean, std, "0.3")
+            steps = [int(x["step"]) for x in rows]
+            if len(steps) > 2:
+                band(axes, "published", steps, mean, std, "0.3")
+            else:
+                # A line between two points would pass for a slow start.
+                axes.errorbar(np.array(steps) / 1000, mean, std, **_POINTS, label="published")
         axes.legend(loc="upper left")
     figure.savefig(FIGURES / "published.png", dpi=90)
 

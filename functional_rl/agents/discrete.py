@@ -132,7 +132,12 @@ def discrete_sac(
             return total, updated, (total, ops.Sample(choices.mode(), -choices.entropy()))
 
         stepped, (total, sample) = policy.learner.descend_with_aux(state, loss)
-        return tune(stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample)
+        # A mask lowers the most entropy that a policy can have, so the target falls with it.
+        uniform = policy.read(total.new_zeros(len(batch.reward), actions.size), batch.obs)
+        share = uniform.entropy().mean() / math.log(max(actions.size, 2))
+        return tune(
+            stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample, share
+        )
 
     agent = assemble(
         observations,

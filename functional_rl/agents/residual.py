@@ -69,7 +69,8 @@ def simba(
     actor, critic = _residual_networks(spaces, nets.simba_mlp, widths, outputs, options["critic_only"])
     options["actor"], options["critic"] = options["actor"] or actor, options["critic"] or critic
     agent = sac(*spaces, **options)
-    values = {"lr": 1e-4, "alpha": 0.01, "target_entropy": -actions_of(action_space).size / 2}
+    rates = dict.fromkeys(("lr", options["actor_rate"]), 1e-4)
+    values = {**rates, "alpha": 0.01, "target_entropy": -actions_of(action_space).size / 2}
     agent = with_defaults(
         agent, **{n: x for n, x in values.items() if n in agent.settings}, run={"utd": 2.0, "warmup": 5000}
     )

@@ -27,19 +27,22 @@ def temperature(state: TrainState) -> Tensor:
 
 def learned_temperature(
     optimizer: Optimizer, target_entropy: float
-) -> tuple[Learner, Callable[[TrainState, Sample], TrainState]]:
-    """A learner for the temperature, and the step to give to `actor_update` as `then`."""
+) -> tuple[Learner, Callable[..., TrainState]]:
+    """A learner for the temperature, and the step to give to `actor_update` as `then`.
+
+    The step is `(state, sample, share=1.0) -> state`, and steers towards that share of the target entropy.
+    """
     learner = Learner(_NAME, parameter(()), optimizer)
     wanted = Setting(
         target_entropy, low=-float("inf"), help="the entropy that the temperature steers towards"
     )
 
     @declare(temperature, metrics=("temperature", "entropy"), target_entropy=wanted)
-    def step(state: TrainState, sample: Sample) -> TrainState:
+    def step(state: TrainState, sample: Sample, share: Tensor | float = 1.0) -> TrainState:
         metrics = {"temperature": temperature(state), "entropy": -sample.log_prob.mean()}
 
         def loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
-            excess = metrics["entropy"] - state.settings["target_entropy"]
+            excess = metrics["entropy"] - share * state.settings["target_entropy"]
             return learner.network.apply(variables) * excess, variables, metrics
 
         return learner.descend(state, loss)

@@ -56,7 +56,9 @@ def _taken_outputs(distribution: ActionValues, action: Tensor) -> Tensor:
     if outputs.ndim == 3:
         return pick(outputs, action.expand(outputs.shape[:2]))
     is_taken = action[..., None] == torch.arange(outputs.shape[2], device=action.device)
-    return torch.where(is_taken[..., None], outputs, 0.0).sum(2)
+    # As in `pick`, an action out of range gives NaN.
+    unless_missing = torch.where((action >= 0) & (action < outputs.shape[2]), 1.0, torch.nan)
+    return unless_missing[..., None] * torch.where(is_taken[..., None], outputs, 0.0).sum(2)
 
 
 def taken_values(distribution: ActionValues, action: Tensor) -> Tensor:

@@ -221,3 +221,15 @@ def test_an_agent_that_was_not_assembled_is_refused():
     agent = frl.agents.dqn(SPACE, Discrete(2))
     with pytest.raises(frl.InputError, match="assemblers"):
         frl.agents.with_action_masks(dataclasses.replace(agent, act=lambda *args: None), SPACE)
+
+
+@pytest.mark.parametrize("allowed", [1, 5, 9])
+def test_discrete_sacs_target_entropy_can_be_reached_under_a_mask(allowed):
+    actor = frl.from_module(lambda: nn.Sequential(nn.Linear(2, 9), nn.Threshold(100, 0)))
+    plain = frl.agents.discrete_sac(SPACE, Discrete(9), hidden=(4,), actor=actor, optimizer=frl.optim.sgd())
+    agent = frl.agents.with_action_masks(plain, SPACE)
+    obs = {"observation": torch.ones(1, 4, 2), "action_mask": (torch.arange(9) < allowed).expand(1, 4, 9)}
+    batch = frl.Transition(obs, torch.zeros(1, 4).long(), torch.ones(1, 4), torch.zeros(1, 4).bool(), obs)
+    state = agent.train_step(agent.init(KEY, lr=1.0), batch)
+    # All logits are 0, so the entropy exceeds its target by 0.11 log(allowed), and the temperature falls.
+    assert float(frl.phases.temperature(state)) == pytest.approx(allowed**-0.11, rel=1e-5)

@@ -191,3 +191,8 @@ def test_a_run_resumes_exactly(tmp_path, name):
         train(tmp_path / "pieces", recipe, env, **options)
     frl.resume(tmp_path / "pieces", quiet=True)
     assert results(tmp_path / "pieces") == results(tmp_path / "whole")
+
+
+def test_simbas_actor_keeps_its_rate_under_a_name_of_its_own():
+    agent = frl.agents.simba(Box(-1, 1, (2,)), Box(-1, 1, (1,)), hidden=(4,), actor_rate="actor_lr")
+    assert agent.settings["actor_lr"].default == agent.settings["lr"].default == 1e-4

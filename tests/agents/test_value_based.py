@@ -174,3 +174,11 @@ def test_continuous_actions_and_a_network_of_the_wrong_width_are_refused(recipe)
     agent = recipe(OBSERVATIONS, Discrete(3), critic=TABLE, num_critics=2)
     with pytest.raises(frl.InputError, match=r"\[B, 3\]"):
         agent.train_step(agent.init(KEY), make_batch())
+
+
+@pytest.mark.parametrize("name", ["dqn", "c51", "qr_dqn"])
+def test_an_action_out_of_range_spoils_the_loss(name):
+    agent = getattr(frl.agents, name)(Box(-1, 1, (2,)), Discrete(2), hidden=(4,))
+    obs, flags = torch.ones(1, 3, 2), torch.zeros(1, 3).bool()
+    batch = frl.Transition(obs, torch.tensor([[0, 1, 2]]), torch.ones(1, 3), flags, obs)
+    assert agent.train_step(agent.init(frl.key(0)), batch).metrics["critic_loss"].isnan()
