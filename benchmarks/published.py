@@ -26,6 +26,8 @@ class Run(NamedTuple):
     final: tuple[float, float] | None = None
     # Simulator steps in one of the agent's.
     repeat: int = 1
+    # An experiment is drawn beside the run that it varies.
+    varies: str | None = None
 
 
 # CleanRL halves its value loss, and reports the returns of training episodes.
@@ -33,14 +35,16 @@ _CLEANRL = (
     "--steps 1000000 --seeds 5 --normalize-observations --normalize-rewards --anneal-lr --value-weight 0.25 "
     "--log-every 20000 --eval-every 1000000 --checkpoint-every 100000"
 )
+_SAC = "sac --env HalfCheetah-v4 --warmup 5000 --eval-every 10000"
 _POINTS = {"fmt": "o", "color": "0.3", "capsize": 4}
 RUNS = {
     "ppo-Hopper": Run("PPO on Hopper-v4", f"ppo --env Hopper-v4 {_CLEANRL}", final=(2383, 272)),
     "ppo-Walker2d": Run("PPO on Walker2d-v4", f"ppo --env Walker2d-v4 {_CLEANRL}", final=(2288, 572)),
     "sac-HalfCheetah": Run(
-        "SAC on HalfCheetah-v4",
-        "sac --env HalfCheetah-v4 --steps 100000 --warmup 5000 --eval-every 10000 --seeds 5",
-        ("sac", "HalfCheetah-v4"),
+        "SAC on HalfCheetah-v4", f"{_SAC} --steps 100000 --seeds 5", ("sac", "HalfCheetah-v4")
+    ),
+    "sac-HalfCheetah-rate": Run(
+        "with lr 1e-3", f"{_SAC} --steps 50000 --seeds 3 --lr 1e-3", varies="sac-HalfCheetah"
     ),
     "td3-HalfCheetah-full": Run(
         "TD3 on HalfCheetah-v5",
@@ -75,10 +79,14 @@ def keep(name: str, out: Path) -> None:
 def plot(files: list[Path]) -> None:
     published = [row for path in files for row in read_rows(path)]
     done = {name: x for name, x in RUNS.items() if (RESULTS / f"{name}.csv").exists()}
-    figure = Figure((3.7 * len(done), 3.4), layout="constrained")
-    for axes, (name, own) in zip(figure.subplots(1, len(done), squeeze=False)[0], done.items(), strict=True):
-        axes.set_title(own.title)
+    panels = {name: x for name, x in done.items() if not x.varies}
+    height = (len(panels) + 1) // 2
+    figure = Figure((9, 3.3 * height), layout="constrained")
+    for place, (name, own) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(height, 2, place, title=own.title)
         last = draw(axes, "functional_rl", name, "C0")
+        for other in (x for x in done if done[x].varies == name):
+            draw(axes, done[other].title, other, "C1")
         if own.final:
             axes.errorbar(last / 1000, *own.final, **_POINTS, label="CleanRL")
         else:
@@ -94,7 +102,7 @@ def plot(files: list[Path]) -> None:
             else:
                 # A line between two points would pass for a slow start.
                 axes.errorbar(np.array(steps) / 1000, mean, std, **_POINTS, label="published")
-        axes.legend(loc="upper left")
+        axes.legend(loc="lower right")
     figure.savefig(FIGURES / "published.png", dpi=90)
 
 
