@@ -81,6 +81,7 @@ constexpr int64_t PANEL = WIDEST * LANES;   // columns of b that one task covers
 constexpr int64_t DEPTH = 256;              // rows of b packed at a time
 constexpr int64_t HEIGHT = 516;             // rows of c that one task covers
 constexpr int64_t CLOSE_ROWS = 64;          // rows of b this near each other stay cached without packing
+constexpr int64_t CROWDED = 512;            // a multiple of this between a's columns calls for a `Band`
 constexpr int64_t PARALLEL_FROM = 1 << 17;  // multiply-adds below which a second thread costs time
 
 struct Block {
@@ -161,30 +162,58 @@ void pack(const float* b, int64_t b_row, int64_t b_col, int64_t depth, int64_t c
     }
 }
 
+// A thread's copy of the band of a that it is working on, for an a whose columns are contiguous. Columns that
+// lie a large power of two apart evict each other from the cache; here they are an odd number of lines apart.
+struct Band {
+    static constexpr int64_t COLUMN = 33 * 16;
+    static_assert(COLUMN >= HEIGHT);
+    int64_t held = -1;
+    float* copy = nullptr;
+
+    ~Band() { delete[] copy; }
+
+    const float* of(const float* a, int64_t number, int64_t a_col, int64_t rows, int64_t k) {
+        if (!copy) copy = new float[k * COLUMN];
+        if (number != held)
+            for (int64_t i = 0; i < k; i++) __builtin_memcpy(copy + i * COLUMN, a + i * a_col, rows * sizeof(float));
+        held = number;
+        return copy;
+    }
+};
+
 void multiply_groups(const float* a, const float* b, float* c, int64_t groups, int64_t m, int64_t n, int64_t k,
                      int64_t a_group, int64_t a_row, int64_t a_col, int64_t b_group, int64_t b_row, int64_t b_col) {
     const int64_t panels = (n + PANEL - 1) / PANEL, bands = (m + HEIGHT - 1) / HEIGHT;
     const int64_t tasks = groups * bands * panels;
-    const auto run = [&](int64_t task) {
+    const bool is_crowded = a_row == 1 && a_col >= m && a_col % CROWDED == 0 && n >= CROWDED / 2;
+    const auto run = [&](int64_t task, Band& band) {
         alignas(64) float packed[DEPTH * PANEL];
         const int64_t g = task / (bands * panels), top = task / panels % bands * HEIGHT, left = task % panels * PANEL;
         const int64_t rows = least(HEIGHT, m - top), columns = least(PANEL, n - left);
         const bool in_place = b_col == 1 && columns % LANES == 0 && (b_row <= CLOSE_ROWS || rows <= 6);
+        const float* own = a + g * a_group + top * a_row;
+        if (is_crowded) own = band.of(own, task / panels, a_col, rows, k);
+        const int64_t own_col = is_crowded ? Band::COLUMN : a_col;
         for (int64_t front = 0; front < k; front += DEPTH) {
             const int64_t depth = least(DEPTH, k - front);
             const float* source = b + g * b_group + front * b_row + left * b_col;
             if (!in_place) pack(source, b_row, b_col, depth, columns, packed);
-            multiply({a + g * a_group + top * a_row + front * a_col, a_row, a_col, in_place ? source : packed,
+            multiply({own + front * own_col, a_row, own_col, in_place ? source : packed,
                       in_place ? b_row : PANEL, c + (g * m + top) * n + left, n, rows, depth, columns, front > 0});
         }
     };
     if (tasks == 1 || groups * m * n * k < PARALLEL_FROM || omp_in_parallel() || omp_get_max_threads() == 1) {
-        for (int64_t task = 0; task < tasks; task++) run(task);
+        Band band;
+        for (int64_t task = 0; task < tasks; task++) run(task, band);
         return;
     }
     // A static schedule gives a thread the same members as Inductor's loops, so they stay in its cache.
-#pragma omp parallel for schedule(static)
-    for (int64_t task = 0; task < tasks; task++) run(task);
+#pragma omp parallel
+    {
+        Band band;
+#pragma omp for schedule(static) nowait
+        for (int64_t task = 0; task < tasks; task++) run(task, band);
+    }
 }
 
 #ifdef BFLOAT16
