@@ -59,18 +59,14 @@ def test_products_equal_torchs(right, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(("m", "k", "n"), [(512, 3, 256), (1024, 257, 260), (1033, 20, 300)])
-def test_products_whose_left_columns_lie_a_power_of_two_apart_equal_torchs(m, k, n, threads, dtype):
+def test_products_whose_left_columns_lie_a_power_of_two_apart(m, k, n, threads, dtype, use_threads):
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randint(-4, 5, (3, k, size), generator=generator).to(dtype) for size in (m, n))
     if not kernels.can_multiply(a.mT, b):
         pytest.skip("this processor leaves such products to torch")
     spread = torch.full((3, k, 2048), torch.nan, dtype=dtype)[..., :m].copy_(a)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        assert torch.equal(multiply(spread.mT, b), torch.bmm(a.mT.float(), b.float()))
-    finally:
-        torch.set_num_threads(before)
+    use_threads(threads)
+    assert torch.equal(multiply(spread.mT, b), torch.bmm(a.mT.float(), b.float()))
 
 
 def test_a_groups_product_does_not_depend_on_the_others():

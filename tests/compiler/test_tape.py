@@ -46,11 +46,8 @@ def taped(run, inputs=1, members=None):
 
 
 @pytest.fixture(autouse=True)
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+def three_threads(use_threads):
+    use_threads(3)
 
 
 def test_each_member_gets_its_own_rows_and_results_are_fresh():
