@@ -37,18 +37,17 @@ def expected(states, finish=finish):
 
 
 @pytest.fixture
-def tapes(monkeypatch):
+def tapes(monkeypatch, use_threads):
     """The lengths of the parallel loops in each tape that is made, with two threads."""
-    made, threads = [], torch.get_num_threads()
+    made = []
 
     def noted(recording, make=tape.Tape.of):
         made.append([x.length for x in recording.instructions if getattr(x, "parallel", False)])
         return make(recording)
 
     monkeypatch.setattr(tape.Tape, "of", noted)
-    torch.set_num_threads(2)
-    yield made
-    torch.set_num_threads(threads)
+    use_threads(2)
+    return made
 
 
 @pytest.mark.parametrize("donate", [False, True])
