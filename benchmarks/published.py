@@ -44,7 +44,7 @@ RUNS = {
         "SAC on HalfCheetah-v4", f"{_SAC} --steps 100000 --seeds 5", ("sac", "HalfCheetah-v4")
     ),
     "sac-HalfCheetah-rate": Run(
-        "with lr 1e-3", f"{_SAC} --steps 50000 --seeds 3 --lr 1e-3", varies="sac-HalfCheetah"
+        "with lr 1e-3", f"{_SAC} --steps 100000 --seeds 3 --lr 1e-3", varies="sac-HalfCheetah"
     ),
     "td3-HalfCheetah-full": Run(
         "TD3 on HalfCheetah-v5",
