@@ -28,6 +28,7 @@ class Run(NamedTuple):
     repeat: int = 1
     # An experiment is drawn beside the run that it varies.
     varies: str | None = None
+    label: str = "published"
 
 
 # CleanRL halves its value loss, and reports the returns of training episodes.
@@ -50,6 +51,7 @@ RUNS = {
         "TD3 on HalfCheetah-v5",
         "td3 --env HalfCheetah-v5 --preset --steps 1000000 --eval-every 25000 --seeds 3",
         (None, "HalfCheetah-v1"),
+        label="published, on -v1",
     ),
     "simba-cartpole": Run(
         "SimBa on cartpole-swingup",
@@ -98,10 +100,10 @@ def plot(files: list[Path]) -> None:
             mean, std = (np.array([float(x[column]) for x in rows]) for column in ("mean", "std"))
             steps = [int(x["step"]) for x in rows]
             if len(steps) > 2:
-                band(axes, "published", steps, mean, std, "0.3")
+                band(axes, own.label, steps, mean, std, "0.3")
             else:
                 # A line between two points would pass for a slow start.
-                axes.errorbar(np.array(steps) / 1000, mean, std, **_POINTS, label="published")
+                axes.errorbar(np.array(steps) / 1000, mean, std, **_POINTS, label=own.label)
         axes.legend(loc="lower right")
     figure.savefig(FIGURES / "published.png", dpi=90)
 
