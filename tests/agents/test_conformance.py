@@ -31,6 +31,8 @@ PROBE_OPTIONS = {
 # Bonuses and penalties move values away from the true ones.
 UNSHIFTED = {"alpha": 0.0, "conservative_weight": 0.0, "diversity_weight": 0.0}
 QUICK = {"target_period": 4, "actor_lr": 5e-3}
+# Its running statistics average 100 updates, and fall behind weights that move at a probe's usual rate.
+PROBE_SETTINGS = {"flash-sac": {"lr": 1e-3}}
 
 
 def accepts(name, kind):
@@ -113,4 +115,4 @@ def test_probe(name, kind, probe):
         env.observation_space, env.action_space, hidden=(32,), **PROBE_OPTIONS.get(name, {})
     )
     settings = {setting: x for setting, x in (UNSHIFTED | QUICK).items() if setting in agent.settings}
-    testing.assert_solves_probe(agent, env, settings=settings)
+    testing.assert_solves_probe(agent, env, settings=settings | PROBE_SETTINGS.get(name, {}))
