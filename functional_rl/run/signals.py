@@ -26,8 +26,14 @@ class Interruptions:
         wanted = (
             (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         )
-        self._previous = {number: signal.signal(number, self._receive) for number in wanted}
+        self._previous = {number: signal.getsignal(number) for number in wanted}
+        self.listen()
         return self
+
+    def listen(self) -> None:
+        """Take the signals, also from a library that has set handlers of its own since."""
+        for number in self._previous:
+            signal.signal(number, self._receive)
 
     def __exit__(self, *error: object) -> None:
         self.can_break = lambda: False  # It holds the run, which holds this.

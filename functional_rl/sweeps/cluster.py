@@ -119,10 +119,11 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
         cluster, cpus = local_cluster(workers, gpus * workers), 1
     else:
         cluster, cpus = _connected(where), threads
-    # Second, to replace Ray's SIGTERM handler, which aborts the process before the workers have saved.
-    with cluster, Interruptions() as signals:
+    with Interruptions() as signals, cluster:
         import ray
 
+        # Ray has set a SIGTERM handler, which aborts the process before the workers have saved.
+        signals.listen()
         # A process for each task, so that a finished population gives all of its memory back.
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=RETRIES, max_calls=1)(_work)
         request = ray.put(packed)

@@ -3,6 +3,7 @@ import pickle
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ import torch
 from gymnasium.spaces import Box
 
 import functional_rl as frl
+from functional_rl.run.signals import Interruptions
 from functional_rl.sweeps import cluster
 from functional_rl.sweeps.jobs import Job
 from functional_rl.sweeps.layout import Population
@@ -102,7 +104,23 @@ def test_sigterm_lets_the_worker_save(tmp_path):
     noting_its_id = ["sh", "-c", 'echo $$ > driver; exec "$@"', "sh"]
     run(tmp_path, *noting_its_id, sys.executable, *SWEEP, "--out", "ray", "--ray", "1", status=143)
     (tmp_path / "driver").unlink()
-    assert "Resuming from step 25." in run(tmp_path, sys.executable, "-m", "functional_rl", "resume", "ray")
+    # The signal broke off the 25th step.
+    assert "Resuming from step 24." in run(tmp_path, sys.executable, "-m", "functional_rl", "resume", "ray")
+    run(tmp_path, sys.executable, *SWEEP, "--out", "local")
+    assert results(tmp_path / "ray") == results(tmp_path / "local") != {}
+
+
+def test_the_users_handler_outlasts_one_that_a_library_sets():
+    called = []
+    earlier = signal.signal(signal.SIGTERM, own := lambda *_: called.append("user"))
+    try:
+        with pytest.raises(SystemExit, match="143"), Interruptions() as signals:
+            signal.signal(signal.SIGTERM, lambda *_: called.append("library"))
+            signals.listen()
+            signal.raise_signal(signal.SIGTERM)
+        assert called == ["user"] and signal.getsignal(signal.SIGTERM) is own
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 @pytest.mark.slow
