@@ -63,7 +63,7 @@ RUNS = {
     "ppo": ("ppo --env CartPole-v1 --steps 100000", 450, 500),
     "ppo-pendulum": (
         "ppo --env Pendulum-v1 --steps 100000 --num-envs 4 --rollout-steps 1024 --gamma 0.9 --lr 1e-3 "
-        "--exploration gsde",
+        "--exploration gsde --anneal-lr",
         -250,
         0,
     ),

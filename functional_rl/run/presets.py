@@ -41,7 +41,9 @@ PRESETS: dict[tuple[str, str], Preset] = {
         {"lr": 1e-3, "actor_lr": 1e-3, "conservative_weight": 1},
     ),
     ("ppo", "Pendulum-v1"): Preset(
-        {"exploration": "gsde"}, {"num_envs": 4, "rollout_steps": 1024}, {"gamma": 0.9, "lr": 1e-3}
+        {"exploration": "gsde"},
+        {"num_envs": 4, "rollout_steps": 1024, "anneal_lr": True},
+        {"gamma": 0.9, "lr": 1e-3},
     ),
     ("dqn", "CartPole-v1"): Preset(
         {"next_action": "double"},
