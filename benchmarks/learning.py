@@ -96,7 +96,7 @@ RUNS = {
     ),
     "taxi-ppo": (
         f"ppo {_TAXI} --steps 300000 --rollout-steps 256 --batch-size 256 --epochs 4 --lr 3e-3 "
-        "--entropy-weight 0.01 --normalize-rewards",
+        "--entropy-weight 0.01 --normalize-rewards --anneal-lr",
         0,
         20,
     ),
