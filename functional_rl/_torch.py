@@ -1,6 +1,5 @@
 """The private or experimental torch APIs that the library uses, apart from Inductor's. Each has a test."""
 
-import collections
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 from functional_rl.errors import InputError
 
@@ -22,6 +21,21 @@ GENERATOR_ADVICE = (
 # `(shape, strides, dtype)`, as plain tuples, to a new CPU tensor. It takes a quarter of `torch.empty`'s time.
 empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]
 _IS_NESTED = operator.attrgetter("is_nested")
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees every operator inside its block."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch imports Dynamo, which takes seconds, only to tell it to stay out.
+        return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        frames: Any = torch._C._dynamo.eval_frame
+        skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skipping)
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -58,62 +72,6 @@ def tensor_hook(x: Tensor) -> str | None:
 def saved_tensor_hooks() -> object:
     """The innermost pair of hooks on what autograd saves, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def trace(fn: FlatFn, examples: Sequence[Tensor]) -> fx.GraphModule:
-    """Record `fn` as ATen operators, without computing. Tensors it closes over become attributes."""
-    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-
-    advice = (
-        "jit cannot read a tensor's values in Python (if, .item(), a boolean mask, x[i] for one number i); "
-        "use torch.where, or x[i[None]][0]"
-    )
-    blanks = _unrelated(examples)
-    try:
-        module: fx.GraphModule = make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*blanks)
-    except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode) as error:
-        raise InputError(advice) from error
-    except (TypeError, RuntimeError) as error:
-        # Such as a format string that is given a number without a value.
-        kinds = ("SymFloat", "SymInt", "SymBool", "FakeTensor.__format__")
-        is_about_one = isinstance(error, TypeError) or "is not tracked with proxy" in str(error)
-        if is_about_one and any(kind in str(error) for kind in kinds):
-            raise InputError(advice) from error
-        raise
-    for node in module.graph.nodes:
-        value = node.meta.get("val")
-        if node.target is torch.ops.aten._local_scalar_dense.default or (
-            isinstance(value, Tensor) and not all(isinstance(size, int) for size in value.shape)
-        ):
-            raise InputError(advice)
-    module.graph.set_codegen(fx.graph.CodeGen())
-    return module
-
-
-def _unrelated(examples: Sequence[Tensor]) -> list[Tensor]:
-    """The tracer would note which share memory. A large one is not copied: it may not fit twice."""
-    sharers = collections.Counter(x.untyped_storage().data_ptr() for x in examples)
-
-    def is_large_and_alone(x: Tensor) -> bool:
-        memory = x.untyped_storage()
-        return (
-            x.nbytes == memory.nbytes() > 1 << 24 and sharers[memory.data_ptr()] == 1 and not x.is_inference()
-        )
-
-    return [
-        x.detach() if is_large_and_alone(x) else torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        for x in examples
-    ]
-
-
-def has_values(x: object) -> bool:
-    """Whether `x` is a real tensor, and not one that stands in for another under a trace or a transform."""
-    from torch._subclasses.fake_tensor import FakeTensor
-
-    is_wrapped = isinstance(x, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
-    return isinstance(x, Tensor) and not isinstance(x, FakeTensor) and not is_wrapped
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -156,18 +114,14 @@ def alike(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *others: not any(map(_IS_NESTED, others)) and check(*others)
 
 
+def negated(x: Tensor) -> Tensor:
+    """A view that stands for `-x`, as the imaginary part of a conjugate does."""
+    return torch._neg_view(x)
+
+
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     """Switch autocast off on every device, inside the block."""
     return torch._C._DisableAutocast()  # type: ignore[return-value, unused-ignore]
-
-
-def inside_transform() -> bool:
-    """Whether vmap, grad, forward-mode AD or a trace is running, so that tensors may stand in for others."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def write_count(tensor: Tensor) -> int:
@@ -196,25 +150,6 @@ class _RefusingGenerators(TorchDispatchMode):
 def refusing_generators() -> contextlib.AbstractContextManager[Any]:
     """Raise, inside the block, at any operator that would draw from a generator."""
     return _RefusingGenerators()  # type: ignore[no-untyped-call, unused-ignore]
-
-
-class _AllowingOnlyViews(TorchDispatchMode):
-    def __init__(self, error: type[Exception]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.error = error
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not getattr(func, "is_view", False):
-            raise self.error(f"it calls {func}")
-        with self:
-            # `contiguous` and `reshape` count as views, but may copy.
-            parts = func.decompose(*args, **kwargs or {})
-        return func(*args, **kwargs or {}) if parts is NotImplemented else parts
-
-
-def allowing_only_views(error: type[Exception]) -> contextlib.AbstractContextManager[Any]:
-    """Raise `error`, inside the block, at any operator that would read or write a tensor's values."""
-    return _AllowingOnlyViews(error)
 
 
 def copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:

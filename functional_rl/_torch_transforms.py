@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from functional_rl._tracer import recording
 from functional_rl.errors import InputError
 
 _functorch: Any = torch._C._functorch
@@ -19,6 +20,11 @@ _functorch: Any = torch._C._functorch
 def active_transforms() -> list[str]:
     """The running transforms, outermost first: `Vmap`, `Grad`, `Jvp` or `Functionalize`."""
     return [x.key().name for x in _functorch.get_interpreter_stack() or ()]
+
+
+def inside_transform() -> bool:
+    """Whether vmap, grad, forward-mode AD or a trace is running, so that tensors may stand in for others."""
+    return torch._C._are_functorch_transforms_active() or recording.current() is not None or in_forward_mode()
 
 
 def in_forward_mode() -> bool:
@@ -80,22 +86,14 @@ class Subtrace:
     """The graph of `fn()`, traced apart from the trace that is running. Outside tensors are attributes."""
 
     def __init__(self, fn: Callable[["Subtrace"], None]) -> None:
-        from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-
-        def run() -> tuple[()]:
-            self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr, unused-ignore]
+        self._tracer = recording.Tracer()
+        self.graph = self._tracer.graph
+        with outside_transforms(), self._tracer.running():
             fn(self)
-            return ()
-
-        with outside_transforms():
-            self.module: fx.GraphModule = make_fx(run, _allow_non_fake_inputs=True)()
 
     def node(self, x: Tensor) -> fx.Node | None:
         """The node whose value `x` is, or None for a tensor from elsewhere."""
-        from torch.fx.experimental.proxy_tensor import get_proxy_slot
-
-        slot = get_proxy_slot(layers(x)[-1], self._tracer, None)
-        return None if slot is None else slot.proxy.node
+        return self._tracer.own_node(layers(x)[-1])
 
 
 class _Swapping(TorchFunctionMode):

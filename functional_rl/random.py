@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl import _torch_transforms
 from functional_rl._memory import SMALL_BYTES, check_fits
 from functional_rl._threefry import WORD, threefry
 from functional_rl.errors import InputError, check_count
@@ -120,7 +120,7 @@ def _words(key: Tensor, start: int | Tensor, count: int) -> Tensor:
     # An eager draw takes several times the memory of its result.
     if (
         (size := 32 * key.numel() * count) > 16 * SMALL_BYTES
-        and not _torch.inside_transform()
+        and not _torch_transforms.inside_transform()
         and not key.is_meta
     ):
         check_fits(

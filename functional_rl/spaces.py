@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._torch import has_values
+from functional_rl._tracer.traced import has_values
 from functional_rl.errors import InputError
 from functional_rl.settings import check_names
 from functional_rl.tree import Tree

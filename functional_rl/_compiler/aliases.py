@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch
-
 
 def example(node: fx.Node) -> Tensor:
     """A tensor without values that has the node's shape, strides and dtype."""
@@ -64,28 +62,6 @@ def is_whole(node: fx.Node) -> bool:
 def is_same(node: fx.Node, owner: fx.Node) -> bool:
     """Whether the node is the contiguous root `owner` under another name."""
     return root(node) is owner and is_whole(node) and example(node).shape == example(owner).shape
-
-
-def spell_out(graph: fx.Graph) -> None:
-    """Leave views as the only way to share memory: nothing then uses the result of a write."""
-    for node in graph.nodes:
-        if not (written := _torch.written_nodes(node)):
-            continue
-        if (view := _torch.as_view(node.target)) and written[0].op == "call_function":
-            node.target = view
-            continue
-        results = {0: node} if isinstance(node.meta.get("val"), Tensor) else _items(node)
-        for position, result in results.items():
-            # An `out=` argument that was resized has new memory.
-            if (
-                _torch.returns_argument(node.target)
-                and example(result).shape == example(written[position]).shape
-            ):
-                result.replace_all_uses_with(written[position])
-
-
-def _items(node: fx.Node) -> dict[Any, fx.Node]:
-    return {user.args[1]: user for user in node.users if user.target is operator.getitem}
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

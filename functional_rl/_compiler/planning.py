@@ -7,11 +7,11 @@ the donated state, is written there as soon as that place's old value is no long
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
-from functional_rl import _torch
 from functional_rl._compiler.aliases import contiguous_strides, example, is_addressable, is_whole, root
 from functional_rl._compiler.segments import Segment, stored_shape
 from functional_rl._compiler.steps import Block, Compiled, Copies, Place, Repeat, Step, View
@@ -26,7 +26,7 @@ class Site:
     """What a program's blocks share. `compile(graph, inputs, alone)` is `alone` for one member's code."""
 
     device: torch.device
-    compile: Callable[[fx.GraphModule, list[Place], bool], _torch.FlatFn]
+    compile: Callable[[fx.Graph, list[Place], bool], Any]
     places: dict[fx.Node, Place] = field(default_factory=dict)
 
     def place_like(self, node: fx.Node) -> Place:

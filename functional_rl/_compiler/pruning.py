@@ -1,16 +1,18 @@
 """Removes from a trace what its results do not need."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch, tree
+from functional_rl import _torch
 from functional_rl._compiler import aliases
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, Steps, cut, loops_in
+from functional_rl._tracer.shapes import found
 
 
 def bypass_loops(graph: fx.Graph) -> None:
@@ -39,7 +41,7 @@ def merge_repeats(graph: fx.Graph) -> None:
         elif (
             node.op == "call_function"
             and not node.is_impure()
-            and written.isdisjoint(_storages([node, *node.all_input_nodes]))
+            and (not written or written.isdisjoint(_storages([node, *node.all_input_nodes])))
             and (kept := first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node))
             is not node
         ):
@@ -48,12 +50,7 @@ def merge_repeats(graph: fx.Graph) -> None:
 
 
 def _storages(nodes: Iterable[fx.Node]) -> set[Any]:
-    """Not roots: the `unsafe_split` in a recurrent layer shares memory without being a view."""
-    return {
-        x.untyped_storage()
-        for x in tree.leaves([node.meta.get("val") for node in nodes])
-        if isinstance(x, Tensor)
-    }
+    return {x.untyped_storage() for x in found(Tensor, [node.meta.get("val") for node in nodes])}
 
 
 def make_operands_addressable(graph: fx.Graph) -> None:
@@ -105,6 +102,4 @@ def _needed_loop(loop: Loop, live: set[fx.Node]) -> Loop:
 
 def _is_check(node: Any) -> bool:
     """Such as an assertion, which has no result."""
-    has_result = any(isinstance(x, Tensor) for x in tree.leaves(node.meta.get("val")))
-    is_profiling = getattr(node.target, "namespace", None) == "profiler"
-    return node.is_impure() and not (has_result or is_profiling or _torch.written_nodes(node))
+    return node.target is not operator.getitem and node.meta.get("val") is None and not _torch.written_nodes(node)

@@ -8,13 +8,9 @@ from functional_rl import _torch
 from functional_rl._compiler import aliases
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, Steps, is_result_of_mark
+from functional_rl._tracer.places import refusal
+from functional_rl._tracer.traced import LEAK
 from functional_rl.errors import InputError
-
-OUTSIDE_WRITE = "jit needs a pure function, but this one writes to a tensor from outside it"
-LEAK = (
-    "a tensor that was made inside the body of a scan, the update of a Cycle or another trace is used after "
-    "it. jit runs that Python once for all steps, so return the tensor in the carry or as a y"
-)
 
 
 def refuse_effects(graph: fx.Graph) -> None:
@@ -26,19 +22,18 @@ def refuse_effects(graph: fx.Graph) -> None:
         elif node.target is marks.leave:
             made.pop()
         elif _torch.draws_numbers(node.target, node.args, node.kwargs):
-            raise InputError(
-                f"jit needs a pure function, but {node.target} draws from torch's generator; use frl.random"
-            )
+            raise _impure(f"{node.target} draws from torch's generator; use frl.random", node)
         for target in map(aliases.root, _torch.written_nodes(node)):
             if _is_argument(target):
-                shape = list(aliases.example(target).shape)
-                raise InputError(
-                    f"jit needs a pure function, but this one writes to an input of shape {shape}"
-                )
+                raise _impure(f"this one writes to an input of shape {list(aliases.example(target).shape)}", node)
             if target not in made[-1]:
-                raise InputError(OUTSIDE_WRITE)
+                raise _impure("this one writes to a tensor from outside it", node)
         if node.op == "call_function":
             made[-1].add(node)
+
+
+def _impure(cause: str, node: fx.Node) -> InputError:
+    return refusal(f"jit needs a pure function, but {cause}", node.meta["line"])
 
 
 def _is_argument(node: fx.Node) -> bool:
@@ -52,8 +47,9 @@ def refuse_leaks(steps: Steps, given: Iterable[fx.Node], results: Iterable[fx.No
     visible = set(given)
 
     def require(nodes: Iterable[fx.Node]) -> None:
-        if not visible.issuperset(map(aliases.root, nodes)):
-            raise InputError(LEAK)
+        for node in nodes:
+            if aliases.root(node) not in visible:
+                raise refusal(LEAK, node.meta.get("line"))
 
     for step in steps:
         if isinstance(step, Loop):

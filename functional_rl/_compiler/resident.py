@@ -32,13 +32,16 @@ class Routine:
         self._tensors, self._layout = flatten(((buffers,), {}))
         self.device = self._tensors[0].device
         self._guards: list[Any] = []
-        shapes = [(x.shape, x.dtype) for x in self._tensors]
-        self._name = (
-            name and self.device.type == "cpu" and (name, str(self._layout.spec), shapes, calls.ambient())
-        )
-        self._taped = stored.load(self._name) if self._name else None
+        self._name = name if self.device.type == "cpu" else None
+        self._by_member = self.device.type == "cpu" and program.fills_threads(len(self._tensors[0]))
+        self._taped = stored.load(self._key()) if self._name else None
         if self._taped is None:
             self._compile()
+
+    def _key(self) -> object:
+        """One member's tape serves any number of members."""
+        shapes = [(x.shape[self._by_member :], x.dtype) for x in self._tensors]
+        return self._name, str(self._layout.spec), shapes, self._by_member, calls.ambient()
 
     def refresh(self) -> bool:
         """Compile again if a value that `fn` closes over has changed. Return whether one had."""
@@ -53,38 +56,38 @@ class Routine:
             self._announce(self.fn)
             before = {} if self._name else guards.snapshot(self.fn)
             try:
-                trace = self._build(
-                    self.device.type == "cpu" and program.fills_threads(len(self._tensors[0]))
-                )
+                trace = self._build()
             except tape.UnrecordableError:
-                trace = self._build(False)
+                self._by_member = False
+                trace = self._build()
             if not self._name:
                 self._guards = [*guards.settled(before, guards.snapshot(self.fn)), *trace.guards]
         self._is_unsaved = bool(self._name)
         vars(self).pop("play", None)
         vars(self).pop("graph", None)
 
-    def _build(self, by_member: bool) -> tracing.Trace:
+    def _build(self) -> tracing.Trace:
+        by_member = self._by_member
         examples = [x[:1] for x in self._tensors] if by_member else self._tensors
         trace = tracing.trace(tracing.Call(self.fn, examples, self._layout, self.device, True), None)
         constants = [x.detach().to(self.device) for x in trace.constants.values()]
         built = program.build(trace, constants, self.device, donate=True, alone=by_member)
         self.run = functools.partial(built.run, self._tensors + constants)
-        self._taped = stored.Stored(built.whole, built.reads, constants, by_member) if built.whole else None
+        self._taped = stored.Stored(built.whole, built.reads, constants) if built.whole else None
         return trace
 
     @property
     def members(self) -> int | None:
         """How many times its tape is played side by side, or None if it is no tape."""
-        return self._taped and (len(self._tensors[0]) if self._taped.by_member else 1)
+        return self._taped and (len(self._tensors[0]) if self._by_member else 1)
 
     @functools.cached_property
     def play(self) -> "tuple[array[int], ...]":
         """What the tape's player takes, and the arrays that it points to."""
         assert self._taped
-        played, reads, constants, _ = self._taped
+        played, reads, constants = self._taped
         if vars(self).pop("_is_unsaved", False):
-            stored.save(self._name, self._taped)
+            stored.save(self._key(), self._taped)
         tensors, strides = (
             self._tensors + constants,
             [x[0].nbytes for x in self._tensors] + [0] * len(constants),
@@ -123,9 +126,7 @@ class _Tapes:
             "q", [x for routine, count in runs for x in (tape.address(routine.play[0]), count)]
         )
         assert runs[0][0]._taped
-        self._work = tape.first_player(runs[0][0]._taped.tape.player).with_threads(
-            tape.address(self._words), len(runs), members
-        )
+        self._work = runs[0][0]._taped.tape.work(self._words, members, beside_torch=False)
         self._pace = pace.Pace()
 
     def __call__(self) -> None:

@@ -38,14 +38,14 @@ class Segment:
     def store(self, node: fx.Node, place: Place) -> None:
         self._store(self._value(node), tuple(aliases.example(node).shape), place)
 
-    def finish(self, new: list[Place]) -> tuple[fx.GraphModule, list[Place]]:
+    def finish(self, new: list[Place]) -> tuple[fx.Graph, list[Place]]:
         """The graph and the places that it takes. It returns the `new` ones, and overwrites the rest."""
         # Last, when everything has been read.
         for place, value in self._stored.items():
             if place not in new:
                 self._graph.call_function(aten.copy_.default, (self._input(place), value))
         self._graph.output([self._stored[place] for place in new])
-        return fx.GraphModule(torch.nn.Module(), self._graph), list(self._inputs)
+        return self._graph, list(self._inputs)
 
     def _store(self, value: fx.Node, shape: tuple[int, ...], place: Place) -> None:
         whole: dict[str, Any] = {"memory_format": torch.contiguous_format}

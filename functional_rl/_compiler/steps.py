@@ -1,17 +1,18 @@
-"""The parts that a compiled program is run in. Each `reads` some places, and `makes` the memory of others."""
+"""The parts that a compiled program is run in. Each `reads` some places, and `makes` the memory of others.
 
-import dataclasses
-import functools
+For a GPU they are called, while a CUDA graph records them. For the CPU they are laid out as a tape.
+"""
+
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from functional_rl import _torch
 from functional_rl._compiler.aliases import contiguous_strides
-from functional_rl._compiler.cpu import tape
 
 
 @dataclass(eq=False)
@@ -29,12 +30,11 @@ class Place:
         self.strides = self.strides or contiguous_strides(self.shape)
 
     def allocate(self) -> Tensor:
-        if self.device.type == "cpu":
-            return _torch.empty_on_cpu(self.shape, self.strides, self.dtype)
         return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
-    def blank(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 Memory = dict[Place, Tensor]
@@ -55,9 +55,9 @@ class View(NamedTuple):
 
 @dataclass
 class Compiled:
-    """A stretch without loops, as Inductor compiled it. It may overwrite what it reads."""
+    """A stretch without loops, as its device's back end compiled it. It may overwrite what it reads."""
 
-    run: _torch.FlatFn
+    run: Any
     reads: list[Place]
     makes: list[Place]
 
@@ -78,7 +78,8 @@ class Copies:
 
     def __call__(self, memory: Memory) -> None:
         memory.update({place: place.allocate() for place in self.makes})
-        tape.copy([memory[place] for place in self.moves], [view.of(memory) for view in self.moves.values()])
+        sources = [view.of(memory).detach() for view in self.moves.values()]
+        _torch.copy_all([memory[place] for place in self.moves], sources)
 
 
 @dataclass
@@ -96,10 +97,9 @@ class Repeat:
         return _without([*self.body.reads, *(view.place for view in self.rows.values())], self.rows)
 
     def __call__(self, memory: Memory) -> None:
-        def run_body(rows: list[Tensor]) -> None:
-            self.body(memory | dict(zip(self.rows, rows, strict=True)))
-
-        tape.repeat(run_body, [view.of(memory) for view in self.rows.values()], self.length, self.by_member)
+        stacks = {row: view.of(memory) for row, view in self.rows.items()}
+        for index in range(self.length):
+            self.body(memory | {row: stack[index] for row, stack in stacks.items()})
 
 
 @dataclass
@@ -125,28 +125,3 @@ Step = Compiled | Copies | Repeat | Block
 def _without(places: Iterable[Place], others: Iterable[Place]) -> list[Place]:
     excluded = set(others)
     return [place for place in dict.fromkeys(places) if place not in excluded]
-
-
-def taped(step: Step) -> Step:
-    """The step as one tape, or else with each of its parts as one where it can be.
-
-    A loop by member is worth having only as a tape, so it raises `UnrecordableError` if it cannot be one.
-    """
-    reads, makes = step.reads, list(step.makes)
-    try:
-        recording = tape.Recording(functools.partial(_run, step, reads), [place.blank() for place in reads])
-    except tape.UnrecordableError:
-        if isinstance(step, Block):
-            return dataclasses.replace(step, steps=list(map(taped, step.steps)))
-        if not isinstance(step, Repeat):
-            return step
-        if step.by_member:
-            raise
-        return dataclasses.replace(step, body=taped(step.body))
-    return Compiled(tape.Tape.of(recording), reads, makes) if any(recording.kernels()) else step
-
-
-def _run(step: Step, reads: list[Place], *tensors: Tensor) -> list[Tensor]:
-    memory = dict(zip(reads, tensors, strict=True))
-    step(memory)
-    return [memory[place] for place in step.makes]

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch
 from functional_rl._compiler import aliases, arguments, guards, pruning, purity, reads
 from functional_rl._layout import Layout, flatten, like
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, Steps, cut
+from functional_rl._tracer import places, recording
+from functional_rl._tracer.shapes import Form
+from functional_rl._tracer.traced import LEAK, has_values
 from functional_rl.errors import InputError
 
 
@@ -46,11 +48,22 @@ class Trace(NamedTuple):
 
 def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
     """Run the function once, on tensors without values. `splits` is as for `marks.Tracing`."""
+    try:
+        return _trace(call, splits)
+    except Exception as error:
+        places.name_the_line(error)
+        raise
+
+
+def _trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
     found: dict[str, Any] = {}
 
     def flat_fn(*inputs: Tensor) -> list[Tensor]:
         args, kwargs = call.layout.fill(inputs)
-        with marks.marking(marks.Tracing(call.device, splits)), reads.watching() as found["reads"]:
+        tracer = recording.current()
+        assert tracer
+        found["reads"] = tracer.reads
+        with marks.marking(marks.Tracing(call.device, splits)), reads.Watching(tracer.reads):
             result = call.fn(*args, **kwargs)
         if call.donate:
             result = like(call.layout.fill(inputs)[0][0], result, "a donating function must return a state")
@@ -60,12 +73,11 @@ def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
         ]
         return outputs
 
-    module = _torch.trace(flat_fn, call.tensors)
-    graph, seen = module.graph, found["reads"]
+    forms = [Form(tuple(x.shape), aliases.contiguous_strides(x.shape), x.dtype, x.device) for x in call.tensors]
+    graph, seen = recording.trace(flat_fn, forms), found["reads"]
     inputs = list(graph.find_nodes(op="placeholder"))
-    aliases.spell_out(graph)
     purity.refuse_effects(graph)
-    constants = _lift_constants(module)
+    constants = _lift_constants(graph)
     pruning.bypass_loops(graph)
     pruning.merge_repeats(graph)
     pruning.make_operands_addressable(graph)
@@ -76,8 +88,8 @@ def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
     constants = {node: x for node, x in constants.items() if node in live}
     closed_over = [x for x in constants.values() if id(x) not in seen.made]
     for x in closed_over:
-        if not _torch.has_values(x):
-            raise InputError(purity.LEAK)
+        if not has_values(x):
+            raise InputError(LEAK)
         arguments.require_plain(x, "the function closes over")
     # A CUDA graph cannot copy from the host, so it gets its own copy of those.
     frozen = [*seen.read.values(), *(x for x in closed_over if x.device != call.device)]
@@ -98,20 +110,17 @@ def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
     )
 
 
-def _lift_constants(module: fx.GraphModule) -> dict[fx.Node, Tensor]:
+def _lift_constants(graph: fx.Graph) -> dict[fx.Node, Tensor]:
     """Turn the tensors that the function closed over into further inputs, which are read at every call."""
-    graph = module.graph
-    inputs: dict[Any, fx.Node] = {}
+    constants = {}
     for node in list(graph.find_nodes(op="get_attr")):
-        if node.target not in inputs:
-            with graph.inserting_before(None):
-                inputs[node.target] = graph.placeholder(f"constant_{len(inputs)}")
-            inputs[node.target].meta.update(node.meta)
-        node.replace_all_uses_with(inputs[node.target])
+        with graph.inserting_before(None):
+            constant = graph.placeholder(f"constant_{len(constants)}")
+        constant.meta.update(node.meta)
+        constants[constant] = node.meta["tensor"]
+        node.replace_all_uses_with(constant)
         graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
-        node.target = torch.ops.aten.clone.default
-    return {node: getattr(module, name) for name, node in inputs.items()}
+    return constants
 
 
 def _fingerprint(steps: Steps, given: list[fx.Node], outputs: list[fx.Node]) -> str:

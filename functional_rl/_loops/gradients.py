@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from functional_rl import _torch_transforms as transforms
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, cut
-from functional_rl._torch import has_values
+from functional_rl._tracer.traced import has_values
 from functional_rl.errors import InputError
 
 Values = dict[fx.Node, Any]
@@ -76,11 +76,10 @@ class _Body:
             self.inputs = [given[i] for i in self.moving] + given[len(carry) :] + [x for _, x in pairs]
 
         self._trace = transforms.Subtrace(trace)
-        module = self._trace.module
-        unseen = (getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr"))
+        unseen = (node.meta["tensor"] for node in self._trace.graph.find_nodes(op="get_attr"))
         if not all(has_values(x) and not x.requires_grad for x in unseen):
             raise UnseenUseError
-        self._steps = cut(self._trace.module.graph.nodes)
+        self._steps = cut(self._trace.graph.nodes)
 
     def split(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """One value for each of `inputs`, as the carry, the rows and the fixed ones."""
@@ -90,7 +89,7 @@ class _Body:
     def run(self, inputs: list[Tensor]) -> tuple[list[Tensor], Values]:
         """The outputs for these inputs, and the values of all nodes."""
         values: Any = {self._nodes[id(blank)]: x for blank, x in zip(self.inputs, inputs, strict=True)}
-        _replay(self._steps, values, self._trace.module)
+        _replay(self._steps, values)
         return [values[self._trace.node(x)] for x in self.outputs], values
 
     def gradients(self, wanted: list[int]) -> "_Gradients":
@@ -121,14 +120,14 @@ class _Gradients:
             )
             self.reached = {i: subtrace.node(x) for i, x in zip(inputs, found, strict=True) if x is not None}
 
-        self._module = transforms.Subtrace(trace).module
+        self._graph = transforms.Subtrace(trace).graph
 
     def run(self, seeds: list[Tensor], forward_values: Values) -> dict[int, Tensor]:
         values: Any = dict(zip(self._seeds, seeds, strict=True))
-        for node in self._module.graph.find_nodes(op="get_attr"):
-            if (saved := self._forwards.node(getattr(self._module, node.target))) is not None:
+        for node in self._graph.find_nodes(op="get_attr"):
+            if (saved := self._forwards.node(node.meta["tensor"])) is not None:
                 values[node] = forward_values[saved]
-        _replay(cut(self._module.graph.nodes), values, self._module)
+        _replay(cut(self._graph.nodes), values)
         return {i: values[node] for i, node in self.reached.items()}
 
 
@@ -138,24 +137,24 @@ def _blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device, gradi
         return torch.empty(shape, dtype=dtype, device=device, requires_grad=gradient).clone()
 
 
-def _replay(steps: list[fx.Node | Loop], values: Values, module: fx.GraphModule) -> None:
+def _replay(steps: list[fx.Node | Loop], values: Values) -> None:
     """Add the values of the steps that lack one."""
     for step in steps:
         if isinstance(step, Loop):
-            _replay_loop(step, values, module)
+            _replay_loop(step, values)
         elif step.op == "get_attr":
-            values.setdefault(step, getattr(module, str(step.target)))
+            values.setdefault(step, step.meta["tensor"])
         elif step not in values:
             args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
             values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def _replay_loop(loop: Loop, values: Values, module: fx.GraphModule) -> None:
+def _replay_loop(loop: Loop, values: Values) -> None:
     def step(carry: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         values.update(
             zip([x.inner for x in loop.carries] + [x.row for x in loop.xs], carry + rows, strict=True)
         )
-        _replay(loop.steps, values, module)
+        _replay(loop.steps, values)
         return [values[x.next] for x in loop.carries], [values[y.row] for y in loop.ys]
 
     if loop.length:

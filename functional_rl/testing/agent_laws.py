@@ -8,6 +8,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import _torch, random, tree
+from functional_rl._tracer.recording import trace
 from functional_rl._layout import flatten
 from functional_rl.settings import Setting, check_names
 from functional_rl.testing import laws, purity
@@ -171,7 +172,7 @@ def _constant_graph_size(case: Case) -> None:
 
     def nodes(size: int) -> int:
         tensors, layout = flatten(tree.stack([member] * size))
-        return len(_torch.trace(lambda *x: flatten(step(*layout.fill(x)))[0], tensors).graph.nodes)
+        return len(trace(lambda *x: flatten(step(*layout.fill(x)))[0], tensors).nodes)
 
     small, large = nodes(2), nodes(64)
     if small != large:

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from functional_rl import _torch
+from functional_rl import _torch_transforms
 from functional_rl._compiler import calls
 from functional_rl.errors import InputError
 
@@ -51,7 +51,7 @@ def announce(fn: Callable[..., Any]) -> None:
 
 class _Jitted(calls.Compiled, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        run_eagerly = _disabled.get() or _torch.inside_transform()
+        run_eagerly = _disabled.get() or _torch_transforms.inside_transform()
         result: R = (
             self.fn(*args, **kwargs) if run_eagerly else self.call(args, kwargs, check=_checking.get())
         )

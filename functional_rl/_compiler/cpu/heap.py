@@ -17,12 +17,12 @@ _BUFFERS = 16
 _largest = 0
 
 
-def keep_for(module: fx.GraphModule) -> None:
+def keep_for(graph: fx.Graph) -> None:
     """Raise the process's thresholds to fit the graph's buffers. They are never lowered."""
     global _largest
     made = [
         node.meta.get("val")
-        for node in module.graph.nodes
+        for node in graph.nodes
         if node.op == "call_function" and not getattr(node.target, "is_view", False)
     ]
     size = max([4 << 20, *(x.numel() * x.element_size() for x in made if isinstance(x, Tensor))])

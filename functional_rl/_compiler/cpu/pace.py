@@ -4,7 +4,6 @@ A tape gives the same numbers on any number of threads, so this choice by the cl
 """
 
 import math
-import re
 import time
 from collections.abc import Callable
 
@@ -42,8 +41,3 @@ class Pace:
         _lost = max(0.0, _lost + seconds - 1.1 * self._alone)
         if _lost > _PATIENCE:
             _lost, _resting_until = 0.0, start + seconds + min(_REST * _lost, _LONGEST_REST)
-
-
-def on_any_number_of_threads(source: str) -> str:
-    """Inductor's kernel without its fixed number of threads, unless each thread keeps a part of a sum."""
-    return source if "[tid" in source else re.sub(r"(#pragma omp parallel) num_threads\(\d+\)", r"\1", source)

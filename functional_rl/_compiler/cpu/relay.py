@@ -1,0 +1,105 @@
+"""Runs a program that calls some of torch's operators: Python makes those calls, and plays tapes between them."""
+
+import ctypes
+import functools
+import itertools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functional_rl import _torch
+from functional_rl._compiler import steps
+from functional_rl._compiler.cpu import tape
+from functional_rl._compiler.cpu.assembly import FIRST_TENSOR, Assembly, ByTorch, Instruction, Repeat
+from functional_rl._compiler.cpu.statements import View
+from functional_rl._tracer.shapes import mapped
+from functional_rl.errors import InputError
+
+# It is given the address of each tensor and row, and last that of the scratch memory.
+Leg = Callable[["array[int]"], None]
+
+
+def runner(step: steps.Step) -> "tape.Tape":
+    """What takes the tensors that the step reads, and returns those that it makes."""
+    assembly = Assembly(step)
+    outputs = [(x.shape, x.strides, x.dtype) for x in step.makes]
+    if not any(map(_needs_torch, assembly.instructions)):
+        return tape.Tape(tape.encoded(assembly.instructions), assembly.sizes, assembly.overwritten, outputs)
+    return Relay(assembly, outputs)
+
+
+def _needs_torch(x: Instruction) -> bool:
+    return isinstance(x, ByTorch) or (isinstance(x, Repeat) and any(map(_needs_torch, x.body)))
+
+
+class Relay(tape.Tape):
+    """Its scratch memory is a tensor, since an operator may itself call a compiled function."""
+
+    def __init__(self, assembly: Assembly, outputs: list[tuple[Any, ...]]) -> None:
+        super().__init__([], assembly.sizes, assembly.overwritten, outputs)
+        tensors, rows, _, members_scratch = self.sizes
+        self._leg_sizes = [tensors + rows + 1, 0, 0, members_scratch]
+        assembly.move_scratch(FIRST_TENSOR + tensors + rows)
+        self._legs = list(self._legs_of(assembly.instructions))
+
+    def _legs_of(self, instructions: Sequence[Instruction]) -> Iterator[Leg]:
+        for needs_torch, group in itertools.groupby(instructions, _needs_torch):
+            if not needs_torch:
+                yield tape.Tape(tape.encoded(list(group)), self._leg_sizes).run
+                continue
+            for x in group:
+                if isinstance(x, Repeat):
+                    yield functools.partial(_repeat, x, list(self._legs_of(x.body)))
+                elif isinstance(x, ByTorch):
+                    yield functools.partial(_call_torch, x)
+
+    def run(self, pointers: "array[int]") -> None:
+        _, rows, size, _ = self.sizes
+        scratch = _torch.empty_on_cpu((size,), (1,), torch.uint8)
+        pointers.extend([*[0] * rows, scratch.data_ptr()])
+        with torch.no_grad(), _torch.without_autocast():
+            for leg in self._legs:
+                leg(pointers)
+
+
+def _address(value: Any, pointers: "array[int]") -> int:
+    block, offset = value
+    return int(pointers[block.base - FIRST_TENSOR] + block.offset + offset)
+
+
+def _repeat(loop: Repeat, legs: list[Leg], pointers: "array[int]") -> None:
+    for index in range(loop.length):
+        for row, stack, stride in loop.rows:
+            pointers[row.base - FIRST_TENSOR] = _address(stack, pointers) + index * stride
+        for leg in legs:
+            leg(pointers)
+
+
+def _call_torch(instruction: ByTorch, pointers: "array[int]") -> None:
+    call, places = instruction
+
+    def tensor(view: View) -> Tensor:
+        if not view.size or not view.buffer.size:
+            return torch.empty(view.shape, dtype=view.dtype, device="cpu")
+        memory = (ctypes.c_char * view.buffer.nbytes).from_address(_address(places[view.buffer], pointers))
+        x = torch.frombuffer(memory, dtype=view.dtype).as_strided(view.shape, view.strides, view.offset)
+        x = x.conj() if "conj" in view.marked else x
+        return _torch.negated(x) if "neg" in view.marked else x
+
+    copies = {id(view): tensor(view).clone() for view in call.changed}
+    args, kwargs = mapped(lambda x: copies[id(x)] if id(x) in copies else tensor(x), View, call.arguments)
+    returned = call.op(*args, **kwargs)
+    results = [returned] if isinstance(returned, Tensor) else list(returned or ())
+    results = results[: len(call.outputs) - len(call.changed)] + [copies[id(x)] for x in call.changed]
+    for view, result in zip(call.outputs, results, strict=True):
+        if view is None:
+            continue
+        if (tuple(result.shape), result.dtype) != (view.shape, view.dtype):
+            raise InputError(
+                f"jit expected {call.op} to give {view.dtype} {list(view.shape)}, but it gave {result.dtype} "
+                f"{list(result.shape)}. The shape of a result must not depend on a tensor's values"
+            )
+        tensor(view).copy_(result)
