@@ -102,7 +102,8 @@ def as_view(op: Any) -> Any:
     """`squeeze` for `squeeze_`, and so on. None for an operator that changes more than shape and strides."""
     if torch.Tag.inplace_view not in op.tags:
         return None
-    view = getattr(getattr(torch.ops.aten, op._opname.removesuffix("_"), None), op._overloadname, None)
+    overload = "int" if op is torch.ops.aten.transpose_.default else op._overloadname
+    view = getattr(getattr(torch.ops.aten, op._opname.removesuffix("_"), None), overload, None)
     return view if getattr(view, "is_view", False) else None
 
 

@@ -40,7 +40,8 @@ class Optimizer(NamedTuple):
 class _Batchable(TorchFunctionMode):
     """Replaces torchopt's `addcmul`, for which vmap would loop over members.
 
-    torchopt calls the in-place form on a temporary, even with `inplace=False`, and uses the result.
+    torchopt calls the in-place form on a temporary, even with `inplace=False`, and uses the result. Its bias
+    corrections become multiplications, since their two divisions would take half of Adam's time.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,6 +49,8 @@ class _Batchable(TorchFunctionMode):
         if func in (Tensor.addcmul_, Tensor.addcmul):
             total, left, right = args
             return total + kwargs.get("value", 1) * left * right
+        if func is Tensor.div and isinstance(args[1], Tensor) and not args[1].ndim and not kwargs:
+            return args[0] * args[1].reciprocal()
         return func(*args, **kwargs)
 
 

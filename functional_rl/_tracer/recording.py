@@ -116,7 +116,7 @@ class Tracer(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, torch._ops.HigherOrderOperator):
             raise InputError(f"jit cannot trace torch's {op.name()}; use torch.where, or frl.scan for a loop")
-        if op.namespace in ("prim", "profiler"):
+        if op.namespace in ("prim", "profiler") or (op.is_view and not isinstance(args[0], Tensor)):
             return op(*args, **kwargs)
         if _is_composite(op):
             with self:
@@ -127,7 +127,7 @@ class Tracer(_torch.TorchDispatchMode):
             if op is aten.lift_fresh.default:
                 return self._lift(args[0])
             if _has_unknown_shape(op, args, kwargs):
-                raise InputError(UNREADABLE)
+                return mapped(self._lift, Tensor, self._read(op, args, kwargs))
             if torch.Tag.inplace_view in op.tags:
                 return self._reshape_in_place(op, args, kwargs)
             result = self._record(_TRUE_VIEWS.get(op, op), args, kwargs)
@@ -144,6 +144,8 @@ class Tracer(_torch.TorchDispatchMode):
             written = found(Tensor, _torch.written_arguments(op, args, kwargs))
             for x, form in zip(written, found(Form, forms), strict=True):
                 if x.shape != form.shape and isinstance(x, Traced):
+                    if x is args[0] or self.node(x).op != "call_function":
+                        raise InputError(f"jit cannot follow {op} where it resizes a tensor; make a new one")
                     x.become(self._blank(form).node)
             self._call(op, args, kwargs)
             return written[0] if isinstance(forms, Form) else tuple(written)
@@ -210,10 +212,11 @@ class Tracer(_torch.TorchDispatchMode):
         return mapped(lambda x: self._known[x.node][0], Traced, arguments), sources
 
     def _read(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if (known := self._with_values(args)) is None:
+        if (known := self._with_values((args, kwargs))) is None:
             raise InputError(UNREADABLE)
-        self.reads.read |= known[1]
-        return op(*known[0], **kwargs)
+        (args, kwargs), sources = known
+        self.reads.read |= sources
+        return op(*args, **kwargs)
 
     def _fold(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         written = found(Tensor, _torch.written_arguments(op, args, kwargs))

@@ -172,6 +172,7 @@ class _Lowering:
             views, options = mapped(self.view, _Tensor, (args, kwargs))
             if (result := PRIMITIVES[name](self.builder, like, *views, **options)) is not NotImplemented:
                 return result
+        name = name if name in DECOMPOSITIONS else f"{name}.{op._overloadname}"
         if name in DECOMPOSITIONS and (graph := _decomposed(name, args, kwargs)):
             return mapped(self.view, _Tensor, self.run(graph, found(_Tensor, (args, kwargs))))
         return NotImplemented

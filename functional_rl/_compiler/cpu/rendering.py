@@ -43,6 +43,8 @@ _FOR_NUMBERS = {
     "checked": "{0}; if ((uint64){0} >= (uint64){1}) return BAD_INDEX",
     "nonzero": "{0}; if (!{0}) return ZERO_DIVISOR",
 }
+_MOST_UNROLLED = 8
+_UNROLL = f'_Pragma("GCC unroll {_MOST_UNROLLED}")'
 _IN_MEMORY = C_TYPES | {torch.bool: "uint8"}
 
 
@@ -68,6 +70,12 @@ class _Kernel:
         self.inner = nest.order[-1] if nest.order else None
         # A reduction along the innermost axis keeps its sum in a register. Any other adds to memory.
         self.in_register = self.inner in nest.reduced
+        # A short row of sums stays in so many registers.
+        self.held = 0
+        if nest.reduced and self.inner not in (*nest.reduced, nest.shared) and nest.lanes > 1:
+            assert self.inner is not None
+            vectors, rest = divmod(body.shape[self.inner], nest.lanes)
+            self.held = vectors * (vectors <= _MOST_UNROLLED and not rest and self.is_for_vectors(-1))
         self.at_depth: dict[int, list[int]] = defaultdict(list)
         for i, x in enumerate(self.operations):
             depth = max((nest.order.index(axis) + 1 for axis in nest.needs[i]), default=0)
@@ -93,6 +101,11 @@ class _Kernel:
         assert combine and self.inner is not None
         store, lanes = self.operations[-1], self.nest.lanes
         neutral, cell = _neutral(combine, store.dtype), self.cell(store)
+        if self.held:
+            each = f"{_UNROLL} for (int64 i{self.inner} = 0; i{self.inner} < {self.held * lanes}; i{self.inner} += {lanes})"
+            own = f"sums[i{self.inner} / {lanes}]"
+            lines += [f"float{lanes} sums[{self.held}];", f"{each} {own} = spread<float{lanes}>((float){neutral});"]
+            return [*lines, *loop, f"{each} store(&{cell}, {own});"]
         if not self.in_register:
             return [*lines, f"{self.header(self.inner)} {cell} = {neutral}; }}", *loop]
         lines.append(f"{C_TYPES[store.dtype]} sum = {neutral};")
@@ -120,9 +133,12 @@ class _Kernel:
         assert axis is not None
         one_by_one = [*map(self.for_a_number, self.varying), "}"]
         if lanes == 1:
-            return [self.header(axis), *one_by_one]
+            is_independent = not self.body.combine and not self.operations[-1].address.products  # type: ignore[union-attr]
+            return [*["INDEPENDENT"] * is_independent, self.header(axis), *one_by_one]
         (first, last), (before, inside) = self.bounds(axis), self.for_vectors()
         lines = [*before, f"int64 i{axis} = {first}; const int64 end = {last};"]
+        is_short = self.body.shape[axis] <= _MOST_UNROLLED * lanes and len(inside) <= _MOST_UNROLLED
+        lines += [_UNROLL] * bool(self.held or (is_short and self.in_register))
         lines += [f"for (; i{axis} + {lanes} <= end; i{axis} += {lanes}) {{", *inside, "}"]
         if self.body.shape[axis] % lanes:
             lines += [f"for (; i{axis} < end; i{axis}++) {{", *one_by_one]
@@ -227,6 +243,7 @@ class _Kernel:
         loaded = f"load<{self.vector(i)}>({pointer}{'' if step == 1 else f', {step}'})"
         if x.op == "load":
             return self.as_vector(i, loaded)
-        if self.in_register:
-            return f"sums = {_FOR_VECTORS[str(combine)].format('sums', *args)};"
+        if self.in_register or self.held:
+            own = f"sums[i{self.inner} / {self.nest.lanes}]" if self.held else "sums"
+            return f"{own} = {_FOR_VECTORS[str(combine)].format(own, *args)};"
         return f"store({pointer}, {_FOR_VECTORS[combine].format(loaded, *args) if combine else args[0]});"

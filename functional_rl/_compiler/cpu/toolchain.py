@@ -21,8 +21,7 @@ _KILLED = re.compile(
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 # Each operation rounds and wraps around as torch's does.
 _FLAGS = "-std=c++17 -w -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
-# Kernels throw nothing, and take a third longer to build with tables for unwinding.
-_LEAN = "-fno-exceptions -fno-asynchronous-unwind-tables -fno-stack-protector -pipe"
+_SPEED = "-O2 -ftree-vectorize -fno-exceptions -fno-asynchronous-unwind-tables -fno-stack-protector -pipe"
 
 
 class KilledError(InputError):
@@ -38,7 +37,6 @@ class Toolchain(NamedTuple):
     command: tuple[str, ...]
     target: str
     lanes: int
-    is_clang: bool
 
 
 def current() -> Toolchain:
@@ -55,16 +53,14 @@ def _named(chosen: str | None) -> Toolchain:
 
 
 def described(*compiler: str) -> Toolchain:
-    command = (*compiler, *_FLAGS.split(), *_LEAN.split())
+    command = (*compiler, *_FLAGS.split(), *_SPEED.split())
     macros = "\n".join(sorted(_run(command, "-E", "-dM", "-x", "c++", "-").splitlines()))
     lanes = 16 if "__AVX512F__" in macros else 8 if "__AVX2__" in macros else 4
-    return Toolchain(command, hashlib.sha256(macros.encode()).hexdigest(), lanes, "__clang__" in macros)
+    return Toolchain(command, hashlib.sha256(macros.encode()).hexdigest(), lanes)
 
 
 def build(tools: Toolchain, source: Path, library: Path, *flags: str) -> None:
-    # Kernels come vectorised, and g++ takes twice as long at its next level.
-    level = ["-O2"] if tools.is_clang else ["-O1", "-ftree-vectorize", "-fvect-cost-model=very-cheap"]
-    _run(tools.command, *level, str(source), "-o", str(library), *(flags or ["-shared"]), "-pthread")
+    _run(tools.command, str(source), "-o", str(library), *(flags or ["-shared"]), "-pthread")
 
 
 def _run(command: tuple[str, ...], *arguments: str) -> str:

@@ -9,10 +9,8 @@ template <class T, class... Rest> INLINE T polynomial(T x, float highest, Rest..
     ((sum = fused(sum, x, spread<T>(rest))), ...);
     return sum;
 }
-// A NaN stays one.
 template <class T> INLINE T within(T x, float low, float high) {
-    x = spread<T>(low) > x ? spread<T>(low) : x;
-    return spread<T>(high) < x ? spread<T>(high) : x;
+    return at_most(spread<T>(high), at_least(spread<T>(low), x));
 }
 template <class T> INLINE T with_sign_of(T size, T x) { return bits_as<T>(bits_of(size) | (bits_of(x) & ~0x7FFFFFFF)); }
 
@@ -84,8 +82,7 @@ template <class T> INLINE T cos_of(T x) { return wave(x, 1); }
 
 // A ratio that is fitted for the least relative error on [0, 9.02], beyond which tanh is 1 in float32.
 template <class T> INLINE T tanh_of(T x) {
-    x = within(x, -9.02f, 9.02f);
-    const T square = x * x;
+    const T square = at_most(spread<T>(9.02f * 9.02f), x * x);
     const T above = polynomial(square, 1.33841453e-08f, 2.06357181e-05f, 0.00349745131f, 0.133826822f, 1.f);
     const T below = polynomial(square, 7.7901899e-07f, 0.0003288507f, 0.0258843377f, 0.467160046f, 1.f);
     return within(x * above / below, -1.f, 1.f);

@@ -12,10 +12,14 @@ constexpr int WIDEST = 2;
 #endif
 constexpr int64 LANES = VECTOR_BYTES / sizeof(Number);
 constexpr int64 PANEL = WIDEST * LANES;  // columns of b that one task covers
+constexpr int64 STRIP = 256 / sizeof(Number);  // the same, for a task that goes row by row
+constexpr int64 SHALLOW = 8;             // the longest sums that do so
 constexpr int64 DEPTH = 256;             // rows of b packed at a time
 constexpr int64 HEIGHT = 516;            // rows of c that one task covers
 constexpr int64 CLOSE_ROWS = 64;         // rows of b this near each other stay cached without packing
 constexpr int64 CROWDED = 512;           // a multiple of this between a's columns calls for a copy of a
+
+static const Number ZEROS[STRIP] = {};
 
 INLINE int64 least(int64 a, int64 b) { return a < b ? a : b; }
 
@@ -39,7 +43,7 @@ struct Block {
 };
 
 #define EACH(r, v) \
-    _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++)
+    _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 16") for (int v = 0; v < VECTORS; v++)
 
 // Keeps the ROWS x VECTORS tile of c that starts at row `top` in registers while it walks k.
 template <int ROWS, int VECTORS> INLINE void multiply_tile(const Block& p, int64 top) {
@@ -68,6 +72,11 @@ template <int VECTORS> OUTLINE void multiply(const Block p) {
     for (; top + 4 <= p.rows; top += 4) multiply_tile<4, VECTORS>(p, top);
     for (; top + 2 <= p.rows; top += 2) multiply_tile<2, VECTORS>(p, top);
     if (top < p.rows) multiply_tile<1, VECTORS>(p, top);
+}
+
+// For short sums or a single row, where setting up a tall tile would take longer than the sums.
+OUTLINE void multiply_by_row(const Block p) {
+    for (int64 top = 0; top < p.rows; top++) multiply_tile<1, STRIP / LANES>(p, top);
 }
 
 template <int VECTORS = WIDEST> INLINE void multiply(const Block& p, int64 columns) {
@@ -127,9 +136,9 @@ OUTLINE void pack(const Number* b, int64 b_row, int64 b_col, int64 depth, int64 
 }
 
 template <class V> OUTLINE void apply_tanh(Number* c, int64 c_row, int64 rows, int64 columns) {
-    if constexpr (sizeof(V) == 4 * LANES)
-        for (int64 r = 0; r < rows; r++)
-            for (Number* x = c + r * c_row; x < c + r * c_row + columns; x += LANES) store(x, tanh_of(load<V>(x)));
+    if constexpr (sizeof(V{}[0]) == 4)
+        for (int64 r = 0; r < rows; r++, c += c_row)
+            for (Number* x = c; x < c + columns; x += LANES) store(x, tanh_of(load<V>(x)));
 }
 
 KERNEL {
@@ -137,7 +146,9 @@ KERNEL {
     Number* out = (Number*)a[4];
     const int64 groups = a[5], m = a[6], n = a[7], k = a[8], a_group = a[9], a_row = a[10], a_col = a[11];
     const int64 b_group = a[12], b_row = a[13], b_col = a[14], bias_group = a[15], finish = a[16];
-    const int64 panels = (n + PANEL - 1) / PANEL, bands = (m + HEIGHT - 1) / HEIGHT, tasks = groups * bands * panels;
+    const bool is_by_row = b_col == 1 && n % STRIP == 0 && (k <= SHALLOW || m == 1);
+    const int64 width = is_by_row ? STRIP : PANEL;
+    const int64 panels = is_by_row ? n / STRIP : (n + PANEL - 1) / PANEL, bands = (m + HEIGHT - 1) / HEIGHT, tasks = groups * bands * panels;
 
     // Columns of a that lie a large power of two apart evict each other from the cache. In the copy of a band
     // they are an odd number of lines apart.
@@ -152,15 +163,15 @@ KERNEL {
     alignas(64) Number packed[DEPTH * PANEL], first[PANEL], edge[2][EDGE_ROWS * PANEL];
     const int64 begin = share(tasks, 1, part, parts), end = share(tasks, 1, part + 1, parts);
     int64 g = 0, top = 0, side = 0;
-    if (begin) g = begin / (bands * panels), top = begin / panels % bands * HEIGHT, side = begin % panels * PANEL;
+    if (begin) g = begin / (bands * panels), top = begin / panels % bands * HEIGHT, side = begin % panels * width;
     for (int64 task = begin; task < end; task++) {
-        const int64 height = least(HEIGHT, m - top), columns = least(PANEL, n - side);
-        const bool is_ragged = columns % LANES, is_in_place = b_col == 1 && !is_ragged && (b_row <= CLOSE_ROWS || height <= 6);
+        const int64 height = least(HEIGHT, m - top), columns = least(width, n - side);
+        const bool is_ragged = columns % LANES, is_near = b_row <= CLOSE_ROWS || height <= 6;
+        const bool is_in_place = is_by_row || (b_col == 1 && !is_ragged && is_near);
         const Number* band = left + g * a_group + top * a_row;
         if (spaced && (task == begin || !side))
             for (int64 i = 0; i < k; i++) __builtin_memcpy(spaced + i * SPACED, band + i * a_col, height * sizeof(Number));
-        for (int v = 0; v < WIDEST; v++) store(first + v * LANES, Vector{});
-        const Number* start = bias ? bias + g * bias_group + side : first;
+        const Number* start = bias ? bias + g * bias_group + side : ZEROS;
         if (bias && is_ragged) pack(start, 0, 1, 1, columns, first), start = first;
 
         for (int64 row = 0, rows; row < height; row += rows) {
@@ -179,13 +190,13 @@ KERNEL {
                 p.b = is_in_place ? source : packed, p.b_row = is_in_place ? b_row : PANEL;
                 p.start = front ? p.c : start, p.start_row = front ? p.c_row : 0;
                 p.finish = front + DEPTH >= k ? finish : NOTHING;
-                multiply(p, columns);
+                is_by_row ? multiply_by_row(p) : multiply(p, columns);
             }
             if (finish == TANH) apply_tanh<Vector>(p.c, p.c_row, rows, columns);
             for (int64 l = 0; is_ragged && l < columns; l++)
                 for (int64 r = 0; r < rows; r++) out[at + r * n + l] = edge[0][r * PANEL + l];
         }
-        if ((side += PANEL) >= n && (side = 0, top += HEIGHT) >= m) top = 0, g++;
+        if ((side += width) >= n && (side = 0, top += HEIGHT) >= m) top = 0, g++;
     }
     __builtin_free(spaced);
     return DONE;

@@ -28,6 +28,12 @@ enum { DONE, BAD_INDEX, ZERO_DIVISOR, NO_MEMORY };
 #define KERNEL extern "C" int KERNEL_NAME(const int64* a, int64 part, int64 parts)
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
+// No round of the loop that follows reads what another writes.
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 // Where a share of `size` items begins, which is at a multiple of `unit`.
 INLINE int64 share(int64 size, int64 unit, int64 part, int64 parts) {
@@ -74,6 +80,9 @@ template <class T> INLINE T fused(T x, T y, T z) {
 #endif
     return x * y + z;
 }
+// A NaN in x stays one.
+template <class T> INLINE T at_least(T low, T x) { return low > x ? low : x; }
+template <class T> INLINE T at_most(T high, T x) { return high < x ? high : x; }
 template <class V> INLINE V sqrt_of(V x) {
     for (unsigned l = 0; l < sizeof(V) / 4; l++) x[l] = __builtin_sqrtf(x[l]);
     return x;
@@ -88,6 +97,8 @@ typedef double double4 __attribute__((vector_size(32)));
 INLINE float4 fused(float4 x, float4 y, float4 z) { return __builtin_ia32_vfmaddps(x, y, z); }
 INLINE float8 fused(float8 x, float8 y, float8 z) { return __builtin_ia32_vfmaddps256(x, y, z); }
 INLINE double4 fused(double4 x, double4 y, double4 z) { return __builtin_ia32_vfmaddpd256(x, y, z); }
+INLINE float8 at_least(float8 low, float8 x) { return __builtin_ia32_maxps256(low, x); }
+INLINE float8 at_most(float8 high, float8 x) { return __builtin_ia32_minps256(high, x); }
 INLINE float4 sqrt_of(float4 x) { return __builtin_ia32_sqrtps(x); }
 INLINE float8 sqrt_of(float8 x) { return __builtin_ia32_sqrtps256(x); }
 #ifdef __AVX512F__
@@ -95,6 +106,8 @@ typedef double double8 __attribute__((vector_size(64)));
 // All lanes, with the usual rounding.
 INLINE float16 fused(float16 x, float16 y, float16 z) { return __builtin_ia32_vfmaddps512_mask(x, y, z, -1, 4); }
 INLINE double8 fused(double8 x, double8 y, double8 z) { return __builtin_ia32_vfmaddpd512_mask(x, y, z, -1, 4); }
+INLINE float16 at_least(float16 low, float16 x) { return __builtin_ia32_maxps512_mask(low, x, x, -1, 4); }
+INLINE float16 at_most(float16 high, float16 x) { return __builtin_ia32_minps512_mask(high, x, x, -1, 4); }
 INLINE float16 sqrt_of(float16 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
 #endif
 #elif !defined(__clang__) && defined(__aarch64__)
@@ -104,7 +117,7 @@ INLINE float4 fused(float4 x, float4 y, float4 z) { return __builtin_aarch64_fma
 // A NaN among the arguments is the result.
 template <class T> INLINE T max_of(T x, T y) { return (x > y) | (x != x) ? x : y; }
 template <class T> INLINE T min_of(T x, T y) { return (x < y) | (x != x) ? x : y; }
-template <class T> INLINE T relu_of(T x) { return T{} > x ? T{} : x; }
+template <class T> INLINE T relu_of(T x) { return at_least(T{}, x); }
 template <class T> INLINE T relu_slope_of(T gradient, T y) { return y <= T{} ? T{} : gradient; }
 template <class T> INLINE T tanh_slope_of(T gradient, T y) { return gradient * (1 - y * y); }
 

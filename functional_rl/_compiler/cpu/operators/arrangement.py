@@ -46,12 +46,15 @@ def _arange(builder: Builder, like: Form, *bounds: Any, **_: Any) -> Any:
 
 
 @primitive("clone", "_to_copy", "lift_fresh_copy")
-def _clone(builder: Builder, like: Form, x: View, **_: Any) -> View:
-    return builder.copy(x, like)
+def _clone(builder: Builder, like: Form, x: Any, **_: Any) -> View:
+    # Torch hands a tensor that stands for one of Python's numbers over as that number.
+    return builder.copy(x, like) if isinstance(x, View) else _full(builder, like, x)
 
 
 @primitive("copy")
-def _copy(builder: Builder, like: Form, _: View, source: View, non_blocking: bool = False) -> View:
+def _copy(builder: Builder, like: Form, _: View, source: Any, non_blocking: bool = False) -> View:
+    if not isinstance(source, View):
+        return _full(builder, like, source)
     extra = max(0, len(source.shape) - len(like.shape))
     return builder.copy(source.permuted(*range(extra, len(source.shape))), like)
 

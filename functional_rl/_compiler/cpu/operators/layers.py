@@ -19,7 +19,7 @@ _FROM_TORCH = """
     _prelu_kernel_backward _safe_softmax _weight_norm_interface addr aminmax binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero deg2rad diag_embed fmax fmin
     glu glu_backward hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside
-    isneginf isposinf linalg_cross linspace logit logit_backward nansum native_batch_norm
+    isneginf isposinf linalg_cross logit logit_backward nansum native_batch_norm
     native_batch_norm_backward native_group_norm native_group_norm_backward nll_loss_backward nll_loss_forward
     pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
     rot90 sinc softshrink softshrink_backward take trace unfold_backward xlogy
@@ -33,7 +33,7 @@ def _by_torch(name: str, *args: Any, **kwargs: Any) -> Any:
     return formula(*args, **kwargs) if formula else NotImplemented
 
 
-DECOMPOSITIONS.update({name: functools.partial(_by_torch, name) for name in _FROM_TORCH.split()})
+DECOMPOSITIONS.update({f"{name}.default": functools.partial(_by_torch, name) for name in _FROM_TORCH.split()})
 
 
 def _below_largest(x: Tensor, axis: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from functional_rl._compiler.cpu.building import Builder
-from functional_rl._compiler.cpu.expressions import Expression, Index, apply, cast, constant, where, working
+from functional_rl._compiler.cpu.expressions import HALVES, Expression, Index, apply, cast, constant, where, working
 from functional_rl._compiler.cpu.operators.tables import PRIMITIVES, primitive
 from functional_rl._compiler.cpu.statements import View
 from functional_rl._tracer.shapes import Form
@@ -50,9 +50,11 @@ def _define(formulas: dict[str, Formula], operands: int, *, real: bool = False, 
     half precision first.
     """
 
-    def lower(formula: Formula, builder: Builder, like: Form, *args: Any, **options: Any) -> View:
+    def lower(formula: Formula, builder: Builder, like: Form, *args: Any, **options: Any) -> Any:
         dtype = common_dtype(*args[:operands])
         dtype = like.dtype if real and not dtype.is_floating_point else dtype
+        if dtype in HALVES and options.get("rounding_mode") == "trunc":
+            return NotImplemented  # Torch rounds the quotient first.
 
         def value(indices: list[Index]) -> Expression:
             given = [

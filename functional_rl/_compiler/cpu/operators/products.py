@@ -23,17 +23,20 @@ torch.library.register_fake(_NAME, lambda a, b, paired=False: a.new_empty(*a.sha
 
 # With fewer columns than this, a product leaves most of a vector's lanes idle.
 _NARROW = 8
+# A sum over this many terms or fewer is quickest with the rows of its right side at hand.
+_SHALLOW = 8
 
 
 @primitive("matmul")
 def _matmul(builder: Builder, like: Form, left: View, right: View, paired: bool = False) -> View:
-    groups, rows, columns = like.shape
-    if columns < min(rows, _NARROW) and left.strides[1] == 1:
-        swapped = (x.permuted(0, 2, 1) for x in (right, left))
-        return _matmul(builder, form((groups, columns, rows), like.dtype), *swapped, paired).permuted(0, 2, 1)  # type: ignore[call-arg, arg-type]
-    out = blank(form(like.shape, like.dtype))
+    is_swapped = like.shape[2] < _NARROW <= like.shape[1]
+    if is_swapped:
+        left, right = right.permuted(0, 2, 1), left.permuted(0, 2, 1)
+    if right.shape[1] <= _SHALLOW and right.strides[2] != 1:
+        right = builder.contiguous(right)
+    out = blank(form((*left.shape[:2], right.shape[2]), like.dtype))
     builder.statements.append(Product(left, right, out, is_paired=paired))
-    return out
+    return out.permuted(0, 2, 1) if is_swapped else out
 
 
 def bfloat16_instructions() -> str | None:

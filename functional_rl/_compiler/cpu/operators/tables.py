@@ -1,7 +1,8 @@
 """The two ways to teach the back end an operator, by its name. Either may return `NotImplemented`.
 
 A primitive is `fn(builder, like, *args)`. It gets views, and gives a view for each `Form` in `like`. A
-decomposition is ordinary torch code with the operator's own arguments, which is traced in its place.
+decomposition is ordinary torch code with the operator's own arguments, which is traced in its place. Its name
+may go on to say which overload it is for, as in `trace.default`.
 """
 
 import functools
