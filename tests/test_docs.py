@@ -17,15 +17,6 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# A pytest run of its own shows that the fixtures need no conftest. It too stops at the traced graph.
-RUN_PYTEST = """
-import sys, pytest
-from functional_rl._compiler import program
-
-program.compile_graph = lambda graph, inputs, device, alone: graph.forward
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
-"""
-
 
 def blocks(page, language="python"):
     """Each block, below enough empty lines that a traceback gives its line in the page."""
@@ -54,8 +45,9 @@ def test_an_example_passes_its_own_checks_and_prints_a_result(path, capsys, monk
 @each(path for path in EXAMPLES if path.name.startswith("test_"))
 @pytest.mark.slow
 def test_an_example_of_testing_passes_under_pytest(path):
+    """A pytest run of its own shows that the fixtures need no conftest."""
     Path(path.name).write_text(path.read_text())
-    done = subprocess.run([sys.executable, "-c", RUN_PYTEST, path.name], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path.name], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -69,7 +61,6 @@ def test_the_blocks_of_a_page_run_in_order(path, monkeypatch):
     assert any(not name.startswith("__") for name in vars(page))
 
 
-@pytest.mark.inductor
 def test_the_readmes_first_example_compiles_and_learns():
     [block], found = blocks(ROOT / "README.md", "py"), {}
     exec(compile(block, "README.md", "exec"), found)

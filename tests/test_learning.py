@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.learning import RUNS, final_returns
 
-pytestmark = pytest.mark.inductor
 
 
 @pytest.mark.slow

@@ -2,42 +2,12 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import functional_rl as frl
 from functional_rl import _torch
+from functional_rl._tracer.recording import trace
 
 aten = torch.ops.aten
-
-
-def test_trace_records_operators_and_keeps_equal_examples_apart():
-    x = torch.ones(2)
-    module = _torch.trace(lambda a, b: [a - b], [x, x])
-    module.recompile()
-    assert [node.target for node in module.graph.nodes if node.op == "call_function"] == [aten.sub.Tensor]
-    assert module(3 * x, x)[0].tolist() == [2, 2]
-
-
-def test_allowing_only_views_stops_at_a_copy():
-    x = torch.ones(2, 3)
-    with _torch.allowing_only_views(KeyError):
-        assert x.unbind()[1].contiguous().reshape(3, 1).storage_offset() == 3
-        with pytest.raises(KeyError, match="clone"):
-            x.T.reshape(6)
-
-
-def test_inside_transform_sees_vmap_grad_and_tracing():
-    seen = []
-
-    def look(x):
-        seen.append(_torch.inside_transform())
-        return x.sum()
-
-    for transformed in (torch.vmap(look), torch.func.grad(look), lambda x: _torch.trace(look, [x]), look):
-        transformed(torch.ones(2))
-    with forward_ad.dual_level():
-        look(torch.ones(2))
-    assert seen == [True, True, True, False, True]
 
 
 def test_write_count_grows_with_writes_through_views():
@@ -93,7 +63,7 @@ def test_written_nodes_lists_in_place_and_out_arguments():
         y = x + 1
         return [y.mul_(2), torch.add(x, x, out=x.new_empty(2))]
 
-    nodes = _torch.trace(writes, [torch.ones(2)]).graph.nodes
+    nodes = trace(writes, [torch.ones(2)]).nodes
     assert [str(node.target) for node in nodes if _torch.written_nodes(node)] == [
         "aten.mul_.Tensor",
         "aten.add.out",
@@ -105,18 +75,6 @@ def test_empty_on_cpu_makes_an_ordinary_tensor_whatever_the_default_device():
         x = _torch.empty_on_cpu((2, 3), (3, 1), torch.int64)
     assert x.is_cpu and x.is_contiguous() and x.untyped_storage().nbytes() == 48
     assert x.fill_(7).tolist() == [[7] * 3] * 2
-
-
-def test_has_values_tells_real_tensors_from_stand_ins():
-    seen, outside = [], torch.ones(2)
-
-    def look(x):
-        seen.append((_torch.has_values(x), _torch.has_values(outside)))
-        return [x]
-
-    _torch.trace(look, [outside])
-    torch.vmap(look)(outside)
-    assert seen == [(False, True)] * 2 and not _torch.has_values(1.0)
 
 
 def test_schemas_tell_what_an_operator_writes_and_returns():
@@ -143,6 +101,11 @@ def test_alike_compares_all_but_the_values():
     assert not any(map(is_alike, [*others, x.clone().requires_grad_()]))
 
 
+def test_negated_stands_for_the_opposite_without_a_copy():
+    x = torch.ones(2)
+    assert _torch.negated(x).tolist() == [-1, -1] and _torch.negated(x).data_ptr() == x.data_ptr()
+
+
 def test_without_autocast_holds_inside_the_block_only():
     with torch.autocast("cpu", torch.bfloat16):
         with _torch.without_autocast():
@@ -164,11 +127,3 @@ def test_gradient_hooks_are_found_by_the_name_of_their_method():
     with torch.autograd.graph.saved_tensors_hooks(abs, print):
         assert _torch.saved_tensor_hooks() == (abs, print)
     assert _torch.saved_tensor_hooks() is None
-
-
-def test_trace_keeps_large_examples_apart_too():
-    x = torch.ones(1 << 23)
-    for examples in ([x, x], [x, x.clone()]):
-        module = _torch.trace(lambda a, b: [a[:1] - b[:1]], examples)
-        module.recompile()
-        assert module(3 * x, x)[0].tolist() == [2]

@@ -3,8 +3,8 @@
 import torch
 from torch.func import grad, vmap
 
-from functional_rl import _torch
 from functional_rl import _torch_transforms as transforms
+from functional_rl._tracer.recording import trace
 
 X = torch.arange(24.0).view(2, 3, 4)
 
@@ -22,6 +22,20 @@ def test_the_running_transforms_are_listed_from_the_outside_in():
     assert seen == [(["Vmap", "Grad", "Vmap"], [2, 3]), []] and not transforms.in_forward_mode()
     with torch.autograd.forward_ad.dual_level():
         assert transforms.in_forward_mode()
+
+
+def test_inside_transform_sees_vmap_grad_and_tracing():
+    seen = []
+
+    def look(x):
+        seen.append(transforms.inside_transform())
+        return x.sum()
+
+    for transformed in (vmap(look), grad(look), lambda x: trace(look, [x]), look):
+        transformed(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        look(torch.ones(2))
+    assert seen == [True, True, True, False, True]
 
 
 def test_needs_gradient_sees_through_vmap():
@@ -49,7 +63,7 @@ def test_a_subtrace_keeps_its_operators_out_of_the_running_trace():
         assert inner.node(made[0]).target is torch.ops.aten.sin.default and inner.node(X) is None
         return [x.cos()]
 
-    assert "sin" not in str(_torch.trace(outer, [X]).graph)
+    assert "sin" not in str(trace(outer, [X]))
 
 
 def test_swapping_tensors_reaches_functions_vmap_and_grad_inside_the_block_only():

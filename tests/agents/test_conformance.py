@@ -72,28 +72,20 @@ def test_the_graph_has_one_size_for_any_population(name, kind):
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
 @pytest.mark.slow_unless("^(sac|simba|iql|ppo)-box|^(c51|recurrent-dqn)-")
-def test_the_traced_step_equals_eager(name, kind):
+def test_the_compiled_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
 
 
-@pytest.mark.slow
-@pytest.mark.inductor
-@pytest.mark.parametrize(("name", "kind"), [*dict(CASES).items(), ("ppo", "box")])
-def test_the_inductor_step_equals_eager(name, kind):
-    check(name, kind, "compiled_equals_eager")
-
-
-@pytest.mark.inductor
 @pytest.mark.parametrize(("name", "kind"), dict(CASES).items())
 @pytest.mark.parametrize(
     ("threads", "members"), [(1, 4), (4, 2)], ids=["by member", "4 threads an operation"]
 )
 @pytest.mark.slow_unless("(td3-box|droq-box|(?<!recurrent)-ppo-discrete)$")
-def test_the_inductor_step_of_a_population_equals_eager_at_an_everyday_size(
+def test_the_compiled_step_of_a_population_equals_eager_at_an_everyday_size(
     name, kind, threads, members, use_threads
 ):
     use_threads(threads)
-    # Inductor picks its fusions by shape. SGD, because Adam would blow rounding up to a whole step.
+    # Loops and products are chosen by shape. SGD, because Adam would blow rounding up to a whole step.
     options = {"hidden": (64, 64), "optimizer": frl.optim.sgd(), **LAW_OPTIONS.get(name, {})}
     agent = frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], **options)
     keys, states, batches = frl.split(frl.key(0), members), [], []

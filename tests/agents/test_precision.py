@@ -27,7 +27,7 @@ def steps(transform=lambda step: step, **arguments):
         {"hidden": (64, 64)},
         {"hidden": (8,), "actor": module_actor()},
         pytest.param(
-            {"hidden": (65, 64), "transform": frl.jit}, marks=[pytest.mark.inductor, pytest.mark.slow]
+            {"hidden": (65, 64), "transform": frl.jit}, marks=pytest.mark.slow
         ),
     ],
 )

@@ -397,7 +397,6 @@ def test_a_run_resumed_in_a_new_process_is_identical(tmp_path):
     assert_same(frl.checkpoint.load(path, start), advance(start, 0, 10))
 
 
-@pytest.mark.inductor
 @pytest.mark.slow
 def test_a_compiled_population_matches_eager_in_every_leaf(use_threads):
     use_threads(4)

@@ -47,7 +47,6 @@ def test_a_special_tensor_that_is_closed_over_is_refused():
         frl.jit(lambda x: (x * conjugate).imag)(X)
 
 
-@pytest.mark.inductor
 def test_other_kinds_give_what_a_plain_tensor_does():
     double = frl.jit(lambda x: x * 2.0)
     with torch.inference_mode():

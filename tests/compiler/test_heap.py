@@ -7,8 +7,8 @@ import pytest
 # In a process of its own, because the thresholds last.
 FAULTS = """
 import os, resource, torch
-from functional_rl import _torch
 from functional_rl._compiler.cpu import heap
+from functional_rl._tracer.recording import trace
 
 def faults():
     counts = []
@@ -20,7 +20,7 @@ def faults():
 
 print(faults())
 for os.environ["FUNCTIONAL_RL_TUNE_MALLOC"] in "01":
-    heap.keep_for(_torch.trace(lambda x: [x + 1], [torch.empty(10 << 20)]))
+    heap.keep_for(trace(lambda x: [x + 1], [torch.empty(10 << 20)]))
     print(faults())
 """
 

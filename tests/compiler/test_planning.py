@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl._compiler import planning, program
-from functional_rl._compiler.cpu import tape
+from functional_rl._compiler.cpu import segment
 from functional_rl._loops import trees as loops
 
 TABLE = torch.arange(36.0).view(6, 6).sin()
@@ -118,14 +118,6 @@ def test_the_random_programs_catch_a_place_that_is_overwritten_too_soon(members_
             check(seed, True)
 
 
-@pytest.mark.inductor
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=pytest.mark.slow if n > 3 else ()) for n in range(60)]
-)
-def test_random_programs_through_inductor(seed):
-    check(seed, donate=seed % 2 == 0)
-
-
 def shuffle(seed):
     """Every part of the state becomes one or two operations away from some other part."""
 
@@ -138,12 +130,11 @@ def shuffle(seed):
     return fn
 
 
-@pytest.mark.inductor
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=pytest.mark.slow if n > 1 else ()) for n in range(30)]
 )
-def test_inductor_keeps_the_parts_of_a_state_apart(seed, donate):
+def test_the_parts_of_a_state_stay_apart(seed, donate):
     state = [x + i for i in range(4) for x in STATE]
     results = frl.jit(shuffle(seed), donate=donate)(state)
     assert_close(results, shuffle(seed)(state))
@@ -151,7 +142,6 @@ def test_inductor_keeps_the_parts_of_a_state_apart(seed, donate):
     assert len({*fresh, *(x.data_ptr() for x in state)}) == len(fresh) + len(state)
 
 
-@pytest.mark.inductor
 @pytest.mark.parametrize(
     "fn",
     [
@@ -160,15 +150,11 @@ def test_inductor_keeps_the_parts_of_a_state_apart(seed, donate):
     ],
     ids=["swap", "scatter"],
 )
-def test_a_donated_state_needs_the_copies_that_inductor_drops(fn, monkeypatch):
+def test_the_parts_of_a_donated_state_may_trade_places(fn):
     assert_close(frl.jit(fn, donate=True)(STATE), fn(STATE))
-    if torch.__version__.startswith("2.13"):
-        monkeypatch.setattr(program.rewrites, "restore_copies", lambda graph: None)
-        assert not torch.equal(frl.jit(fn, donate=True)(STATE)[2], fn(STATE)[2])
 
 
-@pytest.mark.inductor
-def test_a_scan_and_its_gradient_through_inductor():
+def test_a_scan_and_its_gradient():
     def loss(weight, xs):
         return frl.scan(lambda h, x: ((h @ weight + x).tanh(), h.sum()), xs[0], xs)[1].square().sum()
 
@@ -177,8 +163,8 @@ def test_a_scan_and_its_gradient_through_inductor():
 
 
 def test_a_donated_carry_is_never_copied(monkeypatch):
-    copied, usual = [], tape.copy
-    monkeypatch.setattr(tape, "copy", lambda to, sources: (copied.extend(sources), usual(to, sources)))
+    copied, usual = [], segment.copy
+    monkeypatch.setattr(segment, "copy", lambda *args: copied.append(args) or usual(*args))
 
     def run(state):
         def outer(carry, _):

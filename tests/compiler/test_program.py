@@ -1,18 +1,16 @@
-"""Each way of running a `Cycle`, through Inductor, against numbers worked out in a plain loop."""
+"""Each way of running a `Cycle`, against numbers worked out in a plain loop."""
 
 import dataclasses
 import functools
 
 import pytest
 import torch
-from torch._inductor import config
 from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl._compiler import program
-from functional_rl._compiler.cpu import native, tape
+from functional_rl._compiler.cpu import relay
 
-pytestmark = pytest.mark.inductor
 SCALE = torch.tensor([1.0, 2.0, 3.0])
 STATES, BATCHES = torch.arange(12.0).view(4, 3), torch.arange(60.0).view(4, 5, 3).cos()
 
@@ -38,14 +36,15 @@ def expected(states, finish=finish):
 
 @pytest.fixture
 def tapes(monkeypatch, use_threads):
-    """The lengths of the parallel loops in each tape that is made, with two threads."""
+    """The lengths of the parallel loops in each program that is made, with two threads."""
     made = []
 
-    def noted(recording, make=tape.Tape.of):
-        made.append([x.length for x in recording.instructions if getattr(x, "parallel", False)])
-        return make(recording)
+    def noted(step, make=relay.Assembly):
+        assembly = make(step)
+        made.append([x.length for x in assembly.instructions if getattr(x, "by_member", False)])
+        return assembly
 
-    monkeypatch.setattr(tape.Tape, "of", noted)
+    monkeypatch.setattr(relay, "Assembly", noted)
     use_threads(2)
     return made
 
@@ -71,24 +70,12 @@ def test_a_scan_of_any_length_is_one_tape_of_the_same_size(tapes):
     assert tapes == [[], []]
 
 
-def test_code_cached_for_another_vector_width_is_not_served(monkeypatch):
-    sources = []
-    monkeypatch.setattr(native.Library, "start", lambda library: sources.append(library._source()))
-    monkeypatch.setattr(program, "get_ready", lambda device: None)
-    monkeypatch.setattr(tape.Tape, "of", lambda recording: lambda x: [x])
-    for bits in (None, 0):
-        with config.patch({"cpp.simdlen": bits}):
-            frl.jit(lambda x: x * 5)(torch.ones(64))
-    assert "Vectorized" not in sources[1] and sources[0] != sources[1]
-
-
-def test_a_part_that_torch_must_run_leaves_the_other_a_tape(tapes):
+def test_members_that_need_torch_are_computed_together(tapes):
     def sorting(state, row):
         return (state - row).cumprod(0).sort().values
 
     assert_close(frl.jit(population_step(sorting))(STATES, BATCHES), expected(STATES, sorting))
-    # The minibatches are put in order, and then comes the loop.
-    assert tapes == [[], []]
+    assert tapes == [[]]
 
 
 def test_a_wrapper_that_mixes_members_sees_them_all(tapes):
@@ -104,7 +91,6 @@ def test_a_wrapper_that_mixes_members_sees_them_all(tapes):
     assert tapes == [[]]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="Inductor in torch 2.11 does not check divisors")
 def test_a_member_that_divides_by_zero_raises(tapes):
     cycle = frl.Cycle(lambda state, batch: (state, batch), torch.remainder, lambda state, row: state)
     step = frl.jit(frl.population(frl.Agent(None, cycle, None, None, updates_per_call=1)).train_step)

@@ -1,118 +1,87 @@
-"""Tapes of one small kernel, so that each rule is tested without Inductor."""
+"""Tapes: their loops, threads and scratch memory, and the calls of torch between them."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.testing import assert_close
 
-from functional_rl._compiler.cpu import native, tape
+import functional_rl as frl
+from functional_rl._compiler.cpu import assembly, tape
+from functional_rl._loops.trees import by_member
 
-ADD = native.Library().add(
-    ["const float*", "const float*", "float*", "int64_t"],
-    """
-#include <cstdint>
-#include <stdexcept>
-extern "C" void kernel(const float* a, const float* b, float* out, int64_t count) {
-    if (a[0] == -1) throw std::runtime_error("minus one");
-    for (int64_t i = 0; i < count; i++) out[i] = a[i] + b[i];
-}
-""",
-)
 ROWS = torch.arange(20.0).view(5, 4)
-OUTSIDE = torch.ones(1, 4)
 
 
-def add(a, b, out=None):
-    if out is None:
-        # As in Inductor's code, this allocation is no operator.
-        out = torch._C._dynamo.guards._empty_strided_cpu(tuple(a.shape), a.stride(), a.dtype)
-    ADD(a, b, out, a.numel())
-    return out
-
-
-def taped(run, inputs=1, members=None):
-    """With `members`, `run` is for one row, and the tape runs it on each in parallel."""
-
-    def for_each(*stacks):
-        out = torch._C._dynamo.guards._empty_strided_cpu((members, 4), (4, 1), torch.float32)
-        rows = [x.unsqueeze(1) for x in (out, *stacks)]
-        tape.repeat(lambda rows: tape.copy(rows[:1], run(rows[1:])), rows, members, True)
-        return [out]
-
-    examples = [torch.empty(members or 1, 4, device="meta") for _ in range(inputs)]
-    play = tape.Tape.of(tape.Recording(for_each if members else lambda *xs: run(xs), examples))
-    return lambda xs: play(*xs)
-
-
-@pytest.fixture(autouse=True)
-def three_threads(use_threads):
+@pytest.fixture(autouse=True, params=["torch's threads", "our own threads"])
+def three_threads(use_threads, monkeypatch, request):
     use_threads(3)
+    # Otherwise short work stays on one thread.
+    monkeypatch.setattr("functional_rl._compiler.cpu.pace.Pace.run", lambda pace, work: work(torch.get_num_threads()))
+    if request.param == "our own threads":
+        monkeypatch.setattr(tape, "_open_mp", lambda: 0)
+
+
+def for_each_member(fn):
+    return frl.jit(lambda *stacks: by_member(fn, *stacks))
 
 
 def test_each_member_gets_its_own_rows_and_results_are_fresh():
-    play = taped(lambda xs: [add(add(*xs), xs[0])], inputs=2, members=5)
-    [first], [second] = play([ROWS, 10 * ROWS]), play([10 * ROWS, ROWS])
-    assert torch.equal(first, 12 * ROWS) and torch.equal(second, 21 * ROWS)
+    play = for_each_member(lambda a, b: (a + b).cumsum(1) + a)
+    first, second = play(ROWS, 10 * ROWS), play(10 * ROWS, ROWS)
+    assert torch.equal(first, 11 * ROWS.cumsum(1) + ROWS) and torch.equal(second, first + 9 * ROWS)
 
 
-def test_views_keep_their_offsets_and_an_overwritten_input_counts_as_written():
-    play, x = (
-        taped(lambda xs: [add(xs[0][0, :2], xs[0][0, 2:], xs[0][0, 2:]), xs[0]][1:], members=5),
-        ROWS + 0,
-    )
-    assert torch.equal(play([x])[0], x) and x._version == 1
-    assert torch.equal(x, torch.cat([ROWS[:, :2], ROWS[:, :2] + ROWS[:, 2:]], 1))
+def test_an_overwritten_input_counts_as_written():
+    play = frl.jit(lambda x: x + 1, donate=True)
+    x = play(ROWS)
+    before = x._version
+    assert play(x) is x and x._version > before and torch.equal(x, ROWS + 2)
 
 
-@pytest.mark.parametrize("parallel", [False, True])
-def test_what_was_made_before_a_loop_lasts_through_every_round(parallel):
+@pytest.mark.parametrize("in_parallel", [False, True])
+def test_what_was_made_before_a_loop_lasts_through_every_round(in_parallel):
     def run(table):
-        twice, out = add(table[0], table[0]), add(table, table)
+        totals = table.sum(0)
 
-        def round(rows):
-            # Without care, the second sum would take the memory of `twice` once the first has read it.
-            total = add(add(add(rows[0], twice), rows[0]), rows[0])
-            tape.repeat(
-                lambda halves: add(*halves, halves[1]), [total.view(2, 2), rows[1].view(2, 2)], 2, False
-            )
+        def of_row(row):
+            # Without care, a later sum would take the memory of `totals` once the first has read it.
+            return ((row + totals).cumsum(-1) + row).cumsum(-1).cumsum(-1)
 
-        tape.repeat(round, [table, out], 5, parallel)
-        return [out]
+        return by_member(of_row, table) if in_parallel else frl.scan(lambda c, x: (c, of_row(x)), (), table)[1]
 
-    expected = 5 * ROWS + 2 * ROWS[0]
-    assert torch.equal(run(ROWS)[0], expected)
-    assert torch.equal(tape.Tape.of(tape.Recording(run, [ROWS.to("meta")]))(ROWS)[0], expected)
+    assert torch.equal(frl.jit(run)(ROWS), run(ROWS))
 
 
 def tangle(seed):
-    def run(xs):
-        choose, values = random.Random(seed).choice, list(xs)
+    def run(x):
+        choose, values = random.Random(seed).choice, [x]
         for _ in range(25):
-            values.append(add(choose(values[-6:]), choose(values)))
+            values.append((choose(values[-6:]) + choose(values)).flip(1).cumsum(0) % 7)
         return values[-2:]
 
     return run
 
 
 def plays_tangles_right():
-    x = ROWS[:1]
-    return all(all(map(torch.equal, taped(tangle(seed))([x]), tangle(seed)([x]))) for seed in range(20))
+    x = ROWS.long()
+    return all(all(map(torch.equal, frl.jit(tangle(seed))(x), tangle(seed)(x))) for seed in range(3))
 
 
 def test_scratch_is_reused_but_never_while_it_is_needed(monkeypatch):
     assert plays_tangles_right()
-    monkeypatch.setattr(tape, "_pack", lambda blocks: 64)
+    monkeypatch.setattr(assembly, "_pack", lambda blocks: 1024)
     assert not plays_tangles_right()
 
 
 def test_blocks_of_any_size_overlap_in_memory_or_in_time_but_not_both():
     draw = random.Random(0).randrange
     blocks = [
-        tape._Block(draw(4) * draw(333), first, first + draw(8))
+        assembly.Block(draw(4) * draw(333), first, first + draw(8))
         for first in sorted(draw(99) for _ in range(300))
     ]
-    span = tape._pack(blocks)
+    span = assembly._pack(blocks)
     assert max(x.offset + x.size for x in blocks) == span < sum(x.size for x in blocks) / 4
     for i, late in enumerate(blocks):
         for early in blocks[:i]:
@@ -120,34 +89,65 @@ def test_blocks_of_any_size_overlap_in_memory_or_in_time_but_not_both():
             assert apart or not early.size * late.size or early.last < late.first
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    ("run", "cause"),
-    [
-        (lambda xs: [add(xs[0] * 2, xs[0])], "calls aten.mul"),
-        (lambda xs: [add(xs[0][:, ::2].contiguous(), xs[0])], "calls aten.clone"),
-        (lambda xs: [add(xs[0], OUTSIDE)], "other than a kernel"),
-        (lambda xs: [OUTSIDE], "other than a kernel"),
-        (lambda xs: [xs[0]], "shares its memory"),
-        (lambda xs: [xs[0].view(4)], "shares its memory"),
-        (lambda xs: [add(xs[0], xs[0])[:, 1:]], "shares its memory"),
-        (lambda xs: [y := add(xs[0], xs[0]), y.view(4)], "shares its memory"),
-    ],
-)
-def test_what_a_tape_would_get_wrong_is_refused(run, cause, mode):
-    with mode(), pytest.raises(tape.UnrecordableError, match=cause):
-        taped(run)
-
-
 def test_a_members_error_reaches_python_and_the_tape_still_plays():
-    play, bad = taped(lambda xs: [add(xs[0], xs[0])], members=5), ROWS.clone()
-    bad[3, 0] = -1
-    with pytest.raises(RuntimeError, match="minus one"):
-        play([bad])
-    assert torch.equal(play([ROWS])[0], 2 * ROWS)
+    play, places = for_each_member(lambda x, i: x.gather(1, i)), torch.zeros(5, 1, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        play(ROWS, places.index_fill(0, torch.tensor(3), 4))
+    assert torch.equal(play(ROWS, places), ROWS[:, :1])
 
 
 def test_python_threads_can_share_a_tape():
-    play = taped(lambda xs: [add(add(xs[0], xs[0]), xs[0])], members=5)
+    play = for_each_member(lambda x: (x + x).cumsum(1))
     with ThreadPoolExecutor(2) as pool:
-        assert all(pool.map(lambda n: torch.equal(play([n * ROWS])[0], 3 * n * ROWS), range(200)))
+        assert all(pool.map(lambda n: torch.equal(play(n * ROWS), 2 * n * ROWS.cumsum(1)), range(200)))
+
+
+def test_large_operations_are_shared_and_give_the_same_bits_on_any_number_of_threads(use_threads, monkeypatch):
+    def fn(x, rows, key):
+        noise = frl.random.normal(key, x.shape)
+        sums = x.sum(), x.sum(0), x.amax(1), x.flatten()[1:].exp(), x.index_add(0, rows, noise)
+        return *sums, (x @ x.T).tanh(), x.T.sort(stable=True).indices, x.cumsum(0), x[rows] + noise
+
+    shared, encoded = [], tape.encoded
+    monkeypatch.setattr(tape, "encoded", lambda calls: shared.extend(x.is_shared for x in calls) or encoded(calls))
+    inputs = frl.random.normal(frl.key(0), (521, 1031)), frl.random.integers(frl.key(1), (521,), 0, 521), frl.key(2)
+    results = frl.jit(fn)(*inputs)
+    assert sum(shared) >= 12
+    assert_close(results, fn(*inputs), atol=1e-3, rtol=1e-4)
+    for threads in (1, 7):
+        use_threads(threads)
+        assert_close(frl.jit(fn)(*inputs), results, atol=0, rtol=0)
+
+
+@torch.library.custom_op("functional_rl_tests::nested", mutates_args=("calls",))
+def nested(x: torch.Tensor, calls: torch.Tensor) -> torch.Tensor:
+    calls += 1
+    return INNER(x)
+
+
+nested.register_fake(lambda x, calls: torch.empty_like(x))
+INNER = frl.jit(lambda x: (x + 1).cumsum(0).cumsum(0)[: len(x) - int(len(x) == 3)])
+
+
+def test_torch_runs_what_we_cannot_inside_loops_and_may_itself_use_jit():
+    def run(x):
+        def step(carry, row):
+            kept, calls = row.cumsum(0), carry[1].clone()
+            spectrum = torch.fft.fft(nested(carry[0] + row, calls)).conj() * 1j
+            return (spectrum.imag / 50 + kept, calls), torch.linalg.inv(torch.diag(kept + 1))
+
+        return frl.scan(step, (x[0], torch.zeros(())), x)
+
+    assert_close(frl.jit(run)(ROWS), run(ROWS))
+
+
+def test_an_operator_that_gives_another_shape_than_it_promised_is_refused():
+    with pytest.raises(frl.InputError, match=r"expected .*nested.*\[3\].*gave .*\[2\]"):
+        frl.jit(lambda x: nested(x, torch.zeros(())))(torch.ones(3))
+
+
+def test_a_check_that_torch_makes_is_kept():
+    inverse = frl.jit(torch.linalg.inv)
+    assert_close(inverse(2 * torch.eye(2)), torch.eye(2) / 2)
+    with pytest.raises(torch.linalg.LinAlgError):
+        inverse(torch.zeros(2, 2))

@@ -306,7 +306,6 @@ def test_members_come_out_as_modules_after_use_and_go_back_in(kind):
     assert_trees_equal(frl.ensemble(modules).init(key), variables)
 
 
-@pytest.mark.inductor
 @pytest.mark.slow
 def test_compiled_code_equals_eager_with_batch_norm_dropout_and_a_convolution():
     factory, row = KINDS["convolution"]

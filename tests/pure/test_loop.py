@@ -60,7 +60,6 @@ def test_it_is_pure_and_each_member_is_the_run_it_would_be_alone():
     testing.assert_trees_close(frl.tree.take(loop.train(carry, 2), slice(1, 2)), alone)
 
 
-@pytest.mark.inductor
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_compiled_loop_equals_its_steps_one_by_one(use_threads, threads):
     use_threads(threads)

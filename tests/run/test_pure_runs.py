@@ -92,7 +92,6 @@ def online(name):
     )
 
 
-@pytest.mark.inductor
 @pytest.mark.parametrize(("name", "kind"), [x for x in CASES if online(x[0])])
 @pytest.mark.slow
 def test_every_online_recipe_is_one_tape_for_each_member(tmp_path, monkeypatch, use_threads, name, kind):
@@ -119,14 +118,14 @@ def test_every_online_recipe_is_one_tape_for_each_member(tmp_path, monkeypatch, 
     )
 
 
-@pytest.mark.inductor
 def test_a_recipe_that_has_run_before_starts_without_tracing(tmp_path):
     words = "train reinforce --env frl/MountainCar-v0 --hidden 4 --seeds 2 --steps 8 --rollout-steps 4"
     script = f"""if True:
         import sys
         from functional_rl import cli
-        cli.main({words.split()} + ["--out", sys.argv[1]])
-        sys.exit("torch._inductor.compile_fx" in sys.modules)
+        from functional_rl._compiler import tracing
+        del tracing.trace
+        sys.exit(cli.main({words.split()} + ["--out", sys.argv[1]]))
     """
     assert cli.main([*words.split(), "--out", str(tmp_path / "first")]) == 0
     subprocess.run([sys.executable, "-c", script, tmp_path / "second"], check=True)

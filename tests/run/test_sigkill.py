@@ -70,7 +70,7 @@ def attempt(argv, moment, reached):
 def launch(argv, moment=(STEPS + 1, 0, None)):
     """Return the exit status and the last step. Each process is forked from one that has only imported."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["functional_rl.cli.train", "torch._inductor.compile_fx", "pytest"])
+    context.set_forkserver_preload(["functional_rl.cli.train", "pytest"])
     reached = context.RawValue("q")
     process = context.Process(target=attempt, args=(argv, moment, reached))
     process.start()
@@ -80,7 +80,6 @@ def launch(argv, moment=(STEPS + 1, 0, None)):
 
 
 @pytest.mark.slow
-@pytest.mark.inductor
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_killed_at_random_moments_ends_with_the_same_bytes(tmp_path, name):
     if "Hopper" in RUNS[name]:

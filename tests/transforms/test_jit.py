@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch._inductor import config
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -195,18 +194,17 @@ def test_bad_use_is_named(call, message):
         call()
 
 
-@pytest.mark.inductor
-def test_a_missing_compiler_is_named_and_disable_jit_gets_around_it():
+def test_a_missing_compiler_is_named_and_disable_jit_gets_around_it(monkeypatch):
     jitted = frl.jit(torch.neg)
-    with config.patch({"cpp.cxx": ("absent-c++",)}):
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "absent-c++")
         with pytest.raises(frl.InputError, match=r"C\+\+ compiler.*absent-c\+\+.*--no-jit"):
             jitted(X)
         with frl.disable_jit():
             assert jitted(X).tolist() == [1, -2]
 
 
-@pytest.mark.inductor
-def test_inductor_never_keeps_a_stale_number():
+def test_compiled_code_never_keeps_a_stale_number():
     def clipped(x, upper):
         return x.clamp(-lower, upper) * scale
 
@@ -217,8 +215,7 @@ def test_inductor_never_keeps_a_stale_number():
             assert_close(jitted(X, upper), torch.tensor([-lower, upper]) * scale)
 
 
-@pytest.mark.inductor
-def test_inductor_takes_any_strides_and_donates_safely(compiles):
+def test_compiled_code_takes_any_strides_and_donates_safely(compiles):
     def step(state, x):
         return {"a": state["b"].T, "b": state["a"] + x, "c": state["c"] + state["a"].flip(0)}
 

@@ -1,4 +1,4 @@
-"""`scan` against a plain Python loop, under each transform. `test_planning.py` puts it through Inductor."""
+"""`scan` against a plain Python loop, under each transform."""
 
 import itertools
 
@@ -202,14 +202,14 @@ def test_an_unused_infinite_slope_does_not_spoil_the_gradient():
 
 @pytest.mark.parametrize("transform", ["plain", "grad", "vmap of grad"])
 def test_the_compiled_graphs_are_the_same_for_10_and_10_000_steps(monkeypatch, transform):
-    sizes = []
+    sizes, compile_graph = [], program.compile_graph
 
-    def count(graph, inputs, device, alone):
-        sizes.append(len(graph.graph.nodes))
-        return graph.forward
+    def count(graph, *args, **kwargs):
+        sizes.append(len(graph.nodes))
+        return compile_graph(graph, *args, **kwargs)
 
     monkeypatch.setattr(program, "compile_graph", count)
-    monkeypatch.setattr("functional_rl._compiler.cpu.tape.repeat", lambda *args: None)
+    monkeypatch.setattr("functional_rl._compiler.cpu.tape.Tape.run", lambda *args: None)
     for length in (10, 10_000):
         frl.jit(TRANSFORMS[transform](lambda *x: nested(frl.scan, *x)))(WEIGHT, START, torch.ones(length, 3))
     assert sizes[: len(sizes) // 2] == sizes[len(sizes) // 2 :] != []

@@ -5,10 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from functional_rl import naming, tree
+from functional_rl._memory import free_bytes
 from functional_rl.data import HindsightReplay, PrioritizedReplay, Replay, dataset_from_replay
 from functional_rl.data.frames import FramedPrioritizedReplay, FramedReplay, is_framed
 from functional_rl.data.interface import checked_replay
+from functional_rl.data.prioritized import PRIORITY_BYTES
+from functional_rl.data.replay import row_bytes
 from functional_rl.envs.checking import watching_global_generators
 from functional_rl.envs.sources import make
 from functional_rl.errors import InputError
@@ -16,9 +21,23 @@ from functional_rl.run.loops.common import Start
 from functional_rl.run.plan import Plan
 from functional_rl.types import Transition
 
+_MOST_RESERVED, _PRIORITY_WEIGHT = 4 << 30, 16
+
 
 def capacity_of(plan: Plan) -> int:
     return min(plan.options.replay_size, max(plan.options.steps, 2 * plan.num_envs))
+
+
+def _reserved(plan: Plan, example: Transition) -> int:
+    """The whole `replay_size` where that costs little, so that runs of any length share their compiled code.
+
+    Main memory is not used until it is written, apart from the priorities.
+    """
+    options, device = plan.options, torch.device(plan.options.device)
+    rows = len(plan.members) * options.replay_size
+    size = rows * (row_bytes(example, 2) + _PRIORITY_WEIGHT * PRIORITY_BYTES * options.prioritized)
+    is_cheap = device.type == "cpu" and not options.replay_dir and size <= min(_MOST_RESERVED, free_bytes(device) / 2)
+    return options.replay_size if is_cheap else capacity_of(plan)
 
 
 def keeps_frames(plan: Plan, format: int) -> bool:
@@ -28,7 +47,7 @@ def keeps_frames(plan: Plan, format: int) -> bool:
 
 
 def make_replay(start: Start, example: Transition, capacity: int | None = None) -> Any:
-    options, capacity = start.plan.options, capacity or capacity_of(start.plan)
+    options, is_the_runs, capacity = start.plan.options, not capacity, capacity or capacity_of(start.plan)
     if options.replay:
         own = options.replay if callable(options.replay) else naming.function(options.replay)
         replay = checked_replay(own(example, capacity))
@@ -52,6 +71,7 @@ def make_replay(start: Start, example: Transition, capacity: int | None = None) 
             kind = FramedPrioritizedReplay if options.prioritized else FramedReplay
             replay = kind(example, capacity, stack=start.plan.stack, **shared)
         else:
+            capacity = _reserved(start.plan, example) if is_the_runs else capacity
             replay = (PrioritizedReplay if options.prioritized else Replay)(example, capacity, **shared)
     if options.save_replay and not isinstance(replay, Replay):
         raise InputError("save_replay needs a frl.data.Replay, or a subclass of it")
