@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import collection, commands, ensembles, scaling, updates, whole_runs
+from benchmarks import collection, commands, editing, ensembles, scaling, updates, whole_runs
 from benchmarks.harness import Figure
 
 RECORDED = Path(__file__).with_name("recorded.json")
@@ -16,6 +16,7 @@ BENCHMARKS = {
         *(commands.startup, commands.overlap, commands.td3_command, commands.ppo_command),
         *(commands.recurrent_command, updates.simba, whole_runs.pqn_pure),
         *(whole_runs.td3_pure, whole_runs.ppo_pure, whole_runs.second_start, whole_runs.busy_machine),
+        editing.edit,
         *(collection.gymnasium_steps, collection.workers, collection.set_up, collection.pixel_replay),
     )
 }
@@ -40,7 +41,9 @@ def main() -> int:
     parser.add_argument(
         "names", nargs="*", default=["small", "paper"], help=f"all, or any of {', '.join(BENCHMARKS)}"
     )
-    parser.add_argument("--record", action="store_true", help=f"write the figures to {RECORDED.name}")
+    parser.add_argument(
+        "--record", action="store_true", help=f"write these figures to {RECORDED.name}, and keep its others"
+    )
     args = parser.parse_args()
     if unknown := set(args.names) - {"all", *BENCHMARKS}:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")

@@ -2,9 +2,12 @@
 
 import contextlib
 import multiprocessing
+import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,6 +61,26 @@ def forget_peak() -> None:
 def in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
+
+
+def timed(command: Sequence[str], cwd: Path | None = None, **environment: str) -> tuple[float, str]:
+    """The seconds from starting a command to its exit, and what it printed."""
+    start = time.perf_counter()
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True
+    )
+    return time.perf_counter() - start, done.stdout
+
+
+def seconds_to_import_torch() -> float:
+    """The best of three processes that do nothing else."""
+    seconds = min(timed([sys.executable, "-c", "import torch"])[0] for _ in range(3))
+    print(f"  {'import torch':44}{seconds:8.1f} s")
+    return seconds
+
+
+def megabytes_in(folder: str | Path) -> float:
+    return sum(x.lstat().st_size for x in Path(folder).rglob("*") if not x.is_dir()) / 1e6
 
 
 def _serve(make: Callable[[], Stepper], pipe: Any) -> None:
