@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from functional_rl import _torch
-from functional_rl._compiler import aliases, arguments, guards, pruning, purity, reads
+from functional_rl._compiler import aliases, arguments, draws, guards, pruning, purity, reads
+from functional_rl._compiler.guards import surroundings
 from functional_rl._layout import Layout, flatten, like
 from functional_rl._loops import marks
 from functional_rl._loops.regions import Loop, Steps, cut
@@ -50,7 +51,12 @@ def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
 
     def flat_fn(*inputs: Tensor) -> list[Tensor]:
         args, kwargs = call.layout.fill(inputs)
-        with marks.marking(marks.Tracing(call.device, splits)), reads.watching() as found["reads"]:
+        with (
+            draws.refusing(call.fn, call.layout.static),
+            surroundings.watching() as found["surroundings"],
+            marks.marking(marks.Tracing(call.device, splits)),
+            reads.watching() as found["reads"],
+        ):
             result = call.fn(*args, **kwargs)
         if call.donate:
             result = like(call.layout.fill(inputs)[0][0], result, "a donating function must return a state")
@@ -92,7 +98,11 @@ def trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
         outputs,
         found["layout"],
         _fingerprint(steps, [*inputs, *constants], outputs),
-        [*(guard for x in closed_over for guard in guards.on_memory(x)), *map(guards.on_values, frozen)],
+        [
+            *(guard for x in closed_over for guard in guards.on_memory(x)),
+            *map(guards.on_values, frozen),
+            *found["surroundings"],
+        ],
         [x for x in closed_over if x.requires_grad],
         found["differentiable"],
     )

@@ -1,16 +1,24 @@
 """jit never runs a stale trace, and does not compile again for a value that the function ignores."""
 
+import array
 import collections
+import configparser
+import contextvars
+import ctypes
 import dataclasses
 import functools
 import gc
+import importlib
+import math
 import os
 import sys
 import time
 import types
 import weakref
+from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -18,6 +26,7 @@ from torch import nn
 
 import functional_rl as frl
 from functional_rl._compiler import guards
+from functional_rl._compiler.guards import contents, origins
 
 X = torch.tensor([-1.0, 2.0])
 SCALE = 2.0
@@ -38,6 +47,8 @@ def edit_global():
 @pytest.fixture(autouse=True)
 def restore_global(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 2.0)
+    monkeypatch.setattr(math, "tau", math.tau)
+    monkeypatch.setattr(gym.Env, "render_mode", None)
 
 
 def scaled(x):
@@ -295,6 +306,152 @@ def option_of_a_torch_module():
     return model, lambda: setattr(model[0], "negative_slope", 0.5)
 
 
+def holding(name, make, key, view=lambda container: container):
+    """A container whose item `key` is 2, read through `view` of it."""
+
+    def maker():
+        container = make()
+        seen = view(container)
+        return lambda x: x * float(seen[key]), lambda: container.__setitem__(key, 3)
+
+    maker.__name__ = f"item_of_{name}"
+    change(maker)
+
+
+def read_only(table):
+    view = table.view()
+    view.flags.writeable = False
+    return view
+
+
+HUGE = contents._MOST_BYTES // 8 + 1
+holding("a_large_array", lambda: np.full(200_000, 2.0), -1)
+holding("a_huge_array", lambda: np.full(HUGE, 2.0), -1)
+holding("a_huge_array_behind_a_read_only_view", lambda: np.full(HUGE, 2.0), -1, read_only)
+holding("a_huge_strided_array", lambda: np.full(2 * HUGE, 2.0)[::2], -1)
+holding("an_array_of_objects", lambda: np.array([2.0, None]), 0)
+holding("a_record", lambda: np.array([(2.0,)], [("scale", float)])[0], "scale")
+holding("a_long_list", lambda: [2.0] * 5000, -1)
+holding("a_long_deque", lambda: collections.deque([2.0] * 5000), -1)
+holding("a_large_dict", lambda: dict.fromkeys(range(5000), 2.0), 4999)
+holding("a_user_dict", lambda: collections.UserDict(scale=2.0), "scale")
+holding("a_user_dict_subclass", lambda: type("Config", (collections.UserDict,), {})(scale=2.0), "scale")
+holding("a_user_list", lambda: collections.UserList([2.0]), 0)
+holding("a_chain_map", lambda: {"scale": 2.0}, "scale", lambda base: collections.ChainMap({}, base))
+holding("a_mapping_proxy", lambda: {"scale": 2.0}, "scale", types.MappingProxyType)
+holding("a_bytearray", lambda: bytearray([2]), 0)
+holding("a_huge_bytearray", lambda: bytearray([2]) * 8 * HUGE, -1)
+holding("a_memoryview", lambda: bytearray([2]), 0, memoryview)
+holding("a_typed_array", lambda: array.array("d", [2.0]), 0)
+holding("a_c_array", lambda: (ctypes.c_double * 1)(2.0), 0)
+
+
+@change
+def item_inside_a_long_list():
+    rows = [0.0] * 5000 + [{"scale": 2.0}]
+    return lambda x: x * rows[-1]["scale"], lambda: rows[-1].update(scale=3.0)
+
+
+@change
+def item_beside_a_counter_in_a_long_list():
+    items = [2.0] * 5000
+
+    def apply(x):
+        items[0] += 1
+        return x * items[1]
+
+    return apply, lambda: items.__setitem__(1, 3.0)
+
+
+@change
+def member_of_a_large_set():
+    members = set(range(5000))
+    return lambda x: x * 2 if 7 in members else x, lambda: members.remove(7)
+
+
+@change
+def order_of_a_dict():
+    scales = collections.OrderedDict(a=2.0, b=3.0)
+    return lambda x: x * next(iter(scales.values())), lambda: scales.move_to_end("a")
+
+
+@change
+def view_and_method_of_a_dict():
+    first, second = {"a": 2.0}, {"a": 2.0}
+    values, get = first.values(), second.get
+    return lambda x: x * sum(values) * get("a"), lambda: second.update(a=3.0)
+
+
+@change
+def shape_of_an_array():
+    table = np.zeros((2, 3))
+    return lambda x: x * len(table), lambda: table.resize((3, 2))
+
+
+@change
+def option_of_a_config_parser():
+    config = configparser.ConfigParser()
+    config["run"] = {"scale": "2"}
+    return lambda x: x * config.getfloat("run", "scale"), lambda: config.set("run", "scale", "3")
+
+
+@change
+def context_variable():
+    scale = contextvars.ContextVar("scale", default=2.0)
+    return lambda x: x * scale.get(), lambda: scale.set(3.0)
+
+
+@change
+def global_looked_up_by_its_name():
+    return lambda x: x * globals()["SCALE"], edit_global
+
+
+@change
+def global_of_a_library():
+    return lambda x: x * math.tau, lambda: setattr(math, "tau", 3.0)
+
+
+@change
+def global_of_a_library_that_the_function_imports():
+    def apply(x):
+        from math import tau
+
+        return x * tau
+
+    return apply, lambda: setattr(math, "tau", 3.0)
+
+
+@change
+def attribute_of_a_class_of_a_library():
+    return lambda x: x * 2 if gym.Env.render_mode else x, lambda: setattr(gym.Env, "render_mode", "ansi")
+
+
+@change
+def rate_of_a_scheduler():
+    optimizer = torch.optim.SGD([nn.Parameter(X.clone())], lr=2.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return lambda x: x * scheduler.get_last_lr()[0], lambda: optimizer.step() or scheduler.step()
+
+
+@change
+def hook_added_to_an_inner_layer():
+    model = nn.Sequential(nn.Tanh())
+    return model, lambda: model[0].register_forward_pre_hook(lambda module, inputs: 2 * inputs[0])
+
+
+@change
+def hook_removed():
+    layer = nn.Tanh()
+    return layer, layer.register_forward_hook(lambda module, inputs, output: 2 * output).remove
+
+
+@change
+def global_read_by_a_hook():
+    layer = nn.Tanh()
+    layer.register_forward_hook(lambda module, inputs, output: SCALE * output)
+    return layer, edit_global
+
+
 def reading(name, read):
     def make():
         number = torch.tensor(1)
@@ -382,6 +539,22 @@ def test_a_changed_value_is_seen(make, compiles):
     assert torch.equal(jitted(X), fn(X))
 
 
+def test_an_entry_that_the_trace_made_is_watched():
+    config = {}
+    jitted = frl.jit(lambda x: x * config.setdefault("scale", 2.0))
+    jitted(X)
+    config["scale"] = 3.0
+    assert torch.equal(jitted(X), 3 * X)
+
+
+def test_a_cell_of_a_table_is_watched():
+    table = pytest.importorskip("pandas").DataFrame({"name": ["a"], "scale": [2.0]})
+    jitted = frl.jit(lambda x: x * float(table["scale"][0]))
+    jitted(X)
+    table.loc[0, "scale"] = 3.0
+    assert torch.equal(jitted(X), 3 * X)
+
+
 def test_a_function_passed_as_an_argument_is_watched():
     jitted = frl.jit(lambda fn, x: fn(x))
     assert jitted(scaled, X).tolist() == [-2, 4]
@@ -432,16 +605,150 @@ def test_a_tensor_written_in_place_does_not_recompile(compiles):
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize("table", [[2.0] * 5000, np.full(200_000, 2.0)], ids=["list", "array"])
-def test_a_container_too_large_to_watch_is_announced(table):
-    with pytest.warns(UserWarning, match="too large for jit to watch"):
-        frl.jit(lambda x: x * float(table[0]))(X)
-
-
 def test_a_file_beside_the_package_is_the_users():
-    folder = frl.__path__[0]
-    assert guards._is_users(f"{folder}_experiment.py")
-    assert not guards._is_users(frl.__file__)
+    assert guards.is_users(f"{frl.__path__[0]}_experiment.py") and guards.is_users("<stdin>")
+    assert not any(guards.is_users(module.__file__) for module in (frl, torch, pytest, os))
+
+
+def traces_of(fn, between):
+    """How often `fn` is traced in three calls, with `between()` after each."""
+    traces = []
+    jitted = frl.jit(lambda x: traces.append(None) or fn(x))
+    for _ in range(3):
+        assert torch.equal(jitted(X), X)
+        between()
+    return len(traces)
+
+
+def test_a_variable_that_the_function_does_not_read_is_not_watched(monkeypatch):
+    def change_another():
+        monkeypatch.setenv("OTHER", os.getenv("OTHER", "") + "x")
+
+    assert traces_of(lambda x: x * float(os.environ.get("SCALE", 1)), change_another) == 1
+
+
+def test_stepping_an_environment_whose_space_is_read_does_not_trace_again():
+    env, settings = gym.make("Pendulum-v1"), types.SimpleNamespace(step=0.5)
+    env.reset(seed=0)
+    high = lambda x: x * float(env.action_space.high[0]) * settings.step  # noqa: E731
+    assert traces_of(high, lambda: env.step(env.action_space.sample())) == 1
+
+
+def test_a_log_that_the_function_fills_and_its_caller_empties_does_not_trace_again():
+    log = {}
+    assert traces_of(lambda x: log.update(shape=[x.shape]) or x, log.clear) == 1
+
+
+def test_a_file_that_the_function_writes_is_no_input(tmp_path):
+    path = tmp_path / "count"
+    path.write_text("")
+    assert traces_of(lambda x: path.write_text(path.read_text() + "x") and x, path.touch) == 1
+
+
+def test_a_huge_array_that_is_read_only_is_not_read_at_each_call(monkeypatch):
+    monkeypatch.setattr(contents, "_MOST_BYTES", 8)
+    table, sums, checksum = np.ones(4), [], contents._checksum
+    monkeypatch.setattr(contents, "_checksum", lambda array: sums.append(None) or checksum(array))
+    table.flags.writeable = False
+    jitted = frl.jit(lambda x: x * float(table[0]))
+    assert torch.equal(jitted(X), X) and torch.equal(jitted(X), X) and not sums
+    table.flags.writeable = True
+    table[0] = 2
+    assert torch.equal(jitted(X), 2 * X)
+
+
+def test_a_watched_buffer_can_still_grow():
+    data = bytearray(1)
+    jitted = frl.jit(lambda x: x * len(data))
+    jitted(X)
+    data.append(0)
+    assert torch.equal(jitted(X), 2 * X)
+
+
+def test_a_hook_for_all_modules_is_seen():
+    jitted = frl.jit(lambda x: nn.Identity()(x) + 0)
+    assert torch.equal(jitted(X), X)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: 2 * output):
+        assert torch.equal(jitted(X), 2 * X)
+    assert torch.equal(jitted(X), X)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: os.getenv("SCALE", 1),
+        lambda: os.environ.get("SCALE", 1),
+        lambda: os.environb.get(b"SCALE", 1),
+        lambda: dict(os.environ).get("SCALE", 1),
+        lambda: os.path.expandvars("$SCALE").replace("$SCALE", "1"),
+        lambda: __import__("os").environ.copy().get("SCALE", 1),
+    ],
+)
+def test_an_environment_variable_is_seen_however_it_is_read(monkeypatch, read):
+    monkeypatch.delenv("SCALE", raising=False)
+    jitted = frl.jit(lambda x: x * float(read()))
+    assert torch.equal(jitted(X), X)
+    for scale in (2, 3):
+        monkeypatch.setenv("SCALE", str(scale))
+        assert torch.equal(jitted(X), scale * X)
+
+
+@pytest.mark.parametrize("padding", [0, 1 << 20])
+@pytest.mark.parametrize("read", [Path.read_text, lambda path: str(np.fromfile(path, sep=" ")[0])])
+def test_a_rewritten_file_is_seen(tmp_path, read, padding):
+    path = tmp_path / "scale"
+    jitted = frl.jit(lambda x: x * float(read(path)))
+    for scale in (2, 3):
+        path.write_text(str(scale) + " " * padding * scale)
+        assert torch.equal(jitted(X), scale * X)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes an importable package of some source, in a folder that counts as site-packages."""
+    monkeypatch.setattr(origins, "_INSTALL_FOLDERS", (*origins._INSTALL_FOLDERS, f"{tmp_path}{os.sep}"))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(source):
+        (tmp_path / "installed").mkdir()
+        (tmp_path / "installed" / "__init__.py").write_text(source)
+        (tmp_path / "installed" / "config.py").write_text("SCALE = 2.0")
+
+    yield write
+    for name in ("installed", "installed.config"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from installed import config\ndef apply(x): return x * config.SCALE",
+        "def apply(x):\n from .config import SCALE\n return x * SCALE",
+        "import torch\nfrom . import config\n"
+        "class Layer(torch.nn.Module):\n def forward(self, x): return x * config.SCALE\napply = Layer()",
+    ],
+)
+def test_the_code_of_an_installed_package_is_followed(install, source):
+    install(source)
+    package = importlib.import_module("installed")
+    assert not guards.is_users(package.__file__)
+    jitted = frl.jit(lambda x: package.apply(x))
+    assert torch.equal(jitted(X), 2 * X)
+    package.config.SCALE = 3.0
+    assert torch.equal(jitted(X), 3 * X)
+
+
+def test_of_a_large_library_only_what_the_function_names_is_watched(install):
+    install("SCALE = 2.0\n" + "".join(f"def f{i}(): return f{i + 1}()\n" for i in range(400)))
+    library = importlib.import_module("installed")
+
+    def apply(x):
+        return x * library.SCALE if x is not None else library.f0()
+
+    jitted = frl.jit(apply)
+    jitted(X)
+    library.SCALE = 3.0
+    assert torch.equal(jitted(X), 3 * X) and len(guards.snapshot(apply)) < 20
 
 
 def test_a_changed_value_that_leaves_the_trace_alone_does_not_compile_again(compiles):
@@ -487,13 +794,14 @@ def test_adding_to_a_replay_does_not_trace_its_sampling_again():
         (lambda x, value: frl.scan(lambda c, _: (c * 2, None), x, length=int(value))[0], "other operations"),
     ],
 )
-def test_check_jit_finds_a_change_that_the_guards_miss(monkeypatch, use, cause):
-    monkeypatch.setenv("HIDDEN_SCALE", "2")
-    jitted = frl.jit(lambda x: use(x, float(os.getenv("HIDDEN_SCALE"))))
+def test_check_jit_finds_a_change_that_the_guards_miss(tmp_path, use, cause):
+    folder = tmp_path / "entries"
+    (folder / "first").mkdir(parents=True)
+    jitted = frl.jit(lambda x: use(x, 1.0 + len(os.listdir(folder))))
     with frl.check_jit():
         first = jitted(X)
         torch.testing.assert_close(jitted(X), first)
-        monkeypatch.setenv("HIDDEN_SCALE", "3")
+        (folder / "second").mkdir()
         with pytest.raises(frl.InputError, match=cause):
             jitted(X)
     torch.testing.assert_close(jitted(X), first)
