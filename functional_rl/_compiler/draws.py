@@ -51,14 +51,14 @@ _current: contextvars.ContextVar[_Trace] = contextvars.ContextVar("draws")
 def refusing(*roots: object) -> Iterator[None]:
     """Refuse this thread's draws inside the block. `roots` are the function and its Python arguments."""
     reached = list(within_reach(*roots).seen.values())
-    sources = {id(x): x for x in [np.random.mtrand._rand, *_numpy_sources(reached)]}.values()
+    sources: Any = {id(x): x for x in [np.random.mtrand._rand, *_numpy_sources(reached)]}.values()
     progress = [_progress(x) for x in sources]
     trace = _Trace()
     with contextlib.ExitStack() as stack:
         stack.enter_context(interception.replacing(_replacements()))
         for generator in (x for x in sources if isinstance(x, _NUMPY_GENERATORS)):
-            _set_lock(generator, _RefusingLock(generator._bit_generator.lock))
-            stack.callback(_set_lock, generator, None)
+            _set_lock(generator, refusing=True)
+            stack.callback(_set_lock, generator, refusing=False)
         if any(map(_is_built_in_draw, reached)):
             stack.enter_context(_profiling())
         stack.callback(_current.reset, _current.set(trace))
@@ -163,7 +163,7 @@ def _numpy_sources(values: Iterable[Any], depth: int = _HIDING_DEPTH) -> Iterato
     """Those among `values`, and those that a library's object keeps to itself, as a space does."""
     held: dict[int, Any] = {}
     for value in values:
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, _NUMPY_SOURCES):
             yield value
         elif depth < _HIDING_DEPTH and issubclass(kind, dict | list | tuple):
@@ -194,15 +194,16 @@ class _RefusingLock:
         self._lock.release()
 
 
-def _set_lock(generator: Any, lock: _RefusingLock | None) -> None:
-    """Give the generator this lock, or its own again. Its constructor takes any, and keeps the stream."""
+def _set_lock(generator: Any, *, refusing: bool) -> None:
+    """Give the generator our lock, or its own again. Its constructor takes any, and keeps the stream."""
     bits = generator._bit_generator
+    lock = _RefusingLock(bits.lock) if refusing else bits.lock
     is_legacy = isinstance(generator, np.random.RandomState)
     # An older NumPy's lock cannot be taken twice, as `set_state` would.
     with bits.lock if isinstance(bits.lock, type(threading.RLock())) else contextlib.nullcontext():
         state = generator.get_state(legacy=False) if is_legacy else {}
         constructor: Any = (np.random.RandomState if is_legacy else np.random.Generator).__init__
-        constructor(generator, types.SimpleNamespace(capsule=bits.capsule, lock=lock or bits.lock))
+        constructor(generator, types.SimpleNamespace(capsule=bits.capsule, lock=lock))
         generator._bit_generator = bits
         # The constructor forgets the spare one of a pair of normal numbers.
         if state.get("has_gauss"):

@@ -21,7 +21,8 @@ def replacing(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name, value in replacements:
             usual = vars(owner).get(name, _ABSENT)
-            setattr(owner, name, value)
+            # A module that is imported meanwhile may keep it in a class, where a built-in would not bind.
+            setattr(owner, name, staticmethod(value) if inspect.ismodule(owner) else value)
             if usual is _ABSENT:
                 stack.callback(delattr, owner, name)
             else:

@@ -130,7 +130,9 @@ def test_another_thread_may_draw_meanwhile():
 
 def test_a_module_may_draw_while_it_is_imported(tmp_path, monkeypatch):
     source = "import numpy, uuid\nfrom random import random\nONE = 1 + 0 * (random() + numpy.random.rand())\n"
-    (tmp_path / "drawing.py").write_text(source + "NAME, GENERATOR = uuid.uuid4(), numpy.random.default_rng()")
+    (tmp_path / "drawing.py").write_text(
+        source + "NAME, GENERATOR = uuid.uuid4(), numpy.random.default_rng()"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     assert adding(lambda: importlib.import_module("drawing").ONE)(X) == 1
     module = sys.modules.pop("drawing")
@@ -161,6 +163,20 @@ def test_naming_a_module_of_generators_does_not_slow_the_trace_with_a_profiler()
     profilers = []
     frl.jit(lambda key: profilers.append(sys.getprofile()) or frl.random.normal(key))(frl.key(0))
     assert profilers == [sys.getprofile()]
+
+
+def test_a_generator_inside_a_network_is_refused():
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self._generator = np.random.default_rng(0)
+
+        def forward(self, x):
+            return x + self._generator.normal()
+
+    net = frl.from_module(Noisy)
+    with pytest.raises(frl.InputError, match="draws from a NumPy generator"):
+        frl.jit(net.apply)(net.init(frl.key(0)), X)
 
 
 def test_a_run_refuses_a_pure_environment_that_draws(tmp_path):

@@ -134,6 +134,12 @@ def attribute_named_by_a_string():
 
 
 @change
+def attribute_with_a_computed_name():
+    config = types.SimpleNamespace(scale_0=2.0)
+    return lambda x: x * getattr(config, f"scale_{x.ndim - 1}"), lambda: setattr(config, "scale_0", 3.0)
+
+
+@change
 def attribute_that_was_absent():
     config = types.SimpleNamespace()
     return lambda x: x * getattr(config, "scale", 2.0), lambda: setattr(config, "scale", 3.0)
@@ -544,6 +550,19 @@ def test_an_entry_that_the_trace_made_is_watched():
     jitted = frl.jit(lambda x: x * config.setdefault("scale", 2.0))
     jitted(X)
     config["scale"] = 3.0
+    assert torch.equal(jitted(X), 3 * X)
+
+
+def test_an_attribute_that_the_trace_filled_in_is_watched():
+    config = types.SimpleNamespace(scale=None)
+
+    def apply(x):
+        config.scale = config.scale or 2.0
+        return x * config.scale
+
+    jitted = frl.jit(apply)
+    jitted(X)
+    config.scale = 3.0
     assert torch.equal(jitted(X), 3 * X)
 
 

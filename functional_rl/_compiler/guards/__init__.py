@@ -32,6 +32,8 @@ __all__ = [
 
 _FLAGS = (*SCALARS, type(None), enum.Enum, np.generic, types.FunctionType, types.BuiltinFunctionType)
 _LONGEST_FLAG = 4096
+# Fewer guards are quicker to check one by one.
+_FEWEST_MERGED = 12
 # What our readers make anew at each call: lengths, addresses, bytes, members, keys and shapes.
 _MEASURES = (int, bytes, frozenset, tuple)
 
@@ -48,16 +50,16 @@ def settled(before: Snapshot, after: Snapshot) -> list[Guard]:
         old = before.get(place)
         if old is not None and same(old.value, new.value):
             kept.append(new)
-        elif old is None or old.value is MISSING:
-            kept.append(_unless_removed(new))
+        elif old is None or old.value is MISSING or old.value is None:
+            kept.append(_unless_removed(new, old.value if old else MISSING))
         elif isinstance(old.value, Items) and isinstance(new.value, Items):
             kept.append(_on_untouched_items(old.value, new))
     return _merged(kept)
 
 
-def _unless_removed(made: Guard) -> Guard:
+def _unless_removed(made: Guard, nothing: object) -> Guard:
     """What the function made for itself, as by `setdefault`, it would make again."""
-    return made._replace(read=lambda: made.value if (now := made.read()) is MISSING else now)
+    return made._replace(read=lambda: made.value if (now := made.read()) is nothing else now)
 
 
 def _on_untouched_items(before: Items, after: Guard) -> Guard:
@@ -71,6 +73,8 @@ def _on_untouched_items(before: Items, after: Guard) -> Guard:
 
 def _merged(guards: list[Guard]) -> list[Guard]:
     """One guard for many, whose usual case runs no Python for each of them."""
+    if len(guards) < _FEWEST_MERGED:
+        return guards
     objects, measures, others = [], [], []
     for guard in guards:
         if guard.read() is guard.value:
@@ -87,7 +91,7 @@ def _merged(guards: list[Guard]) -> list[Guard]:
         are_identical = all(map(operator.is_, map(operator.call, object_reads), object_values))
         return (are_identical or hold(objects)) and list(map(operator.call, measure_reads)) == measure_values
 
-    return [Guard(all_hold, True, "a value that it closes over", parts), *others] if parts else others
+    return [Guard(all_hold, True, "a value that it closes over", parts), *others]
 
 
 def on_memory(x: torch.Tensor) -> list[Guard]:

@@ -4,6 +4,7 @@ import dis
 import functools
 import importlib.util
 import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -19,6 +20,13 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from nested(constant)
+
+
+def fragments(code: types.CodeType) -> Iterator[str]:
+    """What a computed name may start or end with: `scale_` for `f"scale_{i}"` and for `"scale_%d"`."""
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            yield from (x for x in re.split(r"{\w*}|%\w", constant) if x.isidentifier() and x.strip("_"))
 
 
 def imported(code: types.CodeType, package: str | None) -> Iterator[Any]:

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from functional_rl import errors
+
 STANDARD, OURS = "the standard library", "functional_rl"
 # These keep no user's settings in their globals, and reading their code would take long.
 KNOWN_LIBRARIES = frozenset(
@@ -18,7 +20,7 @@ KNOWN_LIBRARIES = frozenset(
 # These may be imported from a checkout.
 _PACKAGE_FOLDERS = {
     f"{Path(file).parent}{os.sep}": name
-    for name, file in [("torch", torch.__file__), ("numpy", np.__file__), (OURS, Path(__file__).parents[1])]
+    for name, file in [("torch", torch.__file__), ("numpy", np.__file__), (OURS, errors.__file__)]
 }
 _INSTALL_FOLDERS = tuple(
     folder + os.sep

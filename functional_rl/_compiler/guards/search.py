@@ -44,7 +44,7 @@ _CONTAINERS: list[tuple[Any, Callable[[Any], Iterator[Part]]]] = [
     (_BUFFERS, contents.of_buffer),
 ]
 # These keep what they stand for in no attribute.
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # Code uses these attributes without naming them.
 _IMPLIED = {"forward"} | {
     f"__{name}__"
@@ -90,6 +90,8 @@ class Search:
         self._functions_read: collections.Counter[str] = collections.Counter()
         self._names = set(_IMPLIED)
         self._strings: set[str] = set()
+        # The strings of code that calls `getattr`, which may build a name of them.
+        self._fragments: set[str] = set()
         self._pending = list(roots)
         # Objects with attributes, and dicts of which only the entries that a string spells count.
         self._owners: list[Any] = []
@@ -103,9 +105,10 @@ class Search:
             self._visit_pending()
             # Last, because each function visited may name further attributes.
             names = self._names | self._spelled()
+            known = len(names) + len(self._fragments)
             for owner in self._owners:
-                if looked_at.get(id(owner)) != len(names):
-                    looked_at[id(owner)] = len(names)
+                if looked_at.get(id(owner)) != known:
+                    looked_at[id(owner)] = known
                     self._attributes(owner, names)
             for namespace in self._namespaces:
                 self._entries(namespace, self._strings)
@@ -188,6 +191,7 @@ class Search:
         if parts is not None:
             for part in parts(value):
                 self._watch(value, part)
+            self._pending += dict.keys(value) if issubclass(kind, dict) else ()
         elif issubclass(kind, tuple | frozenset):
             self._pending += value
         else:
@@ -236,6 +240,8 @@ class Search:
         for body in code.nested(fn.__code__):
             self._names.update(body.co_names)
             self._pending += [constant for constant in body.co_consts if isinstance(constant, str | tuple)]
+            if not _READ_BY_STRING.isdisjoint(body.co_names):
+                self._fragments.update(code.fragments(body))
             self._pending += code.imported(body, fn.__globals__.get("__package__"))
             self._entries(fn.__globals__, body.co_names)
             self._namespaces += [fn.__globals__] if "globals" in body.co_names else []
@@ -281,6 +287,8 @@ class Search:
         kind, own = type(owner), getattr(owner, "__dict__", {})
         # The search does not read our own code, so our classes list what their pure methods depend on.
         found = set(getattr(kind, "_READ_WHEN_TRACED", ()))
+        ends = tuple(self._fragments)
+        found |= {name for name in own if ends and (name.startswith(ends) or name.endswith(ends))}
         if self._names & _READ_IN_BULK:
             found |= set(own)
         if issubclass(kind, torch.nn.Module):

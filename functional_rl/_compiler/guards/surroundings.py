@@ -38,7 +38,7 @@ def watching() -> Iterator[list[Guard]]:
     """Give a list that holds, after the block, a guard for each variable and file that it read."""
     guards: list[Guard] = []
     token = _current.set(_Reads(guards))
-    notes = [
+    notes: list[tuple[Any, str, Callable[..., None]]] = [
         (_Environ, "__getitem__", _note_variable),
         (_Environ, "__iter__", _note_variable_names),
         (_Environ, "__len__", _note_variable_names),
