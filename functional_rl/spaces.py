@@ -219,15 +219,17 @@ class BoxActions(Actions):
             raise InputError(f"this algorithm needs finite action bounds, but the action space is {space}")
         self.space, self.shape = space, space.shape
         self._low, self._high = torch.tensor(space.low.ravel()), torch.tensor(space.high.ravel())
-        low, high = self._low.double(), self._high.double()
-        bounded = high - low < _NO_BOUND
-        self._centre = torch.where(bounded, (high + low) / 2, 0.0).float()
-        self._half_range = torch.where(bounded, (high - low) / 2, 1.0).float()
-        free = high > low
+        # In NumPy, whose values Python can read inside a trace too.
+        low, high = (x.astype(np.float64).ravel() for x in (space.low, space.high))
+        with np.errstate(over="ignore"):
+            bounded, free = high - low < _NO_BOUND, high > low
+        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        self._centre = torch.tensor((high + low) / 2, dtype=torch.float32)
+        self._half_range = torch.tensor((high - low) / 2, dtype=torch.float32)
         self.size = int(free.sum())
         if self.size == 0:
             raise InputError(f"the action space {space} leaves nothing to choose")
-        self._free, self._source = free.nonzero()[:, 0], (free.cumsum(0) - 1).clamp(min=0)
+        self._free, self._source = torch.tensor(free.nonzero()[0]), torch.tensor((free.cumsum() - 1).clip(0))
 
     def from_env(self, action: Tensor) -> Tensor:
         """[B, *shape] in the environment's units to [B, size] in [-1, 1]."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import tree
@@ -16,7 +17,6 @@ from functional_rl.envs.buffers import Array, Link
 from functional_rl.envs.environments import SEEDS_PER_STREAM, Environments
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure import acting
-from functional_rl.spaces import Actions, actions_of
 from functional_rl.transforms.in_place import overwrite, own_copy
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
@@ -54,15 +54,15 @@ def view_of(envs: Environments, state: Tree, init_memory: Callable[..., Tensor] 
 
 
 def greedy(act: Callable[..., Any], envs: Environments) -> Callable[[View], View]:
-    return functools.partial(_greedy, act, envs._structure, actions_of(envs.action_space))
+    return functools.partial(_greedy, act, envs._structure, envs.action_space)
 
 
-def _greedy(act: Callable[..., Any], structure: optree.PyTreeSpec, actions: Actions, view: View) -> View:
+def _greedy(act: Callable[..., Any], structure: optree.PyTreeSpec, space: Space[Any], view: View) -> View:
     action, memory = acting.greedy(act, view.state, structure.unflatten(view.obs), view.memory, view.started)
     if action.shape != view.action.shape:
         raise InputError(f"actions must have shape {list(view.action.shape)}, got {list(action.shape)}")
     diverged = view.diverged | ~action.flatten(1).isfinite().all(1)
-    return view._replace(action=acting.usable(action, actions), memory=memory, diverged=diverged)
+    return view._replace(action=acting.usable(action, space), memory=memory, diverged=diverged)
 
 
 class Played(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
 
@@ -45,7 +46,7 @@ def choose(
         anywhere = tree.vmap(functools.partial(sample_allowed, actions))(uniform_keys, many.action_mask(obs))
     else:
         anywhere = tree.vmap(lambda key: actions.sample(key, started.shape[1]))(uniform_keys)
-    return Choice(obs, usable(where(uniform, anywhere, action), actions), extras, memory)
+    return Choice(obs, usable(where(uniform, anywhere, action), actions.space), extras, memory)
 
 
 def greedy(
@@ -57,14 +58,12 @@ def greedy(
     return act(state, obs, memory=where(started, torch.zeros_like(memory), memory))  # type: ignore[no-any-return]
 
 
-def usable(action: Tensor, actions: Actions) -> Tensor:
+def usable(action: Tensor, space: Space[Any]) -> Tensor:
     """In the space's dtype. NaN, which can crash a simulator, becomes the valid action nearest to zero."""
-    if isinstance(actions.space, Box) and action.is_floating_point():
-        neutral = torch.tensor(
-            actions.space.low.clip(0, None).clip(None, actions.space.high), device=action.device
-        )
+    if isinstance(space, Box) and action.is_floating_point():
+        neutral = torch.tensor(space.low.clip(0, None).clip(None, space.high), device=action.device)
         action = torch.where(action.isfinite(), action, neutral)
-    return action.to(torch_dtype(actions.space))
+    return action.to(torch_dtype(space))
 
 
 def where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from functional_rl.pure import acting
 from functional_rl.pure.environment import Env, Episode, Outcome
 from functional_rl.pure.stages import Carry, Stages
 from functional_rl.settings import resolve
-from functional_rl.spaces import actions_of
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
@@ -80,7 +79,7 @@ def played(many: Agent, env: Env, before: Trial) -> Trial:
     """One more step. A member that gives a NaN action gets NaN returns."""
     _, obs, age = before.world.episodes
     action, memory = acting.greedy(many.act, before.state, obs, before.memory, age == 0)
-    usable = acting.usable(action, actions_of(env.action_space))
+    usable = acting.usable(action, env.action_space)
     world, outcome = advanced(env, before.world, usable, before.steps)
     reward = acting.where(
         action.flatten(1).isfinite().all(1), outcome.reward, torch.full_like(outcome.reward, torch.nan)

@@ -15,6 +15,7 @@ from functional_rl.testing.batches import sample_space
 from functional_rl.testing.laws import assert_compiled_equals_eager, assert_population_equals_loop
 from functional_rl.testing.leaves import differences, fail_if
 from functional_rl.testing.purity import assert_pure
+from functional_rl.transforms.jit import disable_jit, jit, switch_jit
 from functional_rl.tree import Tree
 
 __tracebackhide__ = True
@@ -25,8 +26,9 @@ _COPIES = 8
 def assert_environment_laws(env: Env, *, steps: int = 100, idle: Iterable[str] = ()) -> None:
     """Assert that a pure environment can be trained on, by random play for `steps` steps.
 
-    Its functions must be pure, and give the same when compiled and when mapped over copies. Observations
-    must lie in their space, rewards must be finite, and each setting outside `idle` must have an effect.
+    Its functions must be pure, and give the same when mapped over copies and, at every step, when compiled.
+    Observations must lie in their space, rewards must be finite, and each setting outside `idle` must have
+    an effect.
     """
     check_count("steps", steps)
     keys, settings = random.split(random.key(0), _COPIES), resolve(env.settings, {})
@@ -49,6 +51,7 @@ def assert_environment_laws(env: Env, *, steps: int = 100, idle: Iterable[str] =
     assert_compiled_equals_eager(
         first_step, keys[0], actions[0, 0], settings, then=[(keys[1], actions[0, 1], settings)]
     )
+    _assert_compiled_play_equals_eager(env, keys, actions)
     seen, rewards = usual = _played(env, keys, actions, {})
     faults = [] if rewards.isfinite().all() else ["a reward is not finite"]
 
@@ -64,6 +67,31 @@ def assert_environment_laws(env: Env, *, steps: int = 100, idle: Iterable[str] =
         if name not in idle and not differences(_played(env, keys, actions, {name: _other(setting)}), usual)
     ]
     fail_if(faults, f"in {steps} steps of random play, the environment breaks its laws")
+
+
+def _assert_compiled_play_equals_eager(env: Env, keys: Tensor, actions: Tensor) -> None:
+    """As a run plays: over copies, with the state overwritten in place. Rounding gets no steps to grow."""
+
+    def advance(carry: Tree, action: Tensor, index: Tensor) -> Tree:
+        return worlds.advanced(env, carry[0], action, index)
+
+    world = worlds.begun(env, keys[None], worlds.constants(env, [{}], keys.device))
+    # A donating function returns its state, so the outcome is a part of it.
+    carry = world, advance((world,), actions[0, None], torch.tensor([0]))[1]
+    compiled = jit(advance, donate=True)
+    for index, action in enumerate(actions):
+        given = action[None], torch.tensor([index])
+        with disable_jit():
+            eager = advance(tree.map(torch.clone, carry), *given)
+        try:
+            with switch_jit(on=True):
+                carry = compiled(carry, *given)
+        except InputError as error:
+            raise AssertionError(f"the environment runs eagerly but does not compile: {error}") from error
+        fail_if(
+            differences(carry, eager, 1e-4, 1e-5, equal_nan=True),
+            f"compiled (got) differs from eager (expected) at step {index + 1} of the environment",
+        )
 
 
 def _played(env: Env, keys: Tensor, actions: Tensor, changes: Mapping[str, float]) -> tuple[Tree, Tensor]:

@@ -8,6 +8,7 @@ import functional_rl as frl
 from functional_rl import testing
 from functional_rl.pure import ENVS
 from functional_rl.pure.environment import with_frames
+from functional_rl.transforms.jit import jit_is_disabled
 from tests.pure.toys import SLIDE
 
 SETTINGS = {"speed": torch.tensor(0.5)}
@@ -59,6 +60,16 @@ BROKEN = {
     "outside": dataclasses.replace(SLIDE, observation_space=Box(-2, 2, (2,))),
     "wind has no effect": dataclasses.replace(SLIDE, settings={**SLIDE.settings, "wind": frl.Setting(1.0)}),
 }
+
+
+def test_the_laws_compare_every_compiled_step_with_eager():
+    def step(state, action, key, settings):
+        state, obs, reward, end = SLIDE.step(state, action, key, settings)
+        # It stands for a fault of the compiler's that the first step does not show.
+        return state, obs, reward + (obs[1] == 3) * (not jit_is_disabled()), end
+
+    with pytest.raises(AssertionError, match=r"differs from eager \(expected\) at step 3"):
+        testing.assert_environment_laws(dataclasses.replace(SLIDE, step=step), steps=6)
 
 
 @pytest.mark.parametrize("message", BROKEN)
