@@ -22,8 +22,9 @@ def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     """Compile a pure function of trees: with Inductor on the CPU, inside a CUDA graph on a GPU.
 
     It compiles again when the structure, shapes, dtypes or device of the arguments change, or a Python
-    value among them. Pass numbers that vary as tensors. Python values that `fn` closes over are read when
-    it is traced; `jit` notices most later changes, and `check_jit` finds the rest.
+    value among them. Pass numbers that vary as tensors. It traces again when a Python value that `fn`
+    closes over has changed, or an environment variable or a file that it reads. Random numbers must come
+    from `frl.random`: a draw from torch, NumPy, Python or the operating system is refused.
 
     Inputs are never changed, unless `donate` is set. Then `fn` must return a tree like its first
     argument, and a result that is passed back in is overwritten by the next. A slice of a result
@@ -66,7 +67,7 @@ def disable_jit() -> contextlib.AbstractContextManager[None]:
 def check_jit() -> contextlib.AbstractContextManager[None]:
     """Trace every jitted function again at each call inside the block, and raise if its trace has changed.
 
-    This finds a closed-over Python value whose change `jit` has missed. Each call takes as long as a trace.
+    This finds a change that `jit` cannot watch, such as the clock's. Each call takes as long as a trace.
     """
     return _setting(_checking, True)
 
