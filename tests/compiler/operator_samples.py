@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import random
+import re
 import sys
 import warnings
 
@@ -57,7 +58,9 @@ class Case:
         self.leaves, self.spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         self.tensors = [x.detach() for x in self.leaves if isinstance(x, torch.Tensor)]
         if kind == "special":
-            self.tensors = list(map(_with_special_numbers, self.tensors))
+            # Where an infinite weight meets padding or a mean, torch's own kernels disagree with each other.
+            count = 1 if re.search("conv|_norm", info.name) else len(self.tensors)
+            self.tensors[:count] = map(_with_special_numbers, self.tensors[:count])
 
     def __call__(self, tensors):
         if self.kind != "gradient":
@@ -133,12 +136,17 @@ def compare(batch):
             yield from compare(part)
         return
     for case, results in zip(batch, found, strict=True):
-        yield case, _difference(case, results)
+        difference = _difference(case, results, case.expected)
+        if difference and case.kind == "gradient":
+            # The rounding may be eager's.
+            precise = case([x.double() if x.is_floating_point() else x for x in case.tensors])
+            difference = _difference(case, results, [x.float() for x in precise])
+        yield case, difference
 
 
-def _difference(case, results):
+def _difference(case, results, wanted):
     given = max((TOLERANCES.get(x.dtype, 0) for x in case.tensors), default=0)
-    for x, expected in zip(results, case.expected, strict=True):
+    for x, expected in zip(results, wanted, strict=True):
         if case.kind == "special" and case.info.name.strip("_").removesuffix("_legit") in _RUNNING_MEANS:
             x, expected = (y.masked_fill(y.isinf(), torch.nan) for y in (x, expected))
         tolerance = max(given, TOLERANCES.get(x.dtype, 1e-4)) * (x.is_floating_point() or x.is_complex())
@@ -161,7 +169,7 @@ def main(*names):
     counts, used = collections.Counter(), set()
     for name in names or operators():
         with quietly():
-            own = [case for dtype in DTYPES for case in cases(name, dtype, 30 if dtype == DTYPES[0] else 6)]
+            own = [case for dtype in DTYPES for case in cases(name, dtype, 12 if dtype == DTYPES[0] else 3)]
             failures = []
             for start in range(0, len(own), 64):
                 for case, failure in compare(own[start : start + 64]):

@@ -85,7 +85,8 @@ def test_an_edit_builds_only_the_kernels_that_changed(built):
 
     first = gradient(torch.sin, 0.5)
     assert gradient(torch.sin, 0.5) == gradient(torch.sin, 0.25) == []
-    assert 0 < len(gradient(torch.exp, 0.5)) <= 2 < len(first) / 3
+    edited = gradient(torch.exp, 0.5)
+    assert 0 < len(edited) < len(first) / 2 and not {*edited} & {*first}
 
 
 @pytest.mark.parametrize(("name", "env", "more"), [("td3", "frl/Pendulum-v1", {}), ("dqn", "CartPole-v1", {"prioritized": True})])

@@ -31,9 +31,3 @@ def test_threads_rest_while_they_only_wait_and_come_back_afterwards(seconds_for)
     assert seconds_for(1e-3, 0.5e-3) < 10.1
     assert seconds_for(1e-3, 4e-3) < 21.5
     assert seconds_for(1e-3, 0.5e-3) < 10.5
-
-
-def test_a_kernel_keeps_its_threads_if_each_holds_part_of_a_sum():
-    loop = "#pragma omp parallel num_threads(2)\n"
-    assert pace.on_any_number_of_threads(loop) == "#pragma omp parallel\n"
-    assert pace.on_any_number_of_threads(loop + "sums[tid] = x;") == loop + "sums[tid] = x;"

@@ -97,21 +97,17 @@ def check(seed, donate):
 
 
 @pytest.fixture
-def members_in_python(monkeypatch):
-    """A loop by member is kept although the traced graphs are no tape."""
+def always_by_member(monkeypatch):
     monkeypatch.setattr(program, "fills_threads", lambda members: True)
-    monkeypatch.setattr(program.steps, "taped", lambda step: step)
-    monkeypatch.setattr(program.rewrites, "is_left_to_torch", lambda node, device: False)
 
 
 @pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.slow
-def test_random_programs_as_traced(members_in_python, donate):
-    for seed in range(100):
-        check(seed, donate)
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow if n > 3 else ()) for n in range(100)])
+def test_random_programs(always_by_member, seed, donate):
+    check(seed, donate)
 
 
-def test_the_random_programs_catch_a_place_that_is_overwritten_too_soon(members_in_python, monkeypatch):
+def test_the_random_programs_catch_a_place_that_is_overwritten_too_soon(always_by_member, monkeypatch):
     monkeypatch.setattr(planning._Planner, "wished_for", lambda self, node, index: self.wishes.get(node))
     with pytest.raises(AssertionError, match="seed"):
         for seed in range(100):

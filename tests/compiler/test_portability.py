@@ -43,14 +43,14 @@ def everything(layers, x, image, key):
         return ((hidden @ layers[2]).tanh() @ layers[2].T).log_softmax(1)[:, 0].sum()
 
     def member(layers, x, key):
-        noise = frl.random.normal(key, x.shape[1:])
-        rows = frl.random.integers(key, (19,), 0, 19)[0]
-        y = (x + noise)[0]
+        noise = frl.random.normal(key, x.shape)
+        rows = frl.random.integers(key, (19,), 0, 19)
+        y = x + noise
         others = y.sort(1).values.cumsum(0), y.erf() + y.sin(), y.half().float(), y.bfloat16().float().sign()
-        others += y.index_add(0, rows, y).amax(0), y.T.double() @ y.double(), frl.random.permutation(key, 600)[0]
-        return torch.vmap(torch.func.grad(loss))(layers, x + noise), [z[None] for z in others]
+        others += y.index_put((rows,), y, accumulate=True).amax(0), y.T.double() @ y.double(), frl.random.permutation(key, 600)
+        return torch.func.grad(loss)(layers, y), others
 
-    return by_member(member, layers, x, key), torch.conv2d(image, image[:, :, :3, :3], padding=1)
+    return by_member(torch.vmap(member), layers, x, key), torch.conv2d(image, image[:, :, :3, :3], padding=1)
 
 
 INPUTS = (

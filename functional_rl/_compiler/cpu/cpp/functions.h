@@ -33,7 +33,7 @@ template <class T> OUTLINE T exp_of(T x) {
     return (small_expm1(rest) + 1) * bits_as<T>((first + 127) << 23) * bits_as<T>((power - first + 127) << 23);
 }
 
-template <class T> OUTLINE T expm1_of(T x) { return abs_of(x) < 0.34f ? small_expm1(x) : exp_of(x) - 1; }
+template <class T> OUTLINE T expm1_of(T x) { return with_sign_of(abs_of(x) < 0.34f ? small_expm1(x) : exp_of(x) - 1, x); }
 
 template <class T> OUTLINE T log_of(T x) {
     const auto is_tiny = x < 0x1p-126f;
