@@ -32,7 +32,7 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
     def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+        super().__init_subclass__()  # type: ignore[no-untyped-call, unused-ignore]
         frames: Any = torch._C._dynamo.eval_frame
         skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skipping)

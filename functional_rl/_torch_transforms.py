@@ -24,7 +24,12 @@ def active_transforms() -> list[str]:
 
 def inside_transform() -> bool:
     """Whether vmap, grad, forward-mode AD or a trace is running, so that tensors may stand in for others."""
-    return torch._C._are_functorch_transforms_active() or recording.current() is not None or in_forward_mode()
+    return (
+        torch._C._are_functorch_transforms_active()
+        or recording.current() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or in_forward_mode()
+    )
 
 
 def in_forward_mode() -> bool:

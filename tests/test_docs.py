@@ -47,7 +47,11 @@ def test_an_example_passes_its_own_checks_and_prints_a_result(path, capsys, monk
 def test_an_example_of_testing_passes_under_pytest(path):
     """A pytest run of its own shows that the fixtures need no conftest."""
     Path(path.name).write_text(path.read_text())
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path.name], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path.name],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -5,7 +5,6 @@ import pytest
 from benchmarks.learning import RUNS, final_returns
 
 
-
 @pytest.mark.slow
 def test_td3_learns_pendulum_through_the_command(tmp_path):
     arguments = "td3 --env Pendulum-v1 --steps 14000 --hidden 64 64 --batch-size 64 --lr 1e-3 --warmup 1000"

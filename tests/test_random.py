@@ -5,7 +5,6 @@ from scipy import stats
 
 import functional_rl as frl
 from functional_rl import _threefry, random
-from functional_rl._compiler.cpu import kernels
 
 # Random123's known answers for Threefry-2x32 with 20 rounds: counter, key, output.
 KNOWN_ANSWERS = [
@@ -26,9 +25,7 @@ DRAWS = {
 
 
 def in_cpp(key, start, count):
-    out = key.new_empty(*key.shape, count)
-    kernels.run_threefry(key, start, numbers=None, out=out)
-    return out
+    return frl.jit(lambda key, start: _threefry.threefry(key, start, count))(key, start)
 
 
 forms = pytest.mark.parametrize(

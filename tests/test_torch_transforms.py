@@ -35,7 +35,9 @@ def test_inside_transform_sees_vmap_grad_and_tracing():
         transformed(torch.ones(2))
     with torch.autograd.forward_ad.dual_level():
         look(torch.ones(2))
-    assert seen == [True, True, True, False, True]
+    with torch._subclasses.FakeTensorMode():
+        look(torch.ones(2))
+    assert seen == [True, True, True, False, True, True]
 
 
 def test_needs_gradient_sees_through_vmap():

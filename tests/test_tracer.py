@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import functional_rl as frl
 from functional_rl._tracer import shapes
@@ -36,7 +37,9 @@ def test_has_values_tells_real_tensors_from_stand_ins():
 
     trace(look, [X])
     torch.vmap(look)(X)
-    assert seen == [(False, True)] * 2 and not has_values(1.0)
+    with FakeTensorMode():
+        look(torch.ones(2))
+    assert seen == [(False, True)] * 3 and not has_values(1.0)
 
 
 def test_composite_operators_are_broken_up_in_inference_mode_too():
@@ -51,7 +54,14 @@ def test_composite_operators_are_broken_up_in_inference_mode_too():
 def test_results_have_eagers_shapes_strides_and_dtypes(monkeypatch, most):
     def fn(x):
         whole = x.long()
-        results = x.T * 2, x.T.sum(0), 7 % whole, x[whole], torch.linalg.inv(x[:, :2]), x.T.clone().t_().unsqueeze_(0)
+        results = (
+            x.T * 2,
+            x.T.sum(0),
+            7 % whole,
+            x[whole],
+            torch.linalg.inv(x[:, :2]),
+            x.T.clone().t_().unsqueeze_(0),
+        )
         return [(y.shape, y.stride(), y.dtype) for y in results]
 
     monkeypatch.setattr(shapes, "_MOST_ELEMENTS", most)
@@ -100,12 +110,14 @@ def leak(x):
     ],
 )
 def test_a_refusal_names_the_users_file_and_line(fn, message):
-    with pytest.raises(frl.InputError, match=rf"^{__file__}:{fn.__code__.co_firstlineno}: .*{message}"):
+    with pytest.raises(frl.InputError, match=rf"{message}.*at {__file__}:{fn.__code__.co_firstlineno}\)$"):
         frl.jit(fn)(X)
 
 
 def test_a_leak_names_the_line_that_made_the_tensor():
-    with pytest.raises(frl.InputError, match=rf"^{__file__}:{inspect.getsourcelines(leak)[1] + 2}: .*used after"):
+    with pytest.raises(
+        frl.InputError, match=rf"used after.*at {__file__}:{inspect.getsourcelines(leak)[1] + 2}\)$"
+    ):
         frl.jit(leak)(X)
 
 
@@ -126,7 +138,8 @@ def test_a_users_recipe_trains_without_the_imports_that_take_seconds(tmp_path):
         frl.train(agent, env, out=sys.argv[1], steps=4, warmup=2, batch_size=2, eval_episodes=1, quiet=True)
         print({"sympy", "torch._dynamo", "torch._inductor"} & sys.modules.keys())
         # Torch's own gradients are left as they were.
-        print(torch.func.grad(torch.sin)(torch.zeros(())).item(), torch._functorch.eager_transforms.torch is torch)
+        print(torch.func.grad(torch.sin)(torch.zeros(())).item())
+        print(torch._functorch.eager_transforms.torch is torch)
     """
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "run"], capture_output=True, text=True)
-    assert done.stdout == "set()\n1.0 True\n", done.stderr
+    assert done.stdout == "set()\n1.0\nTrue\n", done.stderr

@@ -64,7 +64,9 @@ def _is_safe(folder: os.stat_result, *, is_parent: bool) -> bool:
     # In a sticky folder such as /tmp, only its owner can replace what we have made.
     if is_parent and folder.st_mode & stat.S_ISVTX:
         return True
-    return not folder.st_mode & stat.S_IWOTH and (not folder.st_mode & stat.S_IWGRP or _is_own_group(folder.st_gid))
+    return not folder.st_mode & stat.S_IWOTH and (
+        not folder.st_mode & stat.S_IWGRP or _is_own_group(folder.st_gid)
+    )
 
 
 def _is_own_group(number: int) -> bool:
@@ -79,5 +81,5 @@ def _is_own_group(number: int) -> bool:
 @functools.cache
 def _temporary() -> Path:
     folder, process = Path(tempfile.mkdtemp(prefix="functional_rl-")), os.getpid()
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == process else None)
     return folder

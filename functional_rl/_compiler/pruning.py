@@ -102,4 +102,8 @@ def _needed_loop(loop: Loop, live: set[fx.Node]) -> Loop:
 
 def _is_check(node: Any) -> bool:
     """Such as an assertion, which has no result."""
-    return node.target is not operator.getitem and node.meta.get("val") is None and not _torch.written_nodes(node)
+    return (
+        node.target is not operator.getitem
+        and node.meta.get("val") is None
+        and not _torch.written_nodes(node)
+    )

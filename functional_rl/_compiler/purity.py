@@ -25,7 +25,9 @@ def refuse_effects(graph: fx.Graph) -> None:
             raise _impure(f"{node.target} draws from torch's generator; use frl.random", node)
         for target in map(aliases.root, _torch.written_nodes(node)):
             if _is_argument(target):
-                raise _impure(f"this one writes to an input of shape {list(aliases.example(target).shape)}", node)
+                raise _impure(
+                    f"this one writes to an input of shape {list(aliases.example(target).shape)}", node
+                )
             if target not in made[-1]:
                 raise _impure("this one writes to a tensor from outside it", node)
         if node.op == "call_function":

@@ -79,7 +79,9 @@ def _trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
         ]
         return outputs
 
-    forms = [Form(tuple(x.shape), aliases.contiguous_strides(x.shape), x.dtype, x.device) for x in call.tensors]
+    forms = [
+        Form(tuple(x.shape), aliases.contiguous_strides(x.shape), x.dtype, x.device) for x in call.tensors
+    ]
     graph, seen = recording.trace(flat_fn, forms), found["reads"]
     inputs = list(graph.find_nodes(op="placeholder"))
     purity.refuse_effects(graph)
@@ -122,7 +124,7 @@ def _trace(call: Call, splits: Callable[[int], bool] | None) -> Trace:
 
 def _lift_constants(graph: fx.Graph) -> dict[fx.Node, Tensor]:
     """Turn the tensors that the function closed over into further inputs, which are read at every call."""
-    constants = {}
+    constants: dict[fx.Node, Tensor] = {}
     for node in list(graph.find_nodes(op="get_attr")):
         with graph.inserting_before(None):
             constant = graph.placeholder(f"constant_{len(constants)}")

@@ -49,7 +49,7 @@ def running_line() -> str | None:
 
 def refusal(message: str, line: str | None) -> InputError:
     """An error about something that happened earlier, at this line."""
-    error = InputError(f"{line}: {message}" if line else message)
+    error = InputError(f"{message} (at {line})" if line else message)
     vars(error)["line"] = line
     return error
 
@@ -62,8 +62,8 @@ def name_the_line(error: Exception, otherwise: str | None = None) -> None:
         return
     vars(error)["line"] = line
     if isinstance(error, InputError):
-        error.args = (f"{line}: {error}",)
+        error.args = (f"{error} (at {line})",)
     else:
         error.add_note(f"jit was tracing {line}")
     if hasattr(error, SUMMARY):
-        vars(error)[SUMMARY] = f"{line}: {getattr(error, SUMMARY)}"
+        vars(error)[SUMMARY] = f"{getattr(error, SUMMARY)} (at {line})"

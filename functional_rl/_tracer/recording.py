@@ -138,7 +138,9 @@ class Tracer(_torch.TorchDispatchMode):
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.is_view:
             examples = mapped(lambda x: self.node(x).meta["val"], Tensor, args)
-            return self._results(self._call(op, args, kwargs), op(*examples, **kwargs), lambda: args[0].device)
+            return self._results(
+                self._call(op, args, kwargs), op(*examples, **kwargs), lambda: args[0].device
+            )
         forms = shapes.results(op, *mapped(Form.of, Tensor, (args, kwargs))) if op._schema.returns else None
         if op._schema.is_mutable and _torch.returns_argument(op):
             written = found(Tensor, _torch.written_arguments(op, args, kwargs))
@@ -177,7 +179,9 @@ class Tracer(_torch.TorchDispatchMode):
 
     def _blank(self, form: Form) -> Traced:
         options = {"dtype": form.dtype, "device": form.device}
-        blank: Traced = self._record(aten.empty_strided.default, (list(form.shape), list(form.strides)), options)
+        blank: Traced = self._record(
+            aten.empty_strided.default, (list(form.shape), list(form.strides)), options
+        )
         return blank
 
     def _reshape_in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
@@ -237,7 +241,9 @@ def _example_of(x: Tensor) -> Tensor:
         example: Tensor = x.node.meta["val"]
         return example
     if x.layout != torch.strided or x.is_nested or x.is_quantized:
-        raise InputError("jit works on plain tensors, but the function closes over a sparse, nested or quantized one")
+        raise InputError(
+            "jit works on plain tensors, but the function closes over a sparse, nested or quantized one"
+        )
     memory = torch.empty(x.storage_offset() + Form.of(x).span, dtype=x.dtype, device="meta")
     return memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
@@ -280,4 +286,8 @@ class _TorchWithoutDynamo:
             return getattr(torch._dynamo, name)
 
     def __getattr__(self, name: str) -> Any:
-        return self._Dynamo() if name == "_dynamo" and "torch._dynamo" not in sys.modules else getattr(torch, name)
+        return (
+            self._Dynamo()
+            if name == "_dynamo" and "torch._dynamo" not in sys.modules
+            else getattr(torch, name)
+        )

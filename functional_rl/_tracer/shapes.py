@@ -105,7 +105,8 @@ def _size(op: Any, args: tuple[Any, ...], forms: list[Form]) -> float:
     sizes: list[float] = [max(x.span, math.prod(x.shape)) for x in forms]
     if torch.Tag.pointwise in op.tags:
         rank = max([0, *(len(x.shape) for x in forms)])
-        return math.prod(map(max, zip(*[(1,) * (rank - len(x.shape)) + x.shape for x in forms], strict=True)))
+        padded = [(1,) * (rank - len(x.shape)) + x.shape for x in forms]
+        return float(math.prod(max(sizes) for sizes in zip(*padded, strict=True)))
     sizes += [math.prod(x) for x in args if isinstance(x, list) and all(type(size) is int for size in x)]
     if op.overloadpacket in (aten.arange, aten.eye, aten.linspace):
         sizes += [abs(x) ** (2 if op.overloadpacket is aten.eye else 1) for x in found(int | float, args)]  # type: ignore[arg-type]
@@ -117,7 +118,7 @@ def _size(op: Any, args: tuple[Any, ...], forms: list[Form]) -> float:
 def _on_made_up_numbers(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole_number: int) -> Any:
     def made_up(x: Form) -> Tensor:
         if op in _SPARING and x is args[0]:
-            return x.empty("cpu")
+            return Form.empty(x, "cpu")
         number = 1 if x.dtype.is_floating_point else whole_number
         return torch.full((x.span,), number, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 
 from functional_rl.errors import InputError
 
@@ -18,10 +19,10 @@ LEAK = (
 
 
 class Traced(Tensor):
-    """The value of a `node`. Its example, `node.meta["val"]`, is a meta tensor, which views share memory with."""
+    """The value of a `node`. Its example, `node.meta["val"]`, is a meta tensor that its views share."""
 
     node: fx.Node
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment, unused-ignore]
 
     @staticmethod
     def __new__(cls: Any, node: fx.Node, device: torch.device) -> "Traced":
@@ -72,6 +73,6 @@ def has_values(x: object) -> bool:
     """Whether `x` is a real tensor, and not one that stands in for another under a trace or a transform."""
     return (
         isinstance(x, Tensor)
-        and not isinstance(x, Traced)
+        and not isinstance(x, Traced | FakeTensor)
         and not torch._C._functorch.is_functorch_wrapped_tensor(x)
     )

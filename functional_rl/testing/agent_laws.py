@@ -8,8 +8,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import _torch, random, tree
-from functional_rl._tracer.recording import trace
 from functional_rl._layout import flatten
+from functional_rl._tracer.recording import trace
 from functional_rl.settings import Setting, check_names
 from functional_rl.testing import laws, purity
 from functional_rl.testing.assertions import assert_finite, assert_no_aliasing

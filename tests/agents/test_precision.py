@@ -26,9 +26,7 @@ def steps(transform=lambda step: step, **arguments):
     [
         {"hidden": (64, 64)},
         {"hidden": (8,), "actor": module_actor()},
-        pytest.param(
-            {"hidden": (65, 64), "transform": frl.jit}, marks=pytest.mark.slow
-        ),
+        pytest.param({"hidden": (65, 64), "transform": frl.jit}, marks=pytest.mark.slow),
     ],
 )
 def test_wide_products_round_to_bfloat16_and_the_state_stays_float32(arguments):

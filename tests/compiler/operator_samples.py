@@ -21,11 +21,29 @@ import functional_rl as frl
 from functional_rl._compiler.cpu.operators import DECOMPOSITIONS, PRIMITIVES
 from functional_rl._torch import TorchDispatchMode
 
-DTYPES = [getattr(torch, x) for x in "float32 int64 bool float64 uint8 int32 bfloat16 float16".split()]
+DTYPES = [
+    torch.float,
+    torch.long,
+    torch.bool,
+    torch.double,
+    torch.uint8,
+    torch.int,
+    torch.bfloat16,
+    torch.half,
+]
 # Half precision may be rounded at other steps than in torch.
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9, torch.bfloat16: 4e-2, torch.float16: 6e-3}
 # Their results are not defined, or are not a function of the numbers that they are given.
-UNDEFINED = ("empty", "new_empty", "as_strided", "resize", "_batch_norm_with_update", "jiterator", "sparse", "to_sparse")
+UNDEFINED = (
+    "empty",
+    "new_empty",
+    "as_strided",
+    "resize",
+    "_batch_norm_with_update",
+    "jiterator",
+    "sparse",
+    "to_sparse",
+)
 OURS = {name.partition(".")[0] for name in (*PRIMITIVES, *DECOMPOSITIONS)}
 # Torch keeps a running mean for these, which an infinity turns into NaN or not, by its place in the row.
 _RUNNING_MEANS = {"var_mean", "std_mean", "native_layer_norm", "native_group_norm", "native_batch_norm"}
@@ -55,7 +73,11 @@ class Case:
 
     def __init__(self, info, sample, kind):
         self.info, self.kind = info, kind
-        self.leaves, self.spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+        # The order of equal numbers is otherwise not defined.
+        kwargs = sample.kwargs | (
+            {"stable": True} if info.name in ("sort", "argsort") and not sample.args else {}
+        )
+        self.leaves, self.spec = pytree.tree_flatten((sample.input, sample.args, kwargs))
         self.tensors = [x.detach() for x in self.leaves if isinstance(x, torch.Tensor)]
         if kind == "special":
             # Where an infinite weight meets padding or a mean, torch's own kernels disagree with each other.
@@ -123,7 +145,7 @@ def cases(name, dtype, most):
 
 
 def compare(batch):
-    """Yield each case with None if it agrees, with `InputError` if jit refuses it, or else with the failure."""
+    """Yield each case with None if it agrees, or else with its refusal or failure."""
     try:
         found = frl.jit(lambda each: [case(x) for case, x in zip(tuple(batch), each, strict=True)])(
             [case.tensors for case in batch]
@@ -152,7 +174,9 @@ def _difference(case, results, wanted):
         tolerance = max(given, TOLERANCES.get(x.dtype, 1e-4)) * (x.is_floating_point() or x.is_complex())
         scale = expected.abs().nan_to_num(0, 0, 0).max().item() if tolerance and x.numel() else 0
         try:
-            torch.testing.assert_close(x, expected, rtol=tolerance, atol=tolerance * min(max(scale, 1), 10), equal_nan=True)
+            torch.testing.assert_close(
+                x, expected, rtol=tolerance, atol=tolerance * min(max(scale, 1), 10), equal_nan=True
+            )
         except AssertionError as error:
             return error
     return None
@@ -183,7 +207,10 @@ def main(*names):
                         counts["integer or bool"] += any(not x.is_floating_point() for x in case.tensors[:1])
         counts["operators"] += bool(own)
         for case, failure in failures[:2]:
-            print(f"{len(failures)} x {case}: {type(failure).__name__} {' '.join(str(failure).split())[:230]}", flush=True)
+            print(
+                f"{len(failures)} x {case}: {type(failure).__name__} {' '.join(str(failure).split())[:230]}",
+                flush=True,
+            )
     print(dict(counts), "\nnot reached:", *sorted(OURS - used))
     return bool(counts["wrong"])
 

@@ -89,7 +89,12 @@ def test_the_digest_follows_any_edit_to_the_package(tmp_path, monkeypatch):
     copy = shutil.copytree(frl.__path__[0], tmp_path / "copy")
     monkeypatch.setattr(cache, "__file__", str(copy / "_compiler" / "cache.py"))
     digests = [cache.package_digest.__wrapped__()]
-    for name in ("_compiler/inductor.py", "_compiler/cpu/cpp/matmul.cpp", "_compiler/cpu/cpp/prelude.h", "_threefry.py"):
+    for name in (
+        "_compiler/inductor.py",
+        "_compiler/cpu/cpp/matmul.cpp",
+        "_compiler/cpu/cpp/prelude.h",
+        "_threefry.py",
+    ):
         (copy / name).write_text((copy / name).read_text() + "\n")
         digests.append(cache.package_digest.__wrapped__())
     assert len(set(digests)) == 5
@@ -203,7 +208,9 @@ def _shared_with_a_group(path):
 
 @pytest.mark.parametrize("level", [".", "..", "../.."])
 @pytest.mark.parametrize("open_up", [lambda path: path.chmod(0o777), _given_away, _shared_with_a_group])
-def test_nothing_is_loaded_from_a_folder_that_another_user_can_change(home, tmp_path, monkeypatch, level, open_up):
+def test_nothing_is_loaded_from_a_folder_that_another_user_can_change(
+    home, tmp_path, monkeypatch, level, open_up
+):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "scratch" / "cache"))
     asked = cache.root()
     libraries.built(toolchain.current(), SEVEN)

@@ -46,7 +46,9 @@ def test_a_build_that_a_signal_stopped_is_tried_again_at_once(kernel, monkeypatc
 
 def test_a_forked_process_does_not_wait_for_this_ones_build(kernel, monkeypatch):
     never, built, parent = threading.Event(), libraries.built, os.getpid()
-    monkeypatch.setattr(libraries, "built", lambda *args: os.getpid() == parent and never.wait(60) or built(*args))
+    monkeypatch.setattr(
+        libraries, "built", lambda *args: (os.getpid() == parent and never.wait(60)) or built(*args)
+    )
     native.start([kernel])
     child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not runs(kernel)))
     child.start()
@@ -60,7 +62,9 @@ def built(tmp_path, monkeypatch):
     """Gives the sources that have been built since it was last asked, as if each time in a new process."""
     sources, usual = [], libraries.built
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(libraries, "built", lambda tools, new: sources.extend(new.values()) or usual(tools, new))
+    monkeypatch.setattr(
+        libraries, "built", lambda tools, new: sources.extend(new.values()) or usual(tools, new)
+    )
 
     def since():
         for build in list(native._builds.values()):
@@ -89,13 +93,22 @@ def test_an_edit_builds_only_the_kernels_that_changed(built):
     assert 0 < len(edited) < len(first) / 2 and not {*edited} & {*first}
 
 
-@pytest.mark.parametrize(("name", "env", "more"), [("td3", "frl/Pendulum-v1", {}), ("dqn", "CartPole-v1", {"prioritized": True})])
+@pytest.mark.parametrize(
+    ("name", "env", "more"), [("td3", "frl/Pendulum-v1", {}), ("dqn", "CartPole-v1", {"prioritized": True})]
+)
 def test_other_steps_and_seeds_compile_nothing(built, compiles, tmp_path, use_threads, name, env, more):
     use_threads(2)
     counts = []
     for steps, seeds in [(20, 2), (90, 2), (40, 5)]:
         options = {"warmup": 8, "batch_size": 4, "eval_episodes": 1, "quiet": True, **more}
-        frl.train(frl.Recipe(name, {"hidden": [4]}), env, out=tmp_path / str(steps), steps=steps, seeds=seeds, **options)
+        frl.train(
+            frl.Recipe(name, {"hidden": [4]}),
+            env,
+            out=tmp_path / str(steps),
+            steps=steps,
+            seeds=seeds,
+            **options,
+        )
         counts.append((len(built()), len(compiles)))
     assert min(counts[0]) > 0 and counts[1:] == [(0, counts[0][1])] * 2
 

@@ -29,9 +29,7 @@ def test_a_seeded_part_of_torchs_own_samples(seed):
 
 def test_the_samples_catch_a_primitive_that_loses_a_nan(monkeypatch):
     def careless(builder, like, x):
-        return builder.map(
-            like, lambda i: where(x.at(i) > 0, x.at(i), 0)
-        )
+        return builder.map(like, lambda i: where(x.at(i) > 0, x.at(i), 0))
 
     cases = list(samples.cases("nn.functional.relu", torch.float32, 2))
     assert failures(cases) == []
@@ -97,12 +95,14 @@ def test_a_long_sum_keeps_its_accuracy():
     torch.testing.assert_close(sums, expected, rtol=1e-6, atol=0, check_dtype=False)
 
 
-@pytest.mark.parametrize("name", "exp expm1 log log1p sin cos tanh erf sqrt".split())
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sqrt"])
 def test_an_elementary_function_is_within_its_stated_error(name):
-    # Every 4,099th float, and a fine grid where most arguments lie. The length leaves some for the scalar loop.
+    # Every 4,099th float, and a fine grid where most arguments lie. Some are left for the scalar loop.
     every = torch.arange(-(2**31), 2**31, 4099).int().view(torch.float32)
     special = torch.tensor([0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
-    x = torch.cat([special, every, torch.linspace(-12, 12, 200_000), torch.linspace(-9000, 9000, 200_000), special])
+    x = torch.cat(
+        [special, every, torch.linspace(-12, 12, 200_000), torch.linspace(-9000, 9000, 200_000), special]
+    )
     fn = getattr(torch, name)
     found, expected = as_one_tape(fn, x[None])[0], fn(x.double()).float()
     torch.testing.assert_close(found, expected, rtol=5e-7, atol=3e-45, equal_nan=True)

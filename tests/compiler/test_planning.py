@@ -102,7 +102,9 @@ def always_by_member(monkeypatch):
 
 
 @pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow if n > 3 else ()) for n in range(100)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.slow if n > 3 else ()) for n in range(100)]
+)
 def test_random_programs(always_by_member, seed, donate):
     check(seed, donate)
 

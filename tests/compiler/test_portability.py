@@ -21,7 +21,8 @@ MAIN = """
 int main() {{
     const int64 words[] = {{{words}}}, sizes[] = {{{sizes}}};
     int64 pointers[{count}];
-    for (int i = 0; i < {count}; i++) fread((void*)(pointers[i] = (int64)malloc(sizes[i])), 1, sizes[i], stdin);
+    for (int i = 0; i < {count}; i++)
+        fread((void*)(pointers[i] = (int64)malloc(sizes[i])), 1, sizes[i], stdin);
     const int64 play[] = {{(int64)words, {header}, (int64)pointers, (int64)pointers}};
     const int64 sequence[] = {{(int64)play, 1}}, arguments[] = {{(int64)sequence, 1, 1, 0}};
     const int failure = {player}(arguments, 0, 2);
@@ -47,7 +48,11 @@ def everything(layers, x, image, key):
         rows = frl.random.integers(key, (19,), 0, 19)
         y = x + noise
         others = y.sort(1).values.cumsum(0), y.erf() + y.sin(), y.half().float(), y.bfloat16().float().sign()
-        others += y.index_put((rows,), y, accumulate=True).amax(0), y.T.double() @ y.double(), frl.random.permutation(key, 600)
+        others += (
+            y.index_put((rows,), y, accumulate=True).amax(0),
+            y.T.double() @ y.double(),
+            frl.random.permutation(key, 600),
+        )
         return torch.func.grad(loss)(layers, y), others
 
     return by_member(torch.vmap(member), layers, x, key), torch.conv2d(image, image[:, :, :3, :3], padding=1)
@@ -87,7 +92,9 @@ def test_a_tape_built_for_arm_runs_under_qemu(monkeypatch, tmp_path):
         outputs = [torch.empty(shape, dtype=dtype) for shape, _, dtype in played.outputs]
         tensors = [x.contiguous().view(-1).view(torch.uint8) for x in (*inputs, *outputs)]
         main = MAIN.format(
-            words=", ".join(f"(int64){x % 2**64}ULL" if isinstance(x, int) else f"(int64){x.name}" for x in played.words),
+            words=", ".join(
+                f"(int64){x % 2**64}ULL" if isinstance(x, int) else f"(int64){x.name}" for x in played.words
+            ),
             sizes=", ".join(str(len(x)) for x in tensors),
             count=len(tensors),
             header=", ".join(map(str, played.sizes)),
@@ -97,7 +104,9 @@ def test_a_tape_built_for_arm_runs_under_qemu(monkeypatch, tmp_path):
         (source := tmp_path / "all.cpp").write_text(libraries.joined(dict(played.kernels)) + declared + main)
         toolchain.build(tools, source, tmp_path / "all", "-static")
         given = torch.cat(tensors).numpy().tobytes()
-        done = subprocess.run(["qemu-aarch64", tmp_path / "all"], input=given, capture_output=True, check=True)
+        done = subprocess.run(
+            ["qemu-aarch64", tmp_path / "all"], input=given, capture_output=True, check=True
+        )
         after = torch.frombuffer(bytearray(done.stdout), dtype=torch.uint8).split(list(map(len, tensors)))
         for x, new in zip(tensors[len(inputs) :], after[len(inputs) :], strict=True):
             x.copy_(new)

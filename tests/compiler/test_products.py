@@ -120,7 +120,10 @@ def test_a_layers_bias_activation_and_slope_are_part_of_its_products(activation,
 
     seen, fused = [], fusion.fused
     monkeypatch.setattr(fusion, "fused", lambda *args: seen.extend(own := fused(*args)) or own)
-    fn, normal = torch.vmap(torch.func.grad(loss)), lambda *shape: frl.random.normal(frl.key(sum(shape)), shape) / 4
+    fn, normal = (
+        torch.vmap(torch.func.grad(loss)),
+        lambda *shape: frl.random.normal(frl.key(sum(shape)), shape) / 4,
+    )
     inputs = [(normal(2, 20, 33), normal(2, 33)), (normal(2, 33, 17), normal(2, 17))], normal(2, 19, 20)
     assert_close(frl.jit(fn)(*inputs), fn(*inputs))
     finishes = [(bool(x.bias), x.finish) for x in seen if isinstance(x, Product) and x.finish]

@@ -1,4 +1,4 @@
-"""When compiled code reuses memory: never at the cost of a number, and always for a replay or an optimizer."""
+"""When compiled code reuses memory: never at the cost of a number, always for a replay or an optimizer."""
 
 import pytest
 import torch
@@ -42,7 +42,9 @@ def is_right(move):
 
     donated = frl.jit(move, donate=True)
     expected = looped(SQUARE)
-    return torch.equal(donated(donated(donated(SQUARE))), expected) and torch.equal(frl.jit(looped)(SQUARE), expected)
+    return torch.equal(donated(donated(donated(SQUARE))), expected) and torch.equal(
+        frl.jit(looped)(SQUARE), expected
+    )
 
 
 @pytest.mark.parametrize("name", MOVES)
@@ -82,7 +84,9 @@ def test_a_ring_is_written_in_place_even_if_its_old_rows_are_read_later(codes):
 
     state = torch.ones(10_000, 3), torch.tensor([5]), torch.zeros(1, 3)
     assert_close(frl.jit(add, donate=True)(state, SQUARE[1, :3]), add(state, SQUARE[1, :3]))
-    large = {memory for call in codes[0].calls for memory, _ in call.arguments if memory and memory.size > 100}
+    large = {
+        memory for call in codes[0].calls for memory, _ in call.arguments if memory and memory.size > 100
+    }
     assert len(large) == 1 and large < set(codes[0].inputs)
 
 

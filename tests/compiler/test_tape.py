@@ -18,7 +18,9 @@ ROWS = torch.arange(20.0).view(5, 4)
 def three_threads(use_threads, monkeypatch, request):
     use_threads(3)
     # Otherwise short work stays on one thread.
-    monkeypatch.setattr("functional_rl._compiler.cpu.pace.Pace.run", lambda pace, work: work(torch.get_num_threads()))
+    monkeypatch.setattr(
+        "functional_rl._compiler.cpu.pace.Pace.run", lambda pace, work: work(torch.get_num_threads())
+    )
     if request.param == "our own threads":
         monkeypatch.setattr(tape, "_open_mp", lambda: 0)
 
@@ -49,7 +51,9 @@ def test_what_was_made_before_a_loop_lasts_through_every_round(in_parallel):
             # Without care, a later sum would take the memory of `totals` once the first has read it.
             return ((row + totals).cumsum(-1) + row).cumsum(-1).cumsum(-1)
 
-        return by_member(of_row, table) if in_parallel else frl.scan(lambda c, x: (c, of_row(x)), (), table)[1]
+        return (
+            by_member(of_row, table) if in_parallel else frl.scan(lambda c, x: (c, of_row(x)), (), table)[1]
+        )
 
     assert torch.equal(frl.jit(run)(ROWS), run(ROWS))
 
@@ -102,15 +106,23 @@ def test_python_threads_can_share_a_tape():
         assert all(pool.map(lambda n: torch.equal(play(n * ROWS), 2 * n * ROWS.cumsum(1)), range(200)))
 
 
-def test_large_operations_are_shared_and_give_the_same_bits_on_any_number_of_threads(use_threads, monkeypatch):
+def test_large_operations_are_shared_and_give_the_same_bits_on_any_number_of_threads(
+    use_threads, monkeypatch
+):
     def fn(x, rows, key):
         noise = frl.random.normal(key, x.shape)
         sums = x.sum(), x.sum(0), x.amax(1), x.flatten()[1:].exp(), x.index_add(0, rows, noise)
         return *sums, (x @ x.T).tanh(), x.T.sort(stable=True).indices, x.cumsum(0), x[rows] + noise
 
     shared, encoded = [], tape.encoded
-    monkeypatch.setattr(tape, "encoded", lambda calls: shared.extend(x.is_shared for x in calls) or encoded(calls))
-    inputs = frl.random.normal(frl.key(0), (521, 1031)), frl.random.integers(frl.key(1), (521,), 0, 521), frl.key(2)
+    monkeypatch.setattr(
+        tape, "encoded", lambda calls: shared.extend(x.is_shared for x in calls) or encoded(calls)
+    )
+    inputs = (
+        frl.random.normal(frl.key(0), (521, 1031)),
+        frl.random.integers(frl.key(1), (521,), 0, 521),
+        frl.key(2),
+    )
     results = frl.jit(fn)(*inputs)
     assert sum(shared) >= 12
     assert_close(results, fn(*inputs), atol=1e-3, rtol=1e-4)

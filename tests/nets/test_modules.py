@@ -200,7 +200,8 @@ def test_any_other_draw_is_refused_by_name(draw, how):
     def factory():
         return nn.Sequential(nn.Linear(4, 4), OTHER_DRAWS[draw]())
 
-    layer = "Sequential" if draw in ("numpy", "python") else type(factory()[1]).__name__
+    # Only jit notices these at the draw itself.
+    layer = "Sequential" if draw in ("numpy", "python") and how != "jit" else type(factory()[1]).__name__
     network, before = (
         frl.ensemble(factory, 2) if how == "ensemble" else frl.from_module(factory),
         generators(),

@@ -1,6 +1,5 @@
 """torch's recurrent layers under our transforms, against the modules themselves in a loop."""
 
-import contextlib
 import functools
 
 import pytest

@@ -90,13 +90,14 @@ def test_new_settings_do_not_recompile(compiles):
 
 
 def test_the_graph_does_not_grow_with_the_population(monkeypatch):
-    nodes, as_traced = [], program.compile_graph
+    nodes, compile_graph = [], program.compile_graph
 
-    def count(module, examples, device, alone):
-        nodes.append(len(module.graph.nodes))
-        return as_traced(module, examples, device, alone)
+    def count(graph, *args, **kwargs):
+        nodes.append(len(graph.nodes))
+        return compile_graph(graph, *args, **kwargs)
 
     monkeypatch.setattr(program, "compile_graph", count)
+    monkeypatch.setattr(program, "fills_threads", lambda members: False)
     totals = []
     for size in (2, 64):
         keys = frl.split(frl.key(0), size)

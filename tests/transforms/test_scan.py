@@ -177,9 +177,9 @@ def test_a_function_of_a_closed_over_tensor_keeps_its_gradient(function, transfo
     def total(weight, start, xs):
         return frl.scan(lambda h, x: ((h @ function(weight) + x).sin(), None), start, xs)[0].sum()
 
-    slopes = TRANSFORMS[transform](total)
+    slopes, inputs = TRANSFORMS[transform](total), [x.double() for x in (WEIGHT, START, XS)]
     with pytest.warns(UserWarning, match="each of a scan's 5 steps"):
-        assert_close(frl.jit(slopes)(WEIGHT, START, XS), slopes(WEIGHT, START, XS))
+        assert_close(frl.jit(slopes)(*inputs), slopes(*inputs))
 
 
 def test_dual_numbers_keep_their_tangents():

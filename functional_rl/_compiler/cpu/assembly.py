@@ -48,7 +48,7 @@ Instruction = KernelCall | ByTorch | Repeat
 
 
 class Assembly:
-    """The `instructions` work on the tensors that the step reads and makes, on its loops' rows, and on scratch."""
+    """The `instructions` work on the tensors that the step reads and makes, on rows, and on scratch."""
 
     def __init__(self, step: steps.Step) -> None:
         self.instructions: list[Instruction] = []
@@ -102,7 +102,9 @@ class Assembly:
             if isinstance(call, KernelCall):
                 self._append(call._replace(arguments=[located(*x) for x in call.arguments]))  # type: ignore[misc]
             else:
-                self._append(ByTorch(call, {x: located(code.memory.get(x, x)) for x in call.reads + call.writes}))
+                self._append(
+                    ByTorch(call, {x: located(code.memory.get(x, x)) for x in call.reads + call.writes})
+                )
 
     def _add_loop(self, step: steps.Repeat) -> None:
         rows = [

@@ -17,7 +17,7 @@ _LARGEST_LITERAL, _LARGEST_LITERAL_STRIDE = 64, 1024
 
 
 class Address(NamedTuple):
-    """An offset, a step for each axis, and pairs of a value and its factor. A value is a position in the body."""
+    """An offset, a step for each axis, and pairs of a value and its factor, by position in the body."""
 
     offset: int
     steps: tuple[int, ...]
@@ -35,11 +35,15 @@ class Operation(NamedTuple):
 
     @property
     def inputs(self) -> list[int]:
-        return [*self.args, *(x for pair in self.address.products for x in pair)] if self.address else [*self.args]
+        return (
+            [*self.args, *(x for pair in self.address.products for x in pair)]
+            if self.address
+            else [*self.args]
+        )
 
 
 class Body(NamedTuple):
-    """The stores come last. With `combine`, there is one, which `starts` its sums afresh if it is a reduction."""
+    """The stores come last. With `combine`, there is one, which `starts` afresh in a reduction."""
 
     shape: tuple[int, ...]
     operations: tuple[Operation, ...]
@@ -63,7 +67,9 @@ def body_of(
         value, place = writer.value(loop.value), (memory[loop.out], loop.address)
         writer.written[place] = value
         if place[0] not in private:
-            stores[place] = Operation("store", loop.out.dtype, (value,), *writer.located(loop.out, loop.address))
+            stores[place] = Operation(
+                "store", loop.out.dtype, (value,), *writer.located(loop.out, loop.address)
+            )
     shape, operations = _collapsed(loops[0].shape, [*writer.operations, *stores.values()])
     body = Body(shape, operations, tuple(writer.pointers), loops[0].combine, loops[0].base is None)
     return body, writer.arguments
@@ -103,7 +109,9 @@ class _Writer:
     def _add(self, operation: Operation) -> int:
         return self.operations.setdefault(operation, len(self.operations))
 
-    def _argument(self, key: Any, argument: Argument, dtype: torch.dtype | None, offset: int = 0) -> tuple[int, int]:
+    def _argument(
+        self, key: Any, argument: Argument, dtype: torch.dtype | None, offset: int = 0
+    ) -> tuple[int, int]:
         if key not in self._arguments:
             self._arguments[key] = len(self.arguments), offset
             self.arguments.append(argument)
@@ -115,16 +123,20 @@ class _Writer:
 
     def _number(self, x: Expression) -> int:
         word = bits_of(x)
-        is_literal = word == 0 or x.number == 1 if x.dtype.is_floating_point else abs(word) <= _LARGEST_LITERAL
+        is_literal = (
+            word == 0 or x.number == 1 if x.dtype.is_floating_point else abs(word) <= _LARGEST_LITERAL
+        )
         return self._literal(x.dtype, int(x.number)) if is_literal else self._given(x.dtype, word)
 
     def _literal(self, dtype: torch.dtype, number: int) -> int:
         return self._add(Operation("literal", dtype, (), number))
 
     def located(self, buffer: Buffer, index: Index) -> tuple[int, Address]:
-        """The pointer to use, which is to the first place that the body touches, and the address from there."""
+        """The pointer to the first place that the body touches, and the address from there."""
         memory, dtype = self.memory.get(buffer, buffer), buffer.dtype
-        pointer, start = self._argument((memory, dtype), (memory, index.offset * dtype.itemsize), dtype, index.offset)
+        pointer, start = self._argument(
+            (memory, dtype), (memory, index.offset * dtype.itemsize), dtype, index.offset
+        )
         return pointer, self._address(index, index.offset - start)
 
     def _address(self, index: Index, offset: int) -> Address:
@@ -137,7 +149,9 @@ class _Writer:
         return Address(offset, tuple(index.terms.get(axis, 0) for axis in range(self.rank)), products)
 
 
-def _collapsed(shape: Sequence[int], operations: list[Operation]) -> tuple[tuple[int, ...], tuple[Operation, ...]]:
+def _collapsed(
+    shape: Sequence[int], operations: list[Operation]
+) -> tuple[tuple[int, ...], tuple[Operation, ...]]:
     """With one axis in place of neighbours that every address steps through as one."""
     steps = [x.address.steps for x in operations if x.address]
     ends = [
@@ -145,8 +159,12 @@ def _collapsed(shape: Sequence[int], operations: list[Operation]) -> tuple[tuple
         for axis in range(len(shape))
         if axis + 1 == len(shape) or any(x[axis] != x[axis + 1] * shape[axis + 1] for x in steps)
     ]
-    sizes = tuple(math.prod(shape[before + 1 : end + 1]) for before, end in zip([-1, *ends], ends, strict=False))
+    sizes = tuple(
+        math.prod(shape[before + 1 : end + 1]) for before, end in zip([-1, *ends], ends, strict=False)
+    )
     return sizes, tuple(
-        x._replace(address=x.address._replace(steps=tuple(x.address.steps[end] for end in ends))) if x.address else x
+        x._replace(address=x.address._replace(steps=tuple(x.address.steps[end] for end in ends)))
+        if x.address
+        else x
         for x in operations
     )

@@ -1,4 +1,4 @@
-"""`Builder`: writes the statements for an operator. Each makes a new buffer, so none can spoil another's input."""
+"""`Builder`: writes the statements for an operator. Each makes a new buffer, and changes no other."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -86,7 +86,9 @@ class Builder:
         # Unlike `x.address`, this keeps the check of an index into an axis of size one.
         address = Index.total(place(indices), [stride or 1 for stride in x.strides])
         out = Buffer(x.buffer.size, x.dtype)
-        self.statements.append(Loop(out, shape, address, self._converted(element(indices), out), x.buffer, combine))
+        self.statements.append(
+            Loop(out, shape, address, self._converted(element(indices), out), x.buffer, combine)
+        )
         return View(out, x.shape, x.strides)
 
     def reduced(self, x: View, axes: Sequence[int], combine: str) -> View:

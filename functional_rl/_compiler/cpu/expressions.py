@@ -1,4 +1,4 @@
-"""What a loop computes for one element: an `Expression` of numbers that it loads at an `Index` of a `Buffer`."""
+"""What a loop computes for one element: an `Expression` of numbers, each at an `Index` of a `Buffer`."""
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -201,7 +201,9 @@ def position(index: Index) -> Expression:
 def checked(x: Expression, size: int, *, from_end: bool = False) -> Index:
     """A tensor's element as an index. With `from_end`, a negative one counts from the end."""
     x = cast(x, torch.int64)
-    return Index.of(Expression("checked", torch.int64, [where(x < 0, x + size, x) if from_end else x], size=size))
+    return Index.of(
+        Expression("checked", torch.int64, [where(x < 0, x + size, x) if from_end else x], size=size)
+    )
 
 
 def parts(*roots: Expression) -> Iterator[Expression]:

@@ -36,7 +36,7 @@ def _needed(statements: list[Statement], wanted: set[Buffer]) -> list[Statement]
 
 
 def _finished_in_products(statements: list[Statement], wanted: set[Buffer]) -> list[Statement]:
-    """Let a product add its bias and apply its activation, or that one's slope, while its sums are at hand."""
+    """Let a product add its bias and apply its activation, or that one's slope, with its sums at hand."""
     readers = Counter(itertools.chain(wanted, *(x.reads for x in statements)))
     products: dict[Buffer, Product] = {}
     kept: dict[Statement, None] = {}
@@ -79,7 +79,11 @@ def _as_matrices(x: Expression, loop: Loop, out: View) -> View | None:
     """What the loop loads, as a view with the shape of the matrices that it fills."""
     axes = [axis for axis, size in enumerate(out.shape) if size > 1]
     whole = Index.total([Index.of(i) for i in range(len(axes))], [out.strides[axis] for axis in axes])
-    place = None if x.index.looked_up else _position_in(loop, [x.index], whole, [out.shape[axis] for axis in axes])
+    place = (
+        None
+        if x.index.looked_up
+        else _position_in(loop, [x.index], whole, [out.shape[axis] for axis in axes])
+    )
     if place is None:
         return None
     index = Substitution(place).index(x.index)
@@ -87,7 +91,9 @@ def _as_matrices(x: Expression, loop: Loop, out: View) -> View | None:
     return View(x.buffer, out.shape, strides, index.offset)
 
 
-def _position_in(loop: Loop, indices: list[Index], address: Index, shape: Sequence[int]) -> list[Index] | None:
+def _position_in(
+    loop: Loop, indices: list[Index], address: Index, shape: Sequence[int]
+) -> list[Index] | None:
     """The value of each axis at which the loop writes `address`, an index in another loop of this `shape`.
 
     Neighbouring axes that all the loop's `indices` treat as one share a value: the last has it, and the
@@ -102,8 +108,13 @@ def _position_in(loop: Loop, indices: list[Index], address: Index, shape: Sequen
         ):
             continue
         stride = loop.address.terms[axis]
-        steps = {variable: int(math.copysign(abs(factor) // stride, factor)) for variable, factor in rest.terms.items()}
-        place[axis] = Index(rest.offset // stride, {variable: step for variable, step in steps.items() if step})
+        steps = {
+            variable: int(math.copysign(abs(factor) // stride, factor))
+            for variable, factor in rest.terms.items()
+        }
+        place[axis] = Index(
+            rest.offset // stride, {variable: step for variable, step in steps.items() if step}
+        )
         low, high = place[axis].bounds(shape)
         if low < 0 or high >= size:
             return None
@@ -112,12 +123,12 @@ def _position_in(loop: Loop, indices: list[Index], address: Index, shape: Sequen
 
 
 def _inlined(statements: list[Statement], wanted: set[Buffer]) -> list[Statement]:
-    """From the last statement to the first, so that all the uses of a buffer are known when its turn comes."""
+    """It goes backwards, so that all the uses of a buffer are known when its turn comes."""
     overwritten = {x.base for x in statements if isinstance(x, Loop) and x.base}
     stored = set(wanted)
     uses: dict[Buffer, dict[tuple[Loop, Index], list[Expression]]] = defaultdict(dict)
     inlined: Counter[Loop] = Counter()
-    kept = []
+    kept: list[Statement] = []
 
     def note(loop: Loop, loads: list[Expression]) -> None:
         for x in loads:
@@ -157,7 +168,9 @@ def _places(
     # A late read of a buffer would keep the statement that changes it from working in place.
     if (is_stored and (cost or loads)) or any(x.buffer in overwritten for x in loads):
         return None
-    if cost and (sum(math.prod(user.shape) for user, _ in uses) > loop.out.size or (len(uses) > 1 and cost > 2)):
+    if cost and (
+        sum(math.prod(user.shape) for user, _ in uses) > loop.out.size or (len(uses) > 1 and cost > 2)
+    ):
         return None
     # An index from a tensor is checked as part of the load that uses it.
     if any(address.looked_up for _, address in uses):

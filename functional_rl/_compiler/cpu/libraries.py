@@ -32,7 +32,7 @@ def joined(sources: Mapping[str, str]) -> str:
 
 
 def built(tools: toolchain.Toolchain, sources: Mapping[str, str]) -> dict[str, int]:
-    """Build the kernels together, since the compiler takes longer to start than to build most. Give addresses."""
+    """The addresses of the kernels. They share a build, since starting one takes longer than most kernels."""
     key = hashlib.sha256(" ".join(sources).encode()).hexdigest()[:16]
     with cache.entry(key) as folder:
         code, library = folder / "kernels.cpp", folder / "kernels.so"
@@ -45,7 +45,8 @@ def built(tools: toolchain.Toolchain, sources: Mapping[str, str]) -> dict[str, i
 
 def found(names: Iterable[str]) -> dict[str, int]:
     """The addresses of those kernels that some intact library has."""
-    keys, addresses = cache.noted(names), {}
+    keys = cache.noted(names)
+    addresses: dict[str, int] = {}
     for key in dict.fromkeys(keys.values()):
         with cache.entry(key) as folder:
             if (library := folder / "kernels.so").exists():

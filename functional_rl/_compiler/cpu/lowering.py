@@ -64,8 +64,12 @@ def lower(graph: fx.Graph, places: Sequence[Place]) -> Lowered:
     with torch.no_grad(), _torch.without_autocast():
         returned = [x.memory.buffer for x in lowering.run(graph, given)]
     outputs = [Buffer(x.size, x.dtype) for x in returned]
-    results = {old: x.memory.buffer for old, x in zip(inputs, given, strict=True) if x.memory.buffer is not old}
-    return Lowered(lowering.builder.statements, inputs, outputs, results | dict(zip(outputs, returned, strict=True)))
+    results = {
+        old: x.memory.buffer for old, x in zip(inputs, given, strict=True) if x.memory.buffer is not old
+    }
+    return Lowered(
+        lowering.builder.statements, inputs, outputs, results | dict(zip(outputs, returned, strict=True))
+    )
 
 
 def _form(x: Tensor) -> Form:
@@ -87,7 +91,9 @@ class _Lowering:
         return values[node]
 
     def number(self, x: Tensor, example: Tensor) -> _Tensor:
-        return _Tensor(_Memory(self.builder.map(_form(x), lambda _: constant(x.item(), x.dtype)).buffer), example)
+        return _Tensor(
+            _Memory(self.builder.map(_form(x), lambda _: constant(x.item(), x.dtype)).buffer), example
+        )
 
     def operation(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op: Any = node.target
@@ -118,14 +124,19 @@ class _Lowering:
         if op is aten.as_strided.default and examples.numel():
             first = examples.storage_offset() * examples.element_size() - x.memory.start
             if first < 0 or first + _form(examples).span * examples.element_size() > x.memory.buffer.nbytes:
-                raise refusal("jit cannot follow as_strided beyond the tensor that it is given", node.meta.get("line"))
+                raise refusal(
+                    "jit cannot follow as_strided beyond the tensor that it is given", node.meta.get("line")
+                )
         return mapped(lambda example: _Tensor(x.memory, example), Tensor, examples)
 
     def view(self, x: _Tensor) -> View:
         memory, example = x.memory, x.example
         if memory.buffer.dtype != example.dtype:
             size = memory.buffer.nbytes
-            old, new = View(memory.buffer, (), ()), View(Buffer(-(-size // example.itemsize), example.dtype), (), ())
+            old, new = (
+                View(memory.buffer, (), ()),
+                View(Buffer(-(-size // example.itemsize), example.dtype), (), ()),
+            )
             self.builder.statements.append(Call("bytes", [old], [new], [size]))
             buffer = new.buffer
         else:
@@ -150,12 +161,16 @@ class _Lowering:
         if part.is_whole and not part.marked:
             written = self.copy(value, _form(x.example))
         elif part.marked or part.dtype not in C_TYPES:
-            whole, written = (View(b, (b.size,), (1,)) for b in (part.buffer, Buffer(part.buffer.size, part.dtype)))
+            whole, written = (
+                View(b, (b.size,), (1,)) for b in (part.buffer, Buffer(part.buffer.size, part.dtype))
+            )
             self.builder.statements.append(TorchCall(_put, ((whole, part, value), {}), [], [written]))
         else:
             written = self.builder.overwritten(part, value.at)
         if written.buffer.nbytes != x.memory.buffer.nbytes:
-            raise refusal("jit cannot write through a view whose dtype does not divide the tensor's memory", None)
+            raise refusal(
+                "jit cannot write through a view whose dtype does not divide the tensor's memory", None
+            )
         x.memory.buffer = written.buffer
 
     def computed(self, op: Any, like: Any, args: Any, kwargs: Any) -> Any:
@@ -180,10 +195,15 @@ class _Lowering:
     def left_to_torch(self, op: Any, like: Any, args: Any, kwargs: Any) -> Any:
         views = {id(x): self.view(x) for x in found(_Tensor, (args, kwargs))}
         written = found(_Tensor, _torch.written_arguments(op, args, kwargs))
-        results, changed = mapped(blank, Form, like), [blank(form(x.example.shape, x.example.dtype)) for x in written]
+        results, changed = (
+            mapped(blank, Form, like),
+            [blank(form(x.example.shape, x.example.dtype)) for x in written],
+        )
         outputs = [results] if isinstance(results, View) else list(results or ())
         arguments = mapped(lambda x: views[id(x)], _Tensor, (args, kwargs))
-        self.builder.statements.append(TorchCall(op, arguments, [views[id(x)] for x in written], outputs + changed))
+        self.builder.statements.append(
+            TorchCall(op, arguments, [views[id(x)] for x in written], outputs + changed)
+        )
         for x, value in zip(written, changed, strict=True):
             self.write(x, value)
         return results
@@ -205,7 +225,9 @@ def _put(whole: Tensor, part: Tensor, value: Tensor) -> Tensor:
 @functools.cache
 def _without_write(op: Any) -> Any:
     """`add` for `add_`, and so on, or None."""
-    name = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}.get(op._opname, op._opname.removesuffix("_"))
+    name = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}.get(
+        op._opname, op._opname.removesuffix("_")
+    )
     if op.namespace != "aten" or name == op._opname or not (name in PRIMITIVES or name in DECOMPOSITIONS):
         return None
     return getattr(getattr(aten, name), op._overloadname or "default", None)

@@ -1,4 +1,4 @@
-"""Joins loops of one shape into one kernel, such as the three with which Adam moves a weight and its moments."""
+"""Joins loops of one shape into one kernel, such as Adam's three for a weight and its moments."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ _MOST_LOOPS = 16
 
 class _Access(NamedTuple):
     memory: Buffer
-    index: Index | None
+    at: Index | None
     writes: bool
 
 
@@ -98,12 +98,12 @@ def _can_interleave(a: _Access, b: _Access, shape: Sequence[int]) -> bool:
     """Whether two accesses meet, if at all, only at the same position of their loop."""
     if a.memory is not b.memory or not (a.writes or b.writes):
         return True
-    if a.index is None or b.index is None:
+    if a.at is None or b.at is None:
         return False
-    if a.index == b.index:
+    if a.at == b.at:
         return True
-    if a.index.looked_up or b.index.looked_up:
+    if a.at.looked_up or b.at.looked_up:
         return False
-    (a_low, a_high), (b_low, b_high) = a.index.bounds(shape), b.index.bounds(shape)
-    step = math.gcd(*a.index.terms.values(), *b.index.terms.values())
-    return a_high < b_low or b_high < a_low or bool(step and (a.index.offset - b.index.offset) % step)
+    (a_low, a_high), (b_low, b_high) = a.at.bounds(shape), b.at.bounds(shape)
+    step = math.gcd(*a.at.terms.values(), *b.at.terms.values())
+    return a_high < b_low or b_high < a_low or bool(step and (a.at.offset - b.at.offset) % step)

@@ -13,7 +13,7 @@ _FEWEST_LANES, _ENOUGH_TO_SHARE = 4, 32
 
 
 class Nest(NamedTuple):
-    """The last axis in `order` goes `lanes` at a time. `needs` has the axes that each operation depends on."""
+    """The last axis in `order` goes `lanes` at a time. `needs` has the axes that each operation uses."""
 
     order: list[int]
     lanes: int
@@ -25,7 +25,9 @@ class Nest(NamedTuple):
 def nest_of(body: Body, widest: int) -> Nest:
     needs: list[frozenset[int]] = []
     for x in body.operations:
-        own = frozenset(axis for axis, step in enumerate(x.address.steps) if step) if x.address else frozenset()
+        own = (
+            frozenset(axis for axis, step in enumerate(x.address.steps) if step) if x.address else frozenset()
+        )
         needs.append(own.union(*(needs[i] for i in x.inputs)))
     axes, store = range(len(body.shape)), body.operations[-1].address
     assert store
@@ -49,11 +51,14 @@ def _cost(
     body: Body, needs: list[frozenset[int]], axis: int, widest: int, is_reduced: bool
 ) -> tuple[float, int, int, int]:
     """Roughly the time for an element with this axis innermost, a tie-break, the axis, and its lanes."""
-    size, varying = body.shape[axis], [x for x, own in zip(body.operations, needs, strict=True) if axis in own]
+    size, varying = (
+        body.shape[axis],
+        [x for x, own in zip(body.operations, needs, strict=True) if axis in own],
+    )
     arithmetic = [x for x in varying if x.dtype == torch.float32 and x.op not in ("load", "store", "cast")]
     is_copy = all(x.dtype == torch.float32 and x.address and x.address.steps[axis] == 1 for x in varying)
     is_real = body.operations[-1].dtype == torch.float32
-    gains = (arithmetic or is_copy or body.combine and is_real) and (is_real or not is_reduced)
+    gains = (arithmetic or is_copy or (body.combine and is_real)) and (is_real or not is_reduced)
     lanes = min(widest, 1 << size.bit_length() - 1) if gains and size >= _FEWEST_LANES else 1
     share = (size // lanes + size % lanes) / size
     scattered = sum(

@@ -1,4 +1,4 @@
-"""Runs a program that calls some of torch's operators: Python makes those calls, and plays tapes between them."""
+"""Runs a program that needs torch's operators: Python calls those, and plays tapes between them."""
 
 import ctypes
 import functools

@@ -15,11 +15,15 @@ from functional_rl._compiler.cpu.nests import Nest, nest_of
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_OUR_OWN = "abs sqrt exp expm1 log log1p sin cos tanh erf relu"
+_FROM_C = (
+    "floor ceil trunc nearbyint exp2 log2 log10 erfc lgamma tan asin acos atan sinh cosh asinh acosh atanh"
+)
 # Each is written in the same way for a number and for a vector.
 _FOR_VECTORS = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()},
-    **{name: f"{name}_of({{0}})" for name in "abs sqrt exp expm1 log log1p sin cos tanh erf relu".split()},
-    **{name: f"{name}_of({{0}}, {{1}})" for name in "max min relu_slope tanh_slope".split()},
+    **{name: f"{name}_of({{0}})" for name in _OUR_OWN.split()},
+    **{name: f"{name}_of({{0}}, {{1}})" for name in ("max", "min", "relu_slope", "tanh_slope")},
     "neg": "-{0}",
     "not": "!{0}",
     "where": "{0} ? {1} : {2}",
@@ -27,15 +31,11 @@ _FOR_VECTORS = {
 }
 _FOR_NUMBERS = {
     **_FOR_VECTORS,
-    **{
-        name: f"__builtin_{name}{{f}}({{0}})"
-        for names in ("floor ceil trunc nearbyint exp2 log2 log10 erfc lgamma", "tan asin acos atan")
-        for name in [*names.split(), "sinh", "cosh", "asinh", "acosh", "atanh"]
-    },
+    **{name: f"__builtin_{name}{{f}}({{0}})" for name in _FROM_C.split()},
     **{name: f"__builtin_{name}{{f}}({{0}}, {{1}})" for name in ("atan2", "hypot", "copysign")},
     **{
         name: f"{name}_of<{{type}}>({{0}}, {{1}})"
-        for name in "pow fmod remainder floor_divide trunc_divide shift_left shift_right".split()
+        for name in ["pow", "fmod", "remainder", "floor_divide", "trunc_divide", "shift_left", "shift_right"]
     },
     "invert": "~{0}",
     "cast": "({type}){0}",
@@ -102,9 +102,13 @@ class _Kernel:
         store, lanes = self.operations[-1], self.nest.lanes
         neutral, cell = _neutral(combine, store.dtype), self.cell(store)
         if self.held:
-            each = f"{_UNROLL} for (int64 i{self.inner} = 0; i{self.inner} < {self.held * lanes}; i{self.inner} += {lanes})"
-            own = f"sums[i{self.inner} / {lanes}]"
-            lines += [f"float{lanes} sums[{self.held}];", f"{each} {own} = spread<float{lanes}>((float){neutral});"]
+            i = f"i{self.inner}"
+            each = f"{_UNROLL} for (int64 {i} = 0; {i} < {self.held * lanes}; {i} += {lanes})"
+            own = f"sums[{i} / {lanes}]"
+            lines += [
+                f"float{lanes} sums[{self.held}];",
+                f"{each} {own} = spread<float{lanes}>((float){neutral});",
+            ]
             return [*lines, *loop, f"{each} store(&{cell}, {own});"]
         if not self.in_register:
             return [*lines, f"{self.header(self.inner)} {cell} = {neutral}; }}", *loop]
@@ -147,11 +151,14 @@ class _Kernel:
     def address(self, address: Address, names: dict[int, str] | None = None) -> str:
         """With `names`, it is for one lane of a vector."""
         terms = [
-            (f"(i{axis} + l)" if names is not None and axis == self.inner else f"i{axis}") + f" * {step}" * (step != 1)
+            (f"(i{axis} + l)" if names is not None and axis == self.inner else f"i{axis}")
+            + f" * {step}" * (step != 1)
             for axis, step in enumerate(address.steps)
             if step
         ]
-        terms += [f"{(names or {}).get(value, f't{value}')} * t{factor}" for value, factor in address.products]
+        terms += [
+            f"{(names or {}).get(value, f't{value}')} * t{factor}" for value, factor in address.products
+        ]
         return " + ".join(terms + [str(address.offset)] * bool(address.offset or not terms))
 
     def cell(self, x: Operation, names: dict[int, str] | None = None) -> str:
@@ -164,7 +171,10 @@ class _Kernel:
         if x.op == "store":
             if not combine:
                 return f"{self.cell(x, names)} = {args[0]};"
-            cell, own = "sum" if self.in_register else self.cell(x, names), C_TYPES[self.operations[x.args[0]].dtype]
+            cell, own = (
+                "sum" if self.in_register else self.cell(x, names),
+                C_TYPES[self.operations[x.args[0]].dtype],
+            )
             return f"{cell} = {_FOR_NUMBERS[combine].format(f'({own}){cell}', *args)};"
         if x.op == "load":
             value = self.cell(x, names)
@@ -191,18 +201,27 @@ class _Kernel:
         return is_float and is_regular and (x.op == "load" or x.address.steps[self.inner] == 1)
 
     def for_vectors(self) -> tuple[list[str], list[str]]:
-        """The lines before the loop and inside it. Even stages go lane by lane, and odd ones by the vector."""
+        """The lines before the loop and inside it. Even stages go lane by lane, odd ones by vector."""
         stages: dict[int, int] = {}
         for i in self.varying:
             # Every load comes before the stores.
             is_store = self.operations[i].op == "store"
-            earlier = [j for j in stages if self.operations[j].op != "store"] if is_store else self.operations[i].inputs
+            earlier = (
+                [j for j in stages if self.operations[j].op != "store"]
+                if is_store
+                else self.operations[i].inputs
+            )
             stage = max((stages.get(j, 0) for j in earlier), default=0)
             stages[i] = stage + (stage % 2 != self.is_for_vectors(i))
-        crossing = {j for i in stages for j in self.operations[i].inputs if stages.get(j, stages[i]) != stages[i]}
+        crossing = {
+            j for i in stages for j in self.operations[i].inputs if stages.get(j, stages[i]) != stages[i]
+        }
         in_vectors = {j for i in stages if stages[i] % 2 for j in self.operations[i].args}
-        before = [self.as_vector(j, f"spread<{self.vector(j)}>({self.lane(j)})") for j in sorted(in_vectors - {*stages})]
-        inside = []
+        before = [
+            self.as_vector(j, f"spread<{self.vector(j)}>({self.lane(j)})")
+            for j in sorted(in_vectors - {*stages})
+        ]
+        inside: list[str] = []
         for stage in sorted({*stages.values()}):
             own = [i for i in stages if stages[i] == stage]
             if stage % 2:
@@ -211,7 +230,10 @@ class _Kernel:
             names = {j: self.in_lane(j, stages[j] % 2) for j in crossing if stages[j] < stage}
             kept = [i for i in own if i in crossing]
             inside += [f"{self.lane_type(i)} s{i}[{self.nest.lanes}];" for i in kept]
-            inside += [f"for (int64 l = 0; l < {self.nest.lanes}; l++) {{", *(self.for_a_number(i, names) for i in own)]
+            inside += [
+                f"for (int64 l = 0; l < {self.nest.lanes}; l++) {{",
+                *(self.for_a_number(i, names) for i in own),
+            ]
             inside += [*(f"s{i}[l] = {self.lane(i)};" for i in kept), "}"]
             inside += [self.as_vector(i, f"load<{self.vector(i)}>(s{i})") for i in kept if i in in_vectors]
         return before, inside

@@ -81,7 +81,9 @@ def _call(steps: list[Any], memory: dict[Buffer, Buffer], private: set[Buffer]) 
         kernel = native.packaged(step.name, _number_is(step.inputs[0].dtype) if is_generic else "")
     else:
         return step  # type: ignore[no-any-return]
-    return KernelCall(kernel, [*map(pointer, views), *((None, int(x)) for x in numbers)], work >= PARALLEL_FROM)
+    return KernelCall(
+        kernel, [*map(pointer, views), *((None, int(x)) for x in numbers)], work >= PARALLEL_FROM
+    )
 
 
 def copy(source: Any, out: Any, size: int) -> KernelCall:

@@ -13,7 +13,7 @@ from functional_rl._tracer.shapes import found
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A tensor in a buffer. One that is `marked` has torch's lazy `conj` or `neg`, which only torch handles."""
+    """A tensor in a buffer. One that is `marked` has torch's lazy `conj` or `neg`, and is left to torch."""
 
     buffer: Buffer
     shape: tuple[int, ...]
@@ -59,8 +59,8 @@ class View:
 class Loop:
     """For each position in `shape`, it puts `value` at `address` in `out`, which starts as a copy of `base`.
 
-    With `combine`, a primitive such as `add`, the value joins what is there. Without a base, that starts as the
-    primitive's neutral number, which makes a reduction. One that `fills` writes each element of `out` once.
+    With `combine`, a primitive such as `add`, the value joins what is there. Without a base, that starts as
+    its neutral number, which makes a reduction. A loop that `fills` writes each element of `out` once.
     """
 
     out: Buffer

@@ -45,7 +45,9 @@ def assign(lowered: Lowered) -> Stored:
         old = base and memory.setdefault(base, base)
         for out in statement.writes:
             # An input's memory takes only what is on its way to becoming that input's new value.
-            is_ours = old is not None and (old is homes.get(out) or (old not in results and old not in inputs))
+            is_ours = old is not None and (
+                old is homes.get(out) or (old not in results and old not in inputs)
+            )
             choices = [*([old] if old and is_ours else []), *([homes[out]] if out in homes else [])]
             memory[out] = next((x for x in choices if is_free(x, statement)), out)
             holder[memory[out]] = out
@@ -82,9 +84,10 @@ def _homes(statements: list[Statement], results: dict[Buffer, Buffer]) -> dict[B
 def _readers_first(
     statements: list[Statement], reads: dict[Statement, set[Buffer]], homes: dict[Buffer, Buffer]
 ) -> list[Statement]:
-    """The same order, but a statement waits for the readers of what it would overwrite, unless they need it."""
+    """A statement waits for the readers of what it would overwrite, unless they need its result."""
     writer = {out: i for i, x in enumerate(statements) for out in x.writes}
-    readers, made_from = defaultdict(list), []
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    made_from: list[int] = []
     for i, statement in enumerate(statements):
         # Sets of statements are the bits of an integer.
         needed = 1 << i

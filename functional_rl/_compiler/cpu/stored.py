@@ -53,5 +53,7 @@ def save(name: object, stored: Stored) -> None:
         "reads": stored.reads,
     }
     with cache.entry(*_key(name)) as folder:
-        (folder / _CONSTANTS).write_bytes(safetensors.torch.save({str(i): x.clone() for i, x in enumerate(constants)}))
+        (folder / _CONSTANTS).write_bytes(
+            safetensors.torch.save({str(i): x.clone() for i, x in enumerate(constants)})
+        )
         (folder / _TAPE).write_text(json.dumps(content))

@@ -79,7 +79,7 @@ class Tape:
     def work(self, sequence: "array[int]", members: int, *, beside_torch: bool) -> Callable[[int], None]:
         """What plays pairs of a Play's address and a count, when it is told the number of threads.
 
-        Torch's operators leave its threads spinning for a while, so work that comes `beside_torch` uses those.
+        Torch's operators leave its threads spinning for a while, so work `beside_torch` uses those.
         """
         arguments = array("q", [address(sequence), len(sequence) // 2, members, _open_mp() * beside_torch])
 
@@ -104,7 +104,7 @@ class Tape:
 @functools.cache
 def _open_mp() -> int:
     """The address of the function that runs work on torch's threads, or 0."""
-    return ctypes.cast(getattr(ctypes.CDLL(None), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(ctypes.CDLL(None), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 def address(words: "array[int]") -> int:
@@ -120,7 +120,12 @@ def encoded(instructions: Sequence[Instruction]) -> list[Word]:
             words += [_REPEAT, x.length, int(x.by_member), len(x.rows), len(body), *rows, *body]
         else:
             kernel, arguments, is_shared = x  # type: ignore[misc]
-            words += [kernel, int(is_shared), len(arguments), *(word for value in arguments for word in _words(value))]
+            words += [
+                kernel,
+                int(is_shared),
+                len(arguments),
+                *(word for value in arguments for word in _words(value)),
+            ]
     return [*words, _END]
 
 

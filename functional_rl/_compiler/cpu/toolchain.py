@@ -20,7 +20,9 @@ _KILLED = re.compile(
 )
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 # Each operation rounds and wraps around as torch's does.
-_FLAGS = "-std=c++17 -w -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+_FLAGS = (
+    "-std=c++17 -w -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+)
 _SPEED = "-O2 -ftree-vectorize -fno-exceptions -fno-asynchronous-unwind-tables -fno-stack-protector -pipe"
 
 
@@ -66,11 +68,13 @@ def build(tools: Toolchain, source: Path, library: Path, *flags: str) -> None:
 def _run(command: tuple[str, ...], *arguments: str) -> str:
     compiler = command[0]
     try:
-        done = subprocess.run([*command, *arguments], input="", capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [*command, *arguments], input="", capture_output=True, text=True, errors="replace"
+        )
     except (FileNotFoundError, PermissionError):
         raise InputError(
-            f"jit needs a C++ compiler and could not run {compiler}. Install g++, point CXX at a compiler such "
-            f"as clang++, {NO_JIT}"
+            f"jit needs a C++ compiler and could not run {compiler}. Install g++, point CXX at a compiler "
+            f"such as clang++, {NO_JIT}"
         ) from None
     if done.returncode == 0:
         return done.stdout

@@ -36,7 +36,11 @@ def _reserved(plan: Plan, example: Transition) -> int:
     options, device = plan.options, torch.device(plan.options.device)
     rows = len(plan.members) * options.replay_size
     size = rows * (row_bytes(example, 2) + _PRIORITY_WEIGHT * PRIORITY_BYTES * options.prioritized)
-    is_cheap = device.type == "cpu" and not options.replay_dir and size <= min(_MOST_RESERVED, free_bytes(device) / 2)
+    is_cheap = (
+        device.type == "cpu"
+        and not options.replay_dir
+        and size <= min(_MOST_RESERVED, free_bytes(device) / 2)
+    )
     return options.replay_size if is_cheap else capacity_of(plan)
 
 

@@ -1,4 +1,4 @@
-"""Torch's operators in terms of our statements. An operator that is in none of these tables is left to torch."""
+"""Torch's operators in terms of our statements. One that is in neither table is left to torch."""
 
 from functional_rl._compiler.cpu.operators import (  # noqa: F401
     arrangement,
@@ -6,6 +6,7 @@ from functional_rl._compiler.cpu.operators import (  # noqa: F401
     indexing,
     layers,
     pointwise,
+    pooling,
     products,
     reductions,
 )

@@ -59,7 +59,7 @@ class _Convolution(NamedTuple):
         return [self.padded[0], *self.sides, *self.weight[2:], self.weight[1]]
 
     def channels_last(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.groups, -1)).permute(1, 0, 3, 4, 2)
+        return torch.unflatten(x, 1, (self.groups, -1)).permute(1, 0, 3, 4, 2)
 
     def channels_first(self, x: Tensor, sides: Sequence[int]) -> Tensor:
         return x.reshape(self.groups, self.images[0], *sides, -1).permute(1, 0, 4, 2, 3).flatten(1, 2)
@@ -81,7 +81,9 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> A
     if (own := _Convolution.of(x, weight, *options)) is None:
         return NotImplemented
     product = own.windows(x).bmm(own.filters(weight).mT)
-    return own.channels_first(product if bias is None else product + bias.reshape(own.groups, 1, -1), own.sides)
+    return own.channels_first(
+        product if bias is None else product + bias.reshape(own.groups, 1, -1), own.sides
+    )
 
 
 @decomposition("convolution_backward")

@@ -22,7 +22,9 @@ _COMBINERS = {"add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "ama
 def _picked(x: View, indices: list[Index]) -> Expression:
     # Unlike `x.at`, this keeps the check of an index that makes no difference to the address.
     is_idle = [not stride and bool(index.looked_up) for index, stride in zip(indices, x.strides, strict=True)]
-    idle = {variable: 0 for index, flag in zip(indices, is_idle, strict=True) if flag for variable in index.terms}
+    idle = {
+        variable: 0 for index, flag in zip(indices, is_idle, strict=True) if flag for variable in index.terms
+    }
     address = Index.total(indices, x.strides, x.offset)
     value = load(x.buffer, address)
     for variable in idle:
@@ -92,7 +94,13 @@ def _gather(builder: Builder, like: Form, x: View, axis: int, index: View, spars
 
 @primitive("index_put", "_unsafe_index_put", "_index_put_impl")
 def _index_put(
-    builder: Builder, like: Form, x: View, indices: Sequence[Any], values: View, accumulate: bool = False, *_: Any
+    builder: Builder,
+    like: Form,
+    x: View,
+    indices: Sequence[Any],
+    values: View,
+    accumulate: bool = False,
+    *_: Any,
 ) -> Any:
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return NotImplemented
@@ -102,18 +110,25 @@ def _index_put(
 
 
 @decomposition("index_put", "_index_put_impl")
-def _put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any) -> Any:
+def _put_under_mask(
+    x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any
+) -> Any:
     """`x[mask] = value`, where the value is the same for all that the mask picks."""
     *skipped, mask = indices
     rest = x.ndim - len(skipped) - mask.ndim
-    if any(index is not None for index in skipped) or values.numel() != values.shape[values.ndim - rest :].numel():
+    if (
+        any(index is not None for index in skipped)
+        or values.numel() != values.shape[values.ndim - rest :].numel()
+    ):
         return NotImplemented
     values = values.reshape(values.shape[max(0, values.ndim - rest) :])
     return torch.where(mask.bool().reshape(*mask.shape, *[1] * rest), x + values if accumulate else values, x)
 
 
 def _joining(combine: str, x: View) -> str:
-    return {"add": "or", "max": "or", "mul": "and", "min": "and"}[combine] if x.dtype == torch.bool else combine
+    return (
+        {"add": "or", "max": "or", "mul": "and", "min": "and"}[combine] if x.dtype == torch.bool else combine
+    )
 
 
 @primitive("scatter")
@@ -122,7 +137,9 @@ def _scatter(
 ) -> View:
     x, index, source = map(_with_an_axis, (x, index, source))
     place, combine = _along(x, axis, index, whole_rows=False), reduce and _joining(_COMBINERS[reduce], x)
-    return _like(builder.scattered(x, index.shape, place, lambda at: element(source, at, x.dtype), combine), like)
+    return _like(
+        builder.scattered(x, index.shape, place, lambda at: element(source, at, x.dtype), combine), like
+    )
 
 
 @primitive("scatter_add")
@@ -151,7 +168,9 @@ def _index_copy(builder: Builder, like: Form, x: View, axis: int, index: View, s
 
 
 @primitive("index_add")
-def _index_add(builder: Builder, like: Form, x: View, axis: int, index: View, source: View, alpha: Any = 1) -> View:
+def _index_add(
+    builder: Builder, like: Form, x: View, axis: int, index: View, source: View, alpha: Any = 1
+) -> View:
     value = source.at if alpha == 1 else lambda at: source.at(at) * alpha
     return _rows_written(builder, like, x, axis, index, value, combine=_joining("add", x))
 
@@ -167,8 +186,12 @@ def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor:
 
 
 @decomposition("embedding_dense_backward", widen=True)
-def _embedding_backward(gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Any:
+def _embedding_backward(
+    gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Any:
     if by_frequency:
         return NotImplemented
-    kept = gradient.masked_fill((indices == padding).unsqueeze(-1), 0).reshape(indices.numel(), gradient.shape[-1])
+    kept = gradient.masked_fill((indices == padding).unsqueeze(-1), 0).reshape(
+        indices.numel(), gradient.shape[-1]
+    )
     return gradient.new_zeros(rows, gradient.shape[-1]).index_add(0, indices.reshape(-1), kept)

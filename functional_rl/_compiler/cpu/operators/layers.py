@@ -17,12 +17,13 @@ from functional_rl._compiler.cpu.operators.tables import DECOMPOSITIONS, decompo
 _FROM_TORCH = """
     _adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_no_training _prelu_kernel
     _prelu_kernel_backward _safe_softmax _weight_norm_interface addr aminmax binary_cross_entropy
-    binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero deg2rad diag_embed fmax fmin
-    glu glu_backward hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside
-    isneginf isposinf linalg_cross logit logit_backward nansum native_batch_norm
-    native_batch_norm_backward native_group_norm native_group_norm_backward nll_loss_backward nll_loss_forward
-    pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
-    rot90 sinc softshrink softshrink_backward take trace unfold_backward xlogy
+    binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero deg2rad diag_embed
+    fmax fmin glu glu_backward hardshrink_backward hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward heaviside isneginf isposinf linalg_cross logit logit_backward nansum
+    native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward
+    nll_loss_backward nll_loss_forward pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d
+    reflection_pad2d replication_pad1d replication_pad2d rot90 sinc softshrink softshrink_backward take
+    trace unfold_backward
 """
 
 
@@ -63,7 +64,9 @@ def _log_softmax_backward(gradient: Tensor, y: Tensor, axis: int, dtype: torch.d
 
 
 @decomposition("native_layer_norm", widen=True)
-def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Any:
     if not x.numel():
         return NotImplemented
     axes = list(range(-len(shape), 0))
@@ -76,7 +79,13 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Te
 
 @decomposition("native_layer_norm_backward", widen=True)
 def _layer_norm_backward(
-    gradient: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, scale: Tensor, weight: Tensor | None, *_: Any
+    gradient: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    *_: Any,
 ) -> Any:
     axes, normal = list(range(-len(shape), 0)), (x - mean) * scale
     inner = gradient if weight is None else gradient * weight
@@ -101,7 +110,9 @@ def _nan_to_num(x: Tensor, nan: Any = None, above: Any = None, below: Any = None
         return x
     largest = torch.finfo(x.dtype).max
     finite = x.masked_fill(x == math.inf, largest if above is None else above)
-    return finite.masked_fill(x == -math.inf, -largest if below is None else below).masked_fill(x.isnan(), nan or 0)
+    return finite.masked_fill(x == -math.inf, -largest if below is None else below).masked_fill(
+        x.isnan(), nan or 0
+    )
 
 
 def _define_loss(name: str, loss: Any, slope: Any) -> None:

@@ -8,7 +8,16 @@ from typing import Any
 import torch
 
 from functional_rl._compiler.cpu.building import Builder
-from functional_rl._compiler.cpu.expressions import HALVES, Expression, Index, apply, cast, constant, where, working
+from functional_rl._compiler.cpu.expressions import (
+    HALVES,
+    Expression,
+    Index,
+    apply,
+    cast,
+    constant,
+    where,
+    working,
+)
 from functional_rl._compiler.cpu.operators.tables import PRIMITIVES, primitive
 from functional_rl._compiler.cpu.statements import View
 from functional_rl._tracer.shapes import Form
@@ -46,8 +55,8 @@ def element(x: Any, indices: list[Index], dtype: torch.dtype) -> Any:
 def _define(formulas: dict[str, Formula], operands: int, *, real: bool = False, exact: bool = False) -> None:
     """The first arguments are `operands`, and the formula gets the rest as they are.
 
-    A `real` formula takes integers as real numbers. For one that is `exact`, a Python number is not rounded to
-    half precision first.
+    A `real` formula takes integers as real numbers. For one that is `exact`, a Python number is not rounded
+    to half precision first.
     """
 
     def lower(formula: Formula, builder: Builder, like: Form, *args: Any, **options: Any) -> Any:
@@ -118,7 +127,9 @@ def _round(x: Expression, decimals: int = 0) -> Expression:
 
 
 def _is_infinite(x: Expression) -> Expression:
-    return apply("eq", apply("abs", x), math.inf) if x.dtype.is_floating_point else constant(False, torch.bool)
+    return (
+        apply("eq", apply("abs", x), math.inf) if x.dtype.is_floating_point else constant(False, torch.bool)
+    )
 
 
 def _sigmoid(x: Expression) -> Expression:
@@ -164,6 +175,14 @@ def _gelu_slope(gradient: Expression, x: Expression, approximate: str = "none") 
 def _log_add_exp(x: Expression, y: Expression) -> Expression:
     total = apply("max", x, y) + log1p(exp(-apply("abs", x - y)))
     return where(_is_infinite(x) & apply("eq", x, y), x, total)
+
+
+def _plus_product(x: Expression, y: Expression, z: Expression, value: Any = 1) -> Expression:
+    return x + _scaled(y, value) * z
+
+
+def _plus_quotient(x: Expression, y: Expression, z: Expression, value: Any = 1) -> Expression:
+    return x + _scaled(y, value) / z
 
 
 def _lerp(start: Expression, end: Expression, weight: Expression) -> Expression:
@@ -240,15 +259,26 @@ _define(
     },
     operands=2,
 )
-_define({"mul": Expression.__mul__, "floor_divide": functools.partial(_divided, rounding_mode="floor")}, 2, exact=True)
+_define(
+    {"mul": Expression.__mul__, "floor_divide": functools.partial(_divided, rounding_mode="floor")},
+    2,
+    exact=True,
+)
 _define({"div": _divided}, operands=2, real=True, exact=True)
-_define(_same("atan2 hypot copysign"), operands=2, real=True)
+_define(
+    {
+        **_same("atan2 hypot copysign"),
+        "xlogy": lambda x, y: where(apply("eq", x, 0) & apply("eq", y, y), 0, x * apply("log", y)),
+    },
+    operands=2,
+    real=True,
+)
 _define(
     {
         "clamp": _clamped,
         "lerp": _lerp,
-        "addcmul": lambda x, y, z, value=1: x + _scaled(y, value) * z,
-        "addcdiv": lambda x, y, z, value=1: x + _scaled(y, value) / z,
+        "addcmul": _plus_product,
+        "addcdiv": _plus_quotient,
     },
     operands=3,
 )

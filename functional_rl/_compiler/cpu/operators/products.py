@@ -47,7 +47,7 @@ def bfloat16_instructions() -> str | None:
 def _in_pairs(x: Tensor) -> Tensor:
     """Matrices [G, N, K] of bfloat16 as [G, N, K / 2] of float32, each of which holds two neighbours."""
     is_by_column = x.stride(1) == 1
-    pairs = (torch.constant_pad_nd(x, [0, 1]) if x.shape[2] % 2 else x).unflatten(2, (-1, 2))
+    pairs: Tensor = (torch.constant_pad_nd(x, [0, 1]) if x.shape[2] % 2 else x).unflatten(2, (-1, 2))
     pairs = pairs.transpose(1, 2) if is_by_column else pairs
     words = pairs.clone(memory_format=torch.contiguous_format).view(torch.float32).squeeze(3)
     return words.mT if is_by_column else words

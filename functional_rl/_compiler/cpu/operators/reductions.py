@@ -19,7 +19,9 @@ Axes = Sequence[int] | int | None
 
 # `(keys [..., n], descending)` to the order of a stable sort, in which NaN is the largest.
 torch.library.define("functional_rl::order", "(Tensor keys, bool descending) -> Tensor")
-torch.library.register_fake("functional_rl::order", lambda keys, _: keys.new_empty(keys.shape, dtype=torch.int64))
+torch.library.register_fake(
+    "functional_rl::order", lambda keys, _: keys.new_empty(keys.shape, dtype=torch.int64)
+)
 
 
 def listed(axes: Axes, rank: int) -> list[int]:
@@ -46,7 +48,14 @@ def _reduce(
     return total if keep else total.permuted(*(axis for axis in range(len(x.shape)) if axis not in axes))
 
 
-for _name, _combine in {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "all": "and", "any": "or"}.items():
+for _name, _combine in {
+    "sum": "add",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+    "all": "and",
+    "any": "or",
+}.items():
     PRIMITIVES[_name] = functools.partial(_reduce, _combine)
 
 
@@ -60,11 +69,15 @@ def _mean(x: Tensor, axes: Axes = None, keep: bool = False, dtype: torch.dtype |
 
 
 @decomposition("var_mean", widen=True)
-def _var_mean(x: Tensor, axes: Axes = None, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+def _var_mean(
+    x: Tensor, axes: Axes = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
     # Torch works in float64 here, so a spread that is small beside the mean is not lost.
     x = x.double()
     squares = (x - _mean(x, axes, True)).square().sum(listed(axes, x.ndim), keepdim)
-    return squares / max(0, _count(x, axes) - (1 if correction is None else correction)), _mean(x, axes, keepdim)
+    return squares / max(0, _count(x, axes) - (1 if correction is None else correction)), _mean(
+        x, axes, keepdim
+    )
 
 
 @decomposition("std_mean", widen=True)
@@ -114,7 +127,9 @@ def _define_extremes(name: str) -> None:
     def value_and_place(x: Tensor, axis: Any = None, keep: bool = False) -> Any:
         if isinstance(axis, Tensor):
             return NotImplemented
-        return extreme(x, axis, keep) if axis is None else (extreme(x, axis, keep), first_place(x, axis, keep))
+        return (
+            extreme(x, axis, keep) if axis is None else (extreme(x, axis, keep), first_place(x, axis, keep))
+        )
 
 
 _define_extremes("max")
@@ -126,7 +141,9 @@ def _sum_backwards(builder: Builder, like: Form, x: View, decay: View) -> View:
     own = form(x.shape, working(x.dtype))
     out, inputs = blank(own), [builder.copy(v, own) for v in (x, decay)]
     if x.size:
-        builder.statements.append(Call("recurrence", inputs, [out], [x.shape[0], x.size // x.shape[0]], x.size))
+        builder.statements.append(
+            Call("recurrence", inputs, [out], [x.shape[0], x.size // x.shape[0]], x.size)
+        )
     return out
 
 
