@@ -12,16 +12,12 @@ from pathlib import Path
 import filelock
 import torch
 
-from functional_rl._compiler import inductor
 from functional_rl.errors import InputError
 
-_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _CHECKSUMS = "checksums"
 # With less, Inductor would print a traceback for each file that it fails to write.
 _FEWEST_FREE_BYTES = 4 << 20
 _STORAGE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM}
-# The cache's folder, while the environment names one of its entries.
-_root_meanwhile: Path | None = None
 
 
 def unusable(place: object, cause: object) -> InputError:
@@ -34,7 +30,7 @@ def unusable(place: object, cause: object) -> InputError:
 def root() -> Path:
     """The folder of all entries, inside Inductor's own cache."""
     try:
-        folder = _root_meanwhile or Path(inductor.cache_folder(), "functional_rl")
+        folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or Path.home() / ".cache", "functional_rl")
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unusable(error.filename, error.strerror) from None
@@ -70,22 +66,6 @@ def entry(*key: object) -> Iterator[Path]:
         if cause := _storage_error(error):
             raise unusable(folder.parent, cause.strerror) from None
         raise
-
-
-@contextlib.contextmanager
-def lent_to_inductor(folder: Path) -> Iterator[None]:
-    """Inside the block, Inductor and Triton keep their files in this entry."""
-    global _root_meanwhile
-    before = {name: os.environ.get(name) for name in _VARIABLES}
-    _root_meanwhile = folder.parent
-    os.environ.update(zip(_VARIABLES, (str(folder), str(folder / "triton")), strict=True))
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-        _root_meanwhile = None
 
 
 def _storage_error(error: BaseException | None) -> OSError | None:

@@ -1,34 +1,22 @@
 """Builds the runnable form of a trace."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _threefry, _torch
-from functional_rl._compiler import aliases, cache, cuda, inductor, planning, rewrites, steps
-from functional_rl._compiler.cpu import heap, kernels, native, tape, toolchain
+from functional_rl import _torch
+from functional_rl._compiler import aliases, gpu, planning, steps
+from functional_rl._compiler.cpu import tape
 from functional_rl._compiler.steps import Place
 from functional_rl._compiler.tracing import Trace
-from functional_rl._loops.regions import loops_in, operations_in
 
 Run = Callable[[list[Tensor]], list[Tensor]]
 
 NEWEST_TESTED_TORCH = (2, 14)
-_OPTIONS: dict[str, Any] = {
-    # jit checks shapes and makes inputs contiguous before every call.
-    "size_asserts": False,
-    # Padding is chosen by timing, so it would make results differ between processes.
-    "shape_padding": False,
-    # It would pass over an index that is out of range.
-    "optimize_scatter_upon_const_tensor": False,
-    # A tape records the calls of the Python wrapper.
-    "cpp_wrapper": False,
-}
 _has_warned = False
 
 
@@ -52,9 +40,6 @@ def build(
 
     With `alone`, the whole trace is one member's, and is wanted only as a tape.
     """
-    for body in [trace.steps] if alone else [loop.steps for loop in loops_in(trace.steps) if loop.by_member]:
-        if any(rewrites.is_left_to_torch(x, device) for x in operations_in(body)):
-            raise tape.UnrecordableError("it has operators that are left to torch")
     site = planning.Site(
         device, lambda graph, inputs, alone: compile_graph(graph, inputs, device, alone=alone)
     )
@@ -117,56 +102,14 @@ def get_ready(device: torch.device) -> None:
             "once with frl.testing.assert_compiled_equals_eager",
             stacklevel=1,
         )
-    cache.root()
-    if device.type == "cpu":
-        kernels.warm_up(toolchain.current())
+    if device.type != "cpu":
+        gpu.get_ready(device)
 
 
 def compile_graph(
     graph: fx.GraphModule, inputs: list[Place], device: torch.device, *, alone: bool
 ) -> _torch.FlatFn:
-    """Hand one segment to Inductor. `alone` is for one member's code, which starts no threads."""
-    _register_lowerings()
-    if device.type == "cpu" and not alone:
-        heap.keep_for(graph)
-    rewrites.speed_up(graph, device)
+    """Compile one segment. `alone` is for one member's code, which starts no threads."""
     if device.type != "cpu":
-        return _through_the_cache(graph, inputs, _OPTIONS | cuda.OPTIONS, cuda.identity(device), None)
-    tools = toolchain.current()
-    library, threads = native.Library(tools), 1 if alone else torch.get_num_threads()
-    options = _OPTIONS | ({"cpp.threads": 1} if alone else {})
-    compiled = _through_the_cache(graph, inputs, options, (tools, threads), library.add)
-    library.start()
-    return compiled
-
-
-def _through_the_cache(
-    graph: fx.GraphModule,
-    inputs: list[Place],
-    options: dict[str, Any],
-    machine: object,
-    bind: inductor.Bind | None,
-) -> _torch.FlatFn:
-    key = (cache.package_digest(), machine, options, inputs, graph.code)
-    with cache.entry(*key) as folder, cache.lent_to_inductor(folder):
-        return inductor.compile_graph(graph, inputs, options, rewrites.restore_copies, bind)
-
-
-@functools.cache
-def _register_lowerings() -> None:
-    """Teach Inductor our own operators."""
-    in_cpp = inductor.as_call("functional_rl_threefry", kernels.run_threefry, contiguous=True)
-    in_triton = inductor.as_cipher(_threefry.encrypt)
-
-    def threefry(key: Any, start: Any, count: int) -> Any:
-        return (in_cpp if key.get_device().type == "cpu" else in_triton)(key, start, count)
-
-    inductor.lower(_threefry.threefry, threefry)
-    inductor.lower(kernels.matmul, inductor.as_call("functional_rl_matmul", kernels.run_matmul))
-    for op, kernel in ((kernels.order, kernels.run_order), (kernels.windows, kernels.run_windows)):
-        inductor.lower(op, inductor.as_call(f"functional_rl_{kernel.__name__}", kernel, contiguous=True))
-    inductor.lower(
-        kernels.recurrence,
-        inductor.as_call("functional_rl_recurrence", kernels.run_recurrence, contiguous=True),
-    )
-    inductor.lower(kernels.stored, inductor.as_stored)
+        return gpu.compile_graph(graph, inputs, device)
+    return graph.forward

@@ -1,4 +1,4 @@
-"""Edits to a segment's graph before Inductor sees it."""
+"""Edits to a segment's graph for a GPU, before Inductor sees it."""
 
 import functools
 import re
@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from functional_rl._compiler.aliases import example, root
-from functional_rl._compiler.cpu import kernels, stand_ins
+from functional_rl import _torch
+from functional_rl._compiler.aliases import example, is_view
 
 aten = torch.ops.aten
 Replacement = Callable[..., Any]
 
-_LEFT_TO_TORCH = {
-    getattr(aten, x) for x in ("mm", "bmm", "addmm", "convolution", "convolution_backward", "sort")
-}
+_HALVES = (torch.float16, torch.bfloat16)
+# These only put values in memory, which rounds them. A pass over the result would rewrite a whole replay.
+_INDEXED_WRITE = re.compile("index_put|index_copy|index_add|scatter")
 # Torch refuses a negative index for these, and Inductor would count it from the end. Each has the positions
 # of its axis, if it takes one, and of its index.
 _STRICTLY_INDEXED = {
@@ -27,76 +27,60 @@ _STRICTLY_INDEXED = {
     ),
 }
 
+_ROUNDED = "functional_rl::rounded"
+torch.library.define(_ROUNDED, "(Tensor x) -> Tensor")
+torch.library.impl(_ROUNDED, "default", torch.clone)
+torch.library.register_fake(_ROUNDED, torch.empty_like)
+rounded = torch.ops.functional_rl.rounded.default
 
-def is_left_to_torch(node: fx.Node, device: torch.device) -> bool:
-    """For these common operators, there is no need to compile a graph to learn that it is no tape."""
-    return getattr(node.target, "overloadpacket", None) in _LEFT_TO_TORCH and not _faster(node, device)
 
-
-def speed_up(module: fx.GraphModule, device: torch.device) -> None:
+def prepare(module: fx.GraphModule) -> None:
     """Swap operators for equivalents that are faster, or that Inductor does not get wrong."""
     graph = module.graph
     as_proxy: Any = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     for node in list(graph.nodes):
-        if replacement := _faster(node, device) or _safer(node, device):
+        if replacement := _faster(node) or _safer(node):
             with graph.inserting_before(node):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), as_proxy)
-                result = replacement(*args, **kwargs)
-            # Of several results, each is read by a node of its own.
-            for old in list(node.users) if isinstance(result, tuple) else [node]:
-                if old is not node and not old.users:
-                    graph.erase_node(old)
-                    continue
-                new = (result if old is node else result[old.args[1]]).node  # type: ignore[index]
-                new.meta.update(old.meta)
-                old.replace_all_uses_with(new)
-                graph.erase_node(old)
-            if isinstance(result, tuple):
-                graph.erase_node(node)
+                new = replacement(*args, **kwargs).node
+            new.meta.update(node.meta)
+            node.replace_all_uses_with(new)
+            graph.erase_node(node)
+    keep_rounding(graph)
     module.recompile()
 
 
-def restore_copies(graph: fx.Graph) -> None:
-    """Put back the copies that Inductor drops as idle although they are not.
-
-    It would store an input's new value where the old one was meant, as when a donated state swaps two
-    tensors, and return an input or one buffer twice for results such as `x * 1`.
-    """
-    stores = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    output = graph.output_node()
-    first_store = min([*stores, output])
-    overwritten, taken = {root(x.args[0]) for x in stores}, set(graph.find_nodes(op="placeholder"))
-
-    def copied(node: fx.Node) -> fx.Node:
-        with graph.inserting_before(first_store):
-            copy = graph.call_function(
-                aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
-            )
-        copy.meta["val"] = example(node).new_empty(example(node).shape)
-        return copy
-
-    def unshared(node: fx.Node) -> fx.Node:
-        is_shared = root(node) in taken or _scattered_into(node) in overwritten
-        taken.add(root(node))
-        return copied(node) if is_shared else node
-
-    for store in stores:
-        destination, source = store.args
-        is_in_place = _scattered_into(source) is root(destination) is not root(source)
-        if _scattered_into(source) in overwritten and not is_in_place:
-            store.update_arg(1, copied(source))  # type: ignore[arg-type]
-    output.args = fx.map_arg(output.args, unshared)
+def keep_rounding(graph: fx.Graph) -> None:
+    """Round each half-precision result, as torch does. Inductor would round only those that it stores."""
+    for node in list(graph.nodes):
+        if node.op != "call_function" or _only_moves(node):
+            continue
+        written = _torch.written_nodes(node)
+        for result in filter(_is_half, written or [node]):
+            users = list(result.users)
+            with graph.inserting_before(node.next):
+                exact = graph.call_function(rounded, (result,))
+                if written:
+                    graph.call_function(aten.copy_.default, (result, exact))
+            exact.meta.update(result.meta)
+            for user in [] if written else users:
+                user.replace_input_with(result, exact)
 
 
-def _scattered_into(node: Any) -> fx.Node:
-    """The root whose memory the node has, if Inductor does every scatter in place."""
-    node = root(node)
-    while node.op == "call_function" and re.search("index_put|scatter", str(node.target)):
-        node = root(node.args[0])
-    return node  # type: ignore[no-any-return]
+def _only_moves(node: Any) -> bool:
+    if node.target is aten.copy_.default:
+        # Only a cast rounds. The values that a segment stores have no example, and are never cast.
+        into, source = (x.meta.get("val") if isinstance(x, fx.Node) else None for x in node.args[:2])
+        return into is None or source is None or into.dtype == source.dtype
+    return is_view(node) or node.target is aten.clone.default or bool(_INDEXED_WRITE.search(str(node.target)))
 
 
-def _safer(node: Any, device: torch.device) -> Replacement | None:
+def _is_half(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.dtype in _HALVES
+
+
+def _safer(node: Any) -> Replacement | None:
     operator = getattr(node.target, "overloadpacket", None)
     if operator in (aten.mul, aten.mul_) and isinstance(node.args[1], int) and node.args[1] == 0:
         # Inductor takes a product with the integer 0 to be 0, which would hide a NaN.
@@ -109,20 +93,13 @@ def _safer(node: Any, device: torch.device) -> Replacement | None:
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         index = aten.masked_fill.Scalar(args[position], aten.lt.Scalar(args[position], 0), size)
-        if operator is aten.index_select and device.type == "cpu":
-            # Otherwise a sampled row's number is worked out again for each of its columns.
-            index = kernels.stored(index)
         return node.target(*args[:position], index, *args[position + 1 :], **kwargs)
 
     return checked
 
 
-def _faster(node: Any, device: torch.device) -> Replacement | None:
-    if node.target is aten.pow.Scalar and device.type == "cpu":
-        # Otherwise Adam's bias correction is raised to its power again for every weight.
-        return lambda base, exponent: kernels.stored(aten.pow.Scalar(base, exponent))
-    if device.type == "cpu" and (replacement := stand_ins.replacement(node)):
-        return replacement
+def _faster(node: Any) -> Replacement | None:
+    """A product over one term, or with one column, as operators that fuse with their neighbours."""
     if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or node.kwargs:
         return None
     left, right = map(example, node.args[-2:])
@@ -131,23 +108,15 @@ def _faster(node: Any, device: torch.device) -> Replacement | None:
         product = aten.mul.Tensor
     elif right.shape[-1] == 1 and left.dtype == torch.float32:
         product = _times_column
-    elif device.type == "cpu" and kernels.can_multiply(left, right):
-        product = kernels.matmul if left.ndim == 3 else _unbatched_matmul
     else:
         return None
 
-    def in_its_dtype(*operands: Tensor) -> Any:
+    def with_its_bias(*operands: Tensor) -> Any:
         *bias, a, b = operands
-        result = aten.add.Tensor(product(a, b), *bias) if bias else product(a, b)
-        return aten.to.dtype(result, left.dtype) if left.dtype == torch.bfloat16 else result
+        return aten.add.Tensor(product(a, b), *bias) if bias else product(a, b)
 
-    return in_its_dtype
+    return with_its_bias
 
 
 def _times_column(matrix: Tensor, column: Tensor) -> Any:
-    # As a multiply and a sum, a one-column head fuses with the layer before it.
     return aten.sum.dim_IntList(aten.mul.Tensor(matrix, aten.transpose.int(column, -1, -2)), [-1], True)
-
-
-def _unbatched_matmul(a: Tensor, b: Tensor) -> Any:
-    return aten.squeeze.dim(kernels.matmul(aten.unsqueeze.default(a, 0), aten.unsqueeze.default(b, 0)), 0)

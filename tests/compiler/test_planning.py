@@ -101,7 +101,6 @@ def members_in_python(monkeypatch):
     """A loop by member is kept although the traced graphs are no tape."""
     monkeypatch.setattr(program, "fills_threads", lambda members: True)
     monkeypatch.setattr(program.steps, "taped", lambda step: step)
-    monkeypatch.setattr(program.rewrites, "is_left_to_torch", lambda node, device: False)
 
 
 @pytest.mark.parametrize("donate", [False, True])
@@ -160,11 +159,8 @@ def test_inductor_keeps_the_parts_of_a_state_apart(seed, donate):
     ],
     ids=["swap", "scatter"],
 )
-def test_a_donated_state_needs_the_copies_that_inductor_drops(fn, monkeypatch):
+def test_a_donated_state_may_exchange_its_parts(fn):
     assert_close(frl.jit(fn, donate=True)(STATE), fn(STATE))
-    if torch.__version__.startswith("2.13"):
-        monkeypatch.setattr(program.rewrites, "restore_copies", lambda graph: None)
-        assert not torch.equal(frl.jit(fn, donate=True)(STATE)[2], fn(STATE)[2])
 
 
 @pytest.mark.inductor

@@ -6,9 +6,9 @@ from functional_rl import _torch, random
 from functional_rl._compiler import pruning, rewrites
 
 
-def sped_up(fn, *examples):
+def prepared(fn, *examples):
     module = _torch.trace(fn, examples)
-    rewrites.speed_up(module, torch.device("cpu"))
+    rewrites.prepare(module)
     return module
 
 
@@ -28,8 +28,21 @@ def test_rewritten_products_equal_torchs(m, k, n, dtype):
         random.normal(frl.key(i), (2, *s)).mul(4).round().div(4).to(dtype)
         for i, s in enumerate([(m, k), (k, n)])
     )
-    module = sped_up(products, a, b)
+    module = prepared(products, a, b)
     torch.testing.assert_close(module(a, b), products(a, b))
+
+
+def test_rounding_follows_each_half_precision_result_and_changes_no_number():
+    def halves(x):
+        y = x.half() * 3
+        y[1:].add_(0.1)
+        return [y.index_put((torch.tensor([0]),), y[2]), x * 3]
+
+    x = torch.tensor([1.0575953, 1000.3, -0.3])
+    module = prepared(halves, x)
+    # The cast, the product and the sum. Views and indexed writes make no new numbers.
+    assert len(module.graph.find_nodes(op="call_function", target=rewrites.rounded)) == 3
+    torch.testing.assert_close(module(x), halves(x), rtol=0, atol=0)
 
 
 @pytest.mark.inductor
@@ -58,7 +71,7 @@ def test_a_negative_index_raises_wherever_torch_refuses_one():
     for position, use in enumerate(uses):
         with pytest.raises((IndexError, RuntimeError)):
             use(torch.tensor([-1]))
-        with pytest.raises(RuntimeError, match="index out of bounds"):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
             compiled(frl.tree.put(good, position, -1))
 
 

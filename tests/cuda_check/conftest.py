@@ -10,14 +10,13 @@ import pytest
 import torch
 
 from functional_rl import tree
-from functional_rl._compiler import calls, cuda, program, resident, steps, tracing
+from functional_rl._compiler import calls, program, resident, steps, tracing
+from functional_rl._compiler import gpu as back_end
 from functional_rl._layout import flatten
 from functional_rl.data import Replay
 from functional_rl.testing.leaves import copied
 from functional_rl.transforms.in_place import overwrite
 from tests.cuda_check import interpreter, pretend_gpu
-
-COMPILE_GRAPH = program.compile_graph
 
 
 @pytest.fixture(scope="session")
@@ -28,20 +27,25 @@ def worker():
 
 @dataclasses.dataclass
 class Gpu:
-    """The `code` of every graph that was compiled, and the functions whose results were `compared`."""
+    """The `code` of every graph that was compiled, and the functions whose results were `compared`.
+
+    `stored` counts the elements that the kernels have written.
+    """
 
     worker: ProcessPoolExecutor
     code: list = dataclasses.field(default_factory=list)
     compared: list = dataclasses.field(default_factory=list)
+    stored: int = 0
 
     def compile_graph(self, graph, inputs, device, alone):
-        code = pretend_gpu.code_written_by(lambda: COMPILE_GRAPH(graph, inputs, device, alone=alone))
+        code = pretend_gpu.code_written_by(lambda: back_end.compile_graph(graph, inputs, device))
         self.code.append(code)
         launches = pickle.dumps(pretend_gpu.build_kernels(code))
 
         def run(*tensors):
             answer = self.worker.submit(interpreter.run, code, launches, pickle.dumps(tensors))
-            results, after = pickle.loads(answer.result())
+            results, after, stored = pickle.loads(answer.result())
+            self.stored += stored
             for x, changed in zip(tensors, after, strict=True):
                 x.copy_(changed)
             return results
@@ -81,7 +85,7 @@ class Gpu:
 def gpu(worker, monkeypatch, stop_at_the_traced_graph):
     gpu = Gpu(worker)
     monkeypatch.setattr(program, "compile_graph", gpu.compile_graph)
-    monkeypatch.setattr(cuda, "identity", lambda device: pretend_gpu.H100.name)
+    monkeypatch.setattr(back_end, "identity", lambda device: pretend_gpu.H100.name)
     monkeypatch.setattr(steps.Place, "allocate", lambda place: torch.empty(place.shape, dtype=place.dtype))
     return gpu
 

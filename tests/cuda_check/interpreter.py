@@ -11,8 +11,11 @@ import pickle
 import re
 import types
 
+from tests.cuda_check import races
+
 # Calls to the GPU that have no meaning here.
 _DEVICE_CALLS = r"^( +)(torch\.cuda\.set_device\(.*|\w+ = get_raw_stream\(.*|assert_alignment\(.*)$"
+_CHECK_OF_A_CALL = r"assert_size_stride\((buf\d+), (.*), 'torch\.ops\..*'\)"
 _TORCH_NAMES = {"isnan": "isnan", "isinf": "isinf", "nearbyint": "round", "llrint": "round"}
 
 
@@ -37,6 +40,17 @@ class _MathLibrary:
         return call
 
 
+def _narrowed(usual, x, kind):
+    """The interpreter cuts a float32 down to bfloat16, where a GPU rounds it to the nearest."""
+    import torch
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    if kind.scalar != tl.bfloat16:
+        return usual(x, kind)
+    return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+
 def start():
     os.environ["TRITON_INTERPRET"] = "1"
     import numpy as np
@@ -51,6 +65,8 @@ def start():
 
     builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     builder.create_assert = check_indices
+    builder.create_fp_trunc = functools.partial(_narrowed, builder.create_fp_trunc)
+    races.watch(builder)
     triton_helpers.libdevice = _MathLibrary()
     triton_helpers.set_driver_to_gpu = lambda: None
     # Lanes that are masked out hold anything.
@@ -68,7 +84,8 @@ def _kernel(launches, name, source, device_str):
     def run(*args, stream):
         sizes = dict(zip(kernel.arg_names, args, strict=False))
         exec(grid, sizes)
-        kernel[sizes["grid"]](*args, **blocks)
+        with races.refused(name):
+            kernel[sizes["grid"]](*args, **blocks)
 
     return types.SimpleNamespace(run=run)
 
@@ -82,11 +99,13 @@ def _loaded(code, launches):
     code = code.replace("device(type='cuda', index=0)", "device('cpu')").replace(
         "empty_strided_cuda(", "poisoned("
     )
+    code = re.sub(_CHECK_OF_A_CALL, r"\1 = restrided(\1, \2)", code)
     code = code.replace("async_compile.triton(", "kernel(")
     module = {
         "__name__": "generated",
         "kernel": functools.partial(_kernel, pickle.loads(launches)),
         "poisoned": _poisoned,
+        "restrided": _restrided,
     }
     exec(code, module)
     return module["call"]
@@ -101,7 +120,17 @@ def _poisoned(shape, strides, dtype):
     return x
 
 
+def _restrided(x, shape, strides):
+    """The result of one of the CPU's functions, laid out as Inductor expects it of a GPU's."""
+    assert x.shape == shape
+    return x if x.stride() == strides else _poisoned(shape, strides, x.dtype).copy_(x)
+
+
 def run(code, launches, inputs):
-    """Return the results, and the inputs as the code left them. All go pickled, so that none share memory."""
-    tensors = pickle.loads(inputs)
-    return pickle.dumps((list(_loaded(code, launches)(list(tensors))), tensors))
+    """Return the results, the inputs as the code left them, and how many elements its kernels stored.
+
+    All go pickled, so that none share memory.
+    """
+    tensors, before = pickle.loads(inputs), races.LOG.stored
+    results = list(_loaded(code, launches)(list(tensors)))
+    return pickle.dumps((results, tensors, races.LOG.stored - before))

@@ -1,9 +1,14 @@
 """Has Inductor write its code for an H100, and Triton build it for that card, on a machine without one."""
 
 import contextlib
+import ctypes
 import functools
+import os
 import re
+import subprocess
+import tempfile
 import types
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -18,8 +23,6 @@ from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
-
-from functional_rl._compiler.cpu import toolchain
 
 DEVICE, TARGET = torch.device("cuda", 0), GPUTarget("cuda", 90, 32)
 H100 = types.SimpleNamespace(
@@ -59,11 +62,14 @@ class _OnTheHost(TorchFunctionMode):
 def installed():
     """Inside the block, torch answers questions about device 0 as it would for the card."""
     _accept_the_device()
-    fold = joint_graph.UniformValueConstantFolder.run
+    folder = joint_graph.UniformValueConstantFolder
 
-    def fold_on_the_host(folder):
-        with _OnTheHost():
-            return fold(folder)
+    def on_the_host(method):
+        def call(*args, **kwargs):
+            with _OnTheHost():
+                return method(*args, **kwargs)
+
+        return call
 
     def stop_at_the_code(lowering):
         raise _Written(lowering.codegen()[0].value)
@@ -73,6 +79,7 @@ def installed():
         (torch.cuda, "get_device_capability"): lambda device=None: (H100.major, H100.minor),
         (torch.cuda, "current_device"): lambda: 0,
         (CudaInterface, "get_device_properties"): staticmethod(lambda device=None: H100),
+        (CudaInterface, "is_bf16_supported"): staticmethod(lambda including_emulation=False: True),
         (CudaInterface, "current_device"): staticmethod(lambda: 0),
         (CudaInterface.Worker, "get_device_properties"): staticmethod(lambda device=None: H100),
         (scheduler, "has_triton"): lambda: True,
@@ -80,7 +87,8 @@ def installed():
         (triton_helpers, "set_driver_to_gpu"): lambda: None,
         (fake_tensor, "init_gpu_context"): lambda device: None,
         (joint_graph, "lazy_init"): lambda *args, **kwargs: None,
-        (joint_graph.UniformValueConstantFolder, "run"): fold_on_the_host,
+        (folder, "__init__"): on_the_host(folder.__init__),
+        (folder, "run"): on_the_host(folder.run),
         (graph.GraphLowering, "compile_to_module"): stop_at_the_code,
     }
     with contextlib.ExitStack() as stack:
@@ -94,10 +102,25 @@ def installed():
 @functools.cache
 def _accept_the_device():
     """Even indexing a tensor without values makes its device current, which a CPU build of torch cannot."""
-    if not torch.backends.cuda.is_built():
-        tools = toolchain.current()
-        command = tools.command._replace(link_flags=(*tools.command.link_flags, "-lc10"))
-        toolchain.load(tools._replace(command=command), _DEVICE_GUARD)
+    if torch.backends.cuda.is_built():
+        return
+    home = Path(torch.__file__).parent
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/guard.so"
+        command = [
+            os.environ.get("CXX", "g++"),
+            "-std=c++20",
+            "-shared",
+            "-fPIC",
+            "-x",
+            "c++",
+            "-",
+            "-o",
+            library,
+        ]
+        paths = [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10"]
+        subprocess.run(command + paths, input=_DEVICE_GUARD, text=True, check=True)
+        ctypes.CDLL(library)
 
 
 def code_written_by(compile_graph):

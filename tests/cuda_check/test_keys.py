@@ -4,7 +4,7 @@ from triton.compiler import CompilationError
 
 import functional_rl as frl
 from functional_rl import _threefry, random
-from functional_rl._compiler import cuda
+from functional_rl._compiler import gpu as back_end
 from tests.cuda_check.pretend_gpu import KERNEL
 
 KEYS = torch.stack([frl.key(seed) for seed in (0, 1, 2**64 - 1)])
@@ -36,7 +36,7 @@ def test_large_integers_stay_out_of_index_arithmetic(gpu):
 
 
 def test_the_check_catches_a_counter_that_is_folded_into_index_arithmetic(gpu, monkeypatch):
-    monkeypatch.setitem(cuda.OPTIONS, "constant_and_index_propagation", True)
+    monkeypatch.setitem(back_end.OPTIONS, "constant_and_index_propagation", True)
     with pytest.raises(CompilationError, match="out of range for type int32"):
         gpu.jit(lambda keys: frl.split(keys, 5))(KEYS)
 

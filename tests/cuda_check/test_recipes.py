@@ -7,9 +7,10 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import functional_rl as frl
-from functional_rl._compiler import cuda
+from functional_rl._compiler import gpu as back_end
 from tests.agents.test_conformance import CASES
 from tests.agents.test_masks import Strict
+from tests.cuda import layers
 from tests.envs.test_teams import Relay
 from tests.pure.toys import SLIDE
 from tests.run.toys import toy
@@ -138,6 +139,19 @@ def test_the_check_catches_a_sum_whose_order_is_chosen_by_timing(gpu, monkeypatc
 
     x = torch.ones(2048, 33)
     gpu.assert_equals_the_cpu(sums, x)
-    monkeypatch.setattr(cuda, "OPTIONS", {})
+    monkeypatch.setattr(back_end, "OPTIONS", {})
     with pytest.raises(AssertionError, match="by timing"):
         gpu.jit(sums)(x)
+
+
+def test_stacked_frames_of_four_seeds(gpu_beside_every_jit, tmp_path):
+    options = SHORT | {"seeds": 4, "steps": 10, "warmup": 7, "utd": 1, "batch_size": 2, "frame_stack": 4}
+    recipe = frl.Recipe("dqn", {"hidden": [4], "optimizer": "sgd"})
+    frl.train(recipe, "frl/Courier-v0", env_kwargs={"max_episode_steps": 3}, out=tmp_path, **options)
+    assert len(set(gpu_beside_every_jit.compared)) == 3
+
+
+@pytest.mark.parametrize("name", layers.LAYERS)
+def test_an_ensemble_of_layers_and_its_gradient(gpu, name):
+    fn, given = layers.case(name)
+    gpu.assert_equals_the_cpu(fn, *given)

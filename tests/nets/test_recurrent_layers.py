@@ -1,6 +1,5 @@
 """torch's recurrent layers under our transforms, against the modules themselves in a loop."""
 
-import contextlib
 import functools
 
 import pytest
@@ -9,7 +8,7 @@ from torch import nn
 
 import functional_rl as frl
 from functional_rl import _torch, testing
-from functional_rl._compiler import inductor, program
+from functional_rl._compiler import program
 
 LAYERS = {
     "LSTM": lambda: nn.LSTM(3, 4),
@@ -73,17 +72,6 @@ def test_an_input_without_a_batch_axis(name):
 @pytest.mark.parametrize("name", ["LSTM", pytest.param("deep GRU", marks=pytest.mark.slow)])
 def test_compiled_code_equals_the_loop(name):
     check(name, frl.jit)
-
-
-@pytest.mark.inductor
-@pytest.mark.skipif(
-    not torch.__version__.startswith("2.11"), reason="later releases keep the order themselves"
-)
-def test_an_lstms_gradient_needs_writes_kept_after_reads(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(inductor, "_keeping_writes_after_reads", contextlib.nullcontext)
-    with pytest.raises(AssertionError, match="weight_hh"):
-        check("LSTM", frl.jit)
 
 
 def test_what_is_compiled_does_not_grow_with_the_sequence(monkeypatch):

@@ -1,5 +1,7 @@
 """Runs the C++ compiler, and says in one sentence why it failed."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import hashlib
