@@ -211,6 +211,5 @@ def ambient() -> Hashable:
         torch.get_default_dtype(),
         torch.get_num_threads(),
         torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined, unused-ignore]
         *(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")),
     )

@@ -1,9 +1,14 @@
-"""A program on a GPU: Inductor's settings, and one CUDA graph over fixed buffers."""
+"""Plays a program on a GPU as one CUDA graph over fixed buffers.
+
+The private torch APIs that this takes are kept here, and each has a test.
+"""
 
 import contextlib
 import gc
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,54 +18,80 @@ from functional_rl import _torch
 if TYPE_CHECKING:
     from functional_rl._compiler.program import Program
 
-Record = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
-
-OPTIONS: dict[str, Any] = {
-    # It folds int64 arithmetic, such as a key's counter, into index arithmetic, which Triton does in int32.
-    "constant_and_index_propagation": False,
-    # Made-up inputs index out of range, and are as large as a replay.
-    "triton.autotune_at_compile_time": False,
-    # A block size that is chosen by timing changes the order of a sum from one process to the next.
-    "deterministic": True,
-    "triton.autotune_pointwise": False,
-    "autotune_local_cache": False,
-}
+Call = Callable[[], list[Tensor]]
+Record = Callable[[Call], tuple[Callable[[], None], list[Tensor]]]
 
 
-def identity(device: torch.device) -> object:
-    """What generated code depends on, besides its graph."""
-    return device.type == "cuda" and (torch.cuda.get_device_name(device), torch.version.cuda)
+class _Streams(NamedTuple):
+    """Where a graph is played, and where it was captured."""
+
+    played: torch.cuda.Stream
+    captured: torch.cuda.Stream
 
 
-def record_graph(call: Callable[[], list[Tensor]]) -> tuple[Callable[[], None], list[Tensor]]:
-    """Capture `call`. Return the replay, and the tensors that each replay overwrites."""
-    side = torch.cuda.Stream()  # type: ignore[no-untyped-call, unused-ignore]
-    graph = torch.cuda.CUDAGraph()
-    with deterministic_cudnn():
+# Torch allows one capture at a time, and cuDNN's settings are the whole process's.
+_capturing = threading.Lock()
+_sharing_graphs: "weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, _Streams]" = weakref.WeakKeyDictionary()
+
+
+def record_graph(call: Call, *, share_memory: bool = False) -> tuple[Callable[[], None], list[Tensor]]:
+    """Run `call` once, and capture it. Return the replay, and the tensors that each replay overwrites.
+
+    With `share_memory`, `call` must keep nothing that it allocates. Such graphs of one stream never run at
+    the same time, so they all work in one pool of memory.
+    """
+    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    with _capturing, repeatable_cudnn():
+        # A pool ends with its last graph, and reuses memory only for captures on one stream.
+        sharers = [x for x, streams in _sharing_graphs.items() if share_memory and streams.played == current]
+        side = _sharing_graphs[sharers[0]].captured if sharers else torch.cuda.Stream()
+        pool = sharers[0].pool() if sharers else None
         # Kernels load themselves on first use, which a capture does not allow.
-        side.wait_stream(torch.cuda.current_stream())
+        side.wait_stream(current)
         with torch.cuda.stream(side):
             call()
-        torch.cuda.current_stream().wait_stream(side)
+        current.wait_stream(side)
         # Another thread, such as an overlapped run's collector, may use the GPU meanwhile.
         with (
             without_garbage_collection(),
-            torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"),
+            _own_cublas_workspace(),
+            torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"),
         ):
             outputs = call()
+        if share_memory:
+            _sharing_graphs[graph] = _Streams(current, side)
     return graph.replay, outputs
 
 
 @contextlib.contextmanager
-def deterministic_cudnn() -> Iterator[None]:
-    """A graph keeps the algorithms that it was captured with, so the user's settings return afterwards."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
+def _own_cublas_workspace() -> Iterator[None]:
+    """Have a capture take cuBLAS's scratch memory from its own pool, and leave it to no one else.
+
+    Torch keeps one workspace for each stream and hands streams out again, so two graphs could share one,
+    which the end of either would free.
+    """
+    clear = torch._C._cuda_clearCublasWorkspaces  # type: ignore[attr-defined, unused-ignore]
+    clear()
     try:
         yield
     finally:
-        cudnn.deterministic, cudnn.benchmark = before
+        clear()
+
+
+@contextlib.contextmanager
+def repeatable_cudnn() -> Iterator[None]:
+    """Deterministic convolutions, as precise as matrix products. By torch's default they alone use TF32.
+
+    A graph keeps the algorithms that it was captured with, so the user's settings return afterwards.
+    """
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark, cudnn.conv.fp32_precision
+    precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    cudnn.deterministic, cudnn.benchmark, cudnn.conv.fp32_precision = True, False, precision
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark, cudnn.conv.fp32_precision = before
 
 
 @contextlib.contextmanager
@@ -86,40 +117,76 @@ class Graph:
         if self._replay:
             return self._replay()
         with torch.cuda.device(self._device), _torch.without_autocast():
-            self._replay, _ = record_graph(self._work)
+            self._replay, _ = record_graph(self._work, share_memory=True)
 
 
 class Replayed:
-    """A program as one recorded graph over fixed buffers, which callers never see change unasked."""
+    """A program as one recorded graph over fixed buffers, which callers never see change unasked.
+
+    A donated state is *lent*: the caller gets views of its buffers, and giving them back costs no copy.
+    """
 
     def __init__(
         self, program: "Program", examples: list[Tensor], constants: list[Tensor], record: Record
     ) -> None:
         # A recording holds addresses only, so the constants and kernels must outlive it.
-        self.program, self.constants = program, constants
+        self.program, self.constants, self._record = program, constants, record
         self.reads = [i for i in program.reads if program.donated <= i < len(examples)]
-        self.buffers = [x.detach().clone() for x in examples]
-        self.replay, self.outputs = record(lambda: program.run(self.buffers + constants))
-        position = {id(x): i for i, x in enumerate(self.buffers)}
-        self.unchanged = [position.get(id(x)) for x in self.outputs]
-        # Views of the state buffers, as the caller holds them.
-        self.lent: list[Tensor | None] = [None] * program.donated
+        # The parts of the state that are returned as copies instead.
+        self._never_lent: set[int] = set()
+        self._record_on_new_buffers(examples)
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         foreign = [i for i, view in enumerate(self.lent) if tensors[i] is not view]
-        for i in foreign:
-            view = self.lent[i]
-            if view is not None:
-                # That state was not given back, so it moves out before its buffer is reused.
-                view.set_(view.clone())  # type: ignore[call-overload, unused-ignore]
-            self.lent[i] = self.buffers[i].detach()
+        if foreign:
+            foreign = self._vacate(foreign, tensors)
         incoming = foreign + self.reads
         _torch.copy_all([self.buffers[i] for i in incoming], [tensors[i].detach() for i in incoming])
         self.replay()
         if self.lent:
-            return list(self.lent)  # type: ignore[arg-type]
+            return self._lend(foreign)
         changed = [x for x, i in zip(self.outputs, self.unchanged, strict=True) if i is None]
         copies = [torch.empty_like(x) for x in changed]
         _torch.copy_all(copies, changed)
         fresh = iter(copies)
         return [next(fresh) if i is None else tensors[i] for i in self.unchanged]
+
+    def _record_on_new_buffers(self, examples: list[Tensor]) -> None:
+        with torch.inference_mode(False), torch.no_grad(), _torch.without_autocast():
+            buffers = [x.detach().clone() for x in examples]
+            program, given = self.program, buffers + self.constants
+            with torch.cuda.device_of(given[0]) if given else contextlib.nullcontext():
+                self.replay, self.outputs = self._record(lambda: program.run(given))
+        position = {id(x): i for i, x in enumerate(buffers)}
+        self.buffers, self.unchanged = buffers, [position.get(id(x)) for x in self.outputs]
+        self.lent: list[Tensor | None] = [None] * program.donated
+        self._users_when_lent = [0] * program.donated
+
+    def _vacate(self, foreign: list[int], tensors: list[Tensor]) -> list[int]:
+        """Spare the results that were not given back. Return the parts of the state to copy in."""
+        kept = {i: view for i in foreign if (view := self.lent[i]) is not None}
+        if sliced := {i for i, view in kept.items() if count_users(view) > self._users_when_lent[i]}:
+            # A slice cannot be found and moved, so the caller keeps these buffers. Lending those parts
+            # again could cost a recording at every call.
+            self._never_lent |= sliced
+            self._record_on_new_buffers(tensors)
+            return list(range(len(self.lent)))
+        for i, view in kept.items():
+            view.set_(view.clone())  # type: ignore[call-overload, unused-ignore]
+            self.lent[i] = None
+        return foreign
+
+    def _lend(self, foreign: list[int]) -> list[Tensor]:
+        results: list[Any] = list(self.lent)
+        for i in foreign:
+            if i in self._never_lent:
+                results[i] = self.buffers[i].clone()
+            else:
+                results[i] = self.lent[i] = self.buffers[i].detach()
+                self._users_when_lent[i] = count_users(self.buffers[i])
+        return results
+
+
+def count_users(x: Tensor) -> int:
+    """A number that grows by one with each further tensor that shares the memory of `x`."""
+    return torch._C._storage_Use_Count(x.untyped_storage()._cdata)  # type: ignore[attr-defined, no-any-return, unused-ignore]

@@ -95,10 +95,10 @@ class PureLayers(TorchFunctionMode):
         if func is functional.embedding and kwargs.get("max_norm") is not None:
             raise InputError("max_norm makes it overwrite its own weight; normalise the output instead")
         if func is functional.multi_head_attention_forward:
-            with _batchable_attention(args[0]):
+            with _batchable_attention():
                 return self._multi_head(**_MULTI_HEAD.bind(*args, **kwargs).arguments)
         if func is functional.scaled_dot_product_attention:
-            with _batchable_attention(args[0] if args else kwargs["query"]):
+            with _batchable_attention():
                 return self._attention(*args, **kwargs)
         if func is torch.prelu:
             return _prelu(*args, **kwargs)
@@ -194,9 +194,9 @@ def _traced_scans() -> int:
     return tracing.depth if tracing else 0
 
 
-def _batchable_attention(query: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """vmap would loop over the members of the CPU's fused attention kernel."""
-    return sdpa_kernel(SDPBackend.MATH) if query.device.type == "cpu" else contextlib.nullcontext()
+def _batchable_attention() -> contextlib.AbstractContextManager[Any]:
+    """Under vmap the CPU's fused kernel loops over members, and CUDA's fail with masks and in backward."""
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def _prelu(input: Tensor, weight: Tensor) -> Tensor:

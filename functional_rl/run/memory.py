@@ -48,6 +48,14 @@ class Estimate(NamedTuple):
     def total(self, members: int) -> int:
         return self.dataset + members * self.member
 
+    def on(self, device: torch.device, members: int) -> int:
+        """What a run has yet to allocate on the device."""
+        if device.type == "cpu":
+            # The data set is in memory already.
+            return self.total(members) - self.dataset
+        # A run's graphs share one pool, but each is rehearsed outside it before it is captured.
+        return self.total(members) + members * self.update
+
 
 def parse_bytes(size: int | str) -> int:
     """Read a number of bytes, or a size such as 8GB (decimal), 8GiB or SLURM's 8G (both binary)."""
@@ -62,7 +70,7 @@ def check_memory(plan: Plan) -> None:
     """Refuse a run that would not fit. An update is tried only if a generous guess at it is too large."""
     device, members = torch.device(plan.options.device), len(plan.members)
     sizes = estimate(plan, guess=True)
-    if sizes.total(members) > free_bytes(device):
+    if sizes.on(device, members) > free_bytes(device):
         sizes = estimate(plan)
     largest = max(("state", "replay", "rollout", "update"), key=lambda part: getattr(sizes, part))
     advice = {
@@ -71,8 +79,7 @@ def check_memory(plan: Plan) -> None:
         "rollout": "the rollout; lower rollout_steps",
         "update": "the update; lower batch_size or the networks' sizes",
     }[largest]
-    # A data set on the CPU is in memory already.
-    size = sizes.total(members) - sizes.dataset * (device.type == "cpu")
+    size = sizes.on(device, members)
     check_fits("this run", size, device, f"most is for {advice}, or split the members with a sweep")
 
 

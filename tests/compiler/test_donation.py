@@ -120,6 +120,34 @@ def test_another_argument_may_be_part_of_the_donated_state(compiler, step):
 
 
 @compilers
+@steps
+@pytest.mark.parametrize("keep", [lambda x: x[1:], torch.Tensor.detach], ids=["slice", "alias"])
+def test_a_view_of_a_result_that_is_not_given_back_never_changes(compiler, step, keep):
+    run, kept, expected = compiler(step, donate=True), [], []
+    for value in range(4):
+        state = run(run(start(float(value)), X), X)
+        kept.append(keep(state["b"]))
+        expected.append(keep(step(step(start(float(value)), X), X)["b"]))
+    assert_close(kept, expected)
+
+
+def test_views_that_are_kept_cost_one_more_recording_and_the_rest_is_still_lent():
+    recordings = []
+    layout, run = recorded(update, (start(), X), True, lambda call: recordings.append(call) or record(call))
+
+    def call(state):
+        return layout.fill(run(flatten((state, X))[0]))
+
+    call(call(start()))
+    call(start())
+    assert len(recordings) == 1
+    kept = [call(start())["b"][1:] for _ in range(4)]
+    state = call(start())
+    assert len(recordings) == 2 and call(state)["a"] is state["a"]
+    assert_close(kept, [update(start(), X)["b"][1:]] * 4)
+
+
+@compilers
 def test_a_donated_state_never_adopts_another_argument(compiler):
     run, x = compiler(lambda state, x: x, donate=True), X.clone()
     assert run(run(torch.zeros(2), x), -x).tolist() == [-1, 2] and torch.equal(x, X)
@@ -150,7 +178,7 @@ def test_a_recording_keeps_its_constants_alive():
 def test_a_capture_leaves_cudnn_and_the_garbage_collector_as_it_found_them(monkeypatch):
     cudnn = torch.backends.cudnn
     monkeypatch.setattr(cudnn, "benchmark", True)
-    with pytest.raises(KeyError), cuda.deterministic_cudnn(), cuda.without_garbage_collection():
+    with pytest.raises(KeyError), cuda.repeatable_cudnn(), cuda.without_garbage_collection():
         assert cudnn.deterministic and not cudnn.benchmark and not gc.isenabled()
         raise KeyError
     assert cudnn.benchmark and not cudnn.deterministic and gc.isenabled()
