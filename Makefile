@@ -1,4 +1,4 @@
-# Every target makes its own virtual environment. For another torch build, see the README.
+# Every target but gpu-check makes its own virtual environment. For another torch build, see the README.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
@@ -32,10 +32,9 @@ cuda-check: $(VENV)/installed-dev
 	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install $(TRITON)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --show-capture=no tests/cuda_check -k "$(ONLY)"
 
-gpu-check: $(VENV)/installed-testing
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU, and torch sees none')"
-	$(BIN)/python -m pytest -m cuda tests/cuda
-	$(BIN)/python -m benchmarks.cuda
+# It runs on PYTHON as it is, and names what that lacks.
+gpu-check:
+	$(PYTHON) -m tests.cuda.check $(PART)
 
 # torch goes in first, so that no other package picks its build.
 $(VENV)/installed-core: pyproject.toml

@@ -49,22 +49,25 @@ def _pure_steps(name: str, members: int, device: str) -> Stepper:
     return Stepper(advance, members * steps)
 
 
+def _time_updates(populations: list[int], device: str) -> None:
+    case = Case(width=256, batch=256, rows=20_000)
+    makers = {"plain PyTorch": partial(plain_td3.stepper, case, device)}
+    makers |= {f"P={p}": partial(ours.stepper, case._replace(members=p), device=device) for p in populations}
+    print("CPU" if device == "cpu" else torch.cuda.get_device_name(device), "per member-update:")
+    timings = interleave({name: partial(_waited, make, device) for name, make in makers.items()})
+    for members in populations:
+        target = f" (target {_TARGETS[members]}x)" if members in _TARGETS and device != "cpu" else ""
+        print(f"P={members}: {timings['plain PyTorch'].micros / timings[f'P={members}'].micros:.2f}x{target}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--members", type=int, nargs="+", default=[1, 32], help="try 1 8 32 128 512")
-    parser.add_argument("--pure-members", type=int, nargs="+", default=[1, 64, 2048], help="for whole steps")
+    parser.add_argument("--members", type=int, nargs="*", default=[1, 32], help="try 1 8 32 128 512")
+    parser.add_argument("--pure-members", type=int, nargs="*", default=[1, 64, 2048], help="for whole steps")
     args = parser.parse_args()
-    case = Case(width=256, batch=256, rows=20_000)
-    makers = {"plain PyTorch": partial(plain_td3.stepper, case, args.device)}
-    makers |= {
-        f"P={p}": partial(ours.stepper, case._replace(members=p), device=args.device) for p in args.members
-    }
-    print("CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device), "per member-update:")
-    timings = interleave({name: partial(_waited, make, args.device) for name, make in makers.items()})
-    for members in args.members:
-        target = f" (target {_TARGETS[members]}x)" if members in _TARGETS and args.device != "cpu" else ""
-        print(f"P={members}: {timings['plain PyTorch'].micros / timings[f'P={members}'].micros:.2f}x{target}")
+    if args.members:
+        _time_updates(args.members, args.device)
     for name, members in itertools.product(("ppo", "td3"), args.pure_members):
         make = partial(_waited, partial(_pure_steps, name, members, args.device), args.device)
         [timing] = interleave({f"{name} on a pure environment, P={members}": make}).values()
