@@ -84,7 +84,8 @@ def _safer(node: Any) -> Replacement | None:
     operator = getattr(node.target, "overloadpacket", None)
     if operator in (aten.mul, aten.mul_) and isinstance(node.args[1], int) and node.args[1] == 0:
         # Inductor takes a product with the integer 0 to be 0, which would hide a NaN.
-        is_inexact = example(node).is_floating_point() or example(node).is_complex()
+        result = example(node.args[0] if operator is aten.mul_ else node)
+        is_inexact = result.is_floating_point() or result.is_complex()
         return (lambda x, _, **out: node.target(x, 0.0, **out)) if is_inexact else None
     if operator not in _STRICTLY_INDEXED:
         return None
