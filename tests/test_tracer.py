@@ -88,6 +88,15 @@ def test_numbers_that_follow_from_constants_can_be_read_until_they_are_spoiled()
         frl.jit(fn)(X, True)
 
 
+def test_autocasts_copies_of_weights_stay_out_of_the_trace():
+    weight = torch.nn.Parameter(torch.eye(2))
+    product = frl.jit(lambda x: x[None] @ weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (X[None] @ weight).tolist() == product(X).tolist() == [[-1, 2]]
+        weight.data.mul_(2)
+        assert product(X).tolist() == [[-2, 4]]
+
+
 def leak(x):
     seen = []
     frl.scan(lambda carry, row: (seen.append(carry + row) or seen[0], None), x[0], x)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from functional_rl._compiler import aliases, cache, planning, steps
+from functional_rl._compiler import aliases, cache, gpu, planning, steps
 from functional_rl._compiler.cpu import heap, native, relay, segment, tape
 from functional_rl._compiler.steps import Place
 from functional_rl._compiler.tracing import Trace
@@ -106,6 +106,8 @@ def get_ready(device: torch.device) -> None:
         # Nearly every program needs these, and they take longest.
         for kernel in (segment.matmul(torch.float32), tape.player()):
             native.start([kernel])
+    else:
+        gpu.get_ready(device)
 
 
 def compile_graph(graph: fx.Graph, inputs: list[Place], device: torch.device, *, alone: bool) -> Any:
@@ -113,8 +115,6 @@ def compile_graph(graph: fx.Graph, inputs: list[Place], device: torch.device, *,
     if device.type == "meta":
         return fx.GraphModule(torch.nn.Module(), graph).forward
     if device.type != "cpu":
-        from functional_rl._compiler import gpu
-
         return gpu.compile_graph(fx.GraphModule(torch.nn.Module(), graph), inputs, device)
     code = segment.compile_graph(graph, inputs)
     if alone and code.needs_torch:

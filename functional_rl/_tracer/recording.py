@@ -52,7 +52,7 @@ _running = _Running()
 
 
 def current() -> "Tracer | None":
-    """The innermost tracer. Autograd's threads for a GPU see its operators too, but not this."""
+    """The innermost tracer."""
     return _running.tracer
 
 
@@ -84,7 +84,13 @@ class Tracer(_torch.TorchDispatchMode):
     def running(self) -> Iterator[None]:
         outer, _running.tracer = current(), self
         try:
-            with self, _gradients_without_dynamo():
+            # A GPU's backward pass would otherwise run on another thread, which knows of no trace.
+            with (
+                self,
+                torch.autograd.set_multithreading_enabled(False),
+                _without_cached_casts(),
+                _gradients_without_dynamo(),
+            ):
                 yield
         except RuntimeError as error:
             # Some of torch's C++ reads memory without calling an operator.
@@ -116,8 +122,11 @@ class Tracer(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(op, torch._ops.HigherOrderOperator):
             raise InputError(f"jit cannot trace torch's {op.name()}; use torch.where, or frl.scan for a loop")
-        if op.namespace in ("prim", "profiler") or (op.is_view and not isinstance(args[0], Tensor)):
+        if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        if op.is_view and not isinstance(args[0], Tensor):
+            # A tensor that stands for one of Python's numbers arrives as that number.
+            return self._lift(op(*args, **kwargs).resolve_conj())
         if _is_composite(op):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -266,6 +275,17 @@ def _without_other_modes() -> contextlib.AbstractContextManager[Any]:
     if not torch._C._len_torch_dispatch_stack():
         return contextlib.nullcontext()
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+@contextlib.contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """Autocast would freeze an earlier cast of a weight into the trace, and keep a traced one afterwards."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _gradients_without_dynamo() -> contextlib.AbstractContextManager[Any]:

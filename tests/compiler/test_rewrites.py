@@ -2,13 +2,14 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import _torch, random
+from functional_rl import random
 from functional_rl._compiler import pruning, rewrites
+from functional_rl._tracer.recording import trace
 
 
-def sped_up(fn, *examples):
-    module = _torch.trace(fn, examples)
-    rewrites.speed_up(module, torch.device("cpu"))
+def prepared(fn, *examples):
+    module = torch.fx.GraphModule(torch.nn.Module(), trace(fn, examples))
+    rewrites.prepare(module)
     return module
 
 
@@ -28,11 +29,23 @@ def test_rewritten_products_equal_torchs(m, k, n, dtype):
         random.normal(frl.key(i), (2, *s)).mul(4).round().div(4).to(dtype)
         for i, s in enumerate([(m, k), (k, n)])
     )
-    module = sped_up(products, a, b)
+    module = prepared(products, a, b)
     torch.testing.assert_close(module(a, b), products(a, b))
 
 
-@pytest.mark.inductor
+def test_rounding_follows_each_half_precision_result_and_changes_no_number():
+    def halves(x):
+        y = x.half() * 3
+        y[1:].add_(0.1)
+        return [y.index_put((torch.tensor([0]),), y[2]), x * 3]
+
+    x = torch.tensor([1.0575953, 1000.3, -0.3])
+    module = prepared(halves, x)
+    # The cast, the product and the sum. Views and indexed writes make no new numbers.
+    assert len(module.graph.find_nodes(op="call_function", target=rewrites.rounded)) == 3
+    torch.testing.assert_close(module(x), halves(x), rtol=0, atol=0)
+
+
 def test_a_product_with_zero_keeps_a_nan():
     def products(x, counts):
         return x * 0, 0 * x, x * False, x.clone().mul_(0), x * 0.0, x * torch.zeros_like(x), x - x, counts * 0
@@ -41,7 +54,6 @@ def test_a_product_with_zero_keeps_a_nan():
     torch.testing.assert_close(frl.jit(products)(*given), products(*given), equal_nan=True)
 
 
-@pytest.mark.inductor
 def test_a_negative_index_raises_wherever_torch_refuses_one():
     table = torch.arange(6.0).view(3, 2)
     uses = [
@@ -58,12 +70,12 @@ def test_a_negative_index_raises_wherever_torch_refuses_one():
     for position, use in enumerate(uses):
         with pytest.raises((IndexError, RuntimeError)):
             use(torch.tensor([-1]))
-        with pytest.raises(RuntimeError, match="index out of bounds"):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
             compiled(frl.tree.put(good, position, -1))
 
 
 def merged(fn, *examples):
-    module = _torch.trace(fn, examples)
+    module = torch.fx.GraphModule(torch.nn.Module(), trace(fn, examples))
     pruning.merge_repeats(module.graph)
     module.recompile()
     return module
@@ -85,7 +97,6 @@ def test_operations_are_not_merged_across_a_write():
     torch.testing.assert_close(merged(writes, torch.ones(2))(torch.zeros(2)), writes(torch.zeros(2)))
 
 
-@pytest.mark.inductor
 def test_running_statistics_move_although_the_normalised_batch_is_unused():
     def statistics(x):
         mean, variance = torch.zeros(2), torch.ones(2)

@@ -6,15 +6,9 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl._compiler.cpu import merging, segment, storage
-from tests.compiler import programs
+from tests.compiler import hazards, programs
 
 SQUARE = torch.arange(361.0).view(19, 19)
-
-
-def shifted(x):
-    y = x.clone()
-    y[1:] = x[:-1]
-    return y
 
 
 def moved_rows(x):
@@ -23,33 +17,9 @@ def moved_rows(x):
     return y
 
 
-MOVES = {
-    "roll": lambda x: x.roll(3),
-    "flip": lambda x: x.flatten().flip(0).view(19, 19),
-    "shift": shifted,
-    "transpose": lambda x: x.T + x,
-    "gather": lambda x: x[torch.arange(19) * 7 % 19],
-    "own slice": moved_rows,
-    "add own slice": lambda x: x.index_add(0, torch.tensor([2, 0]), x[1:3]),
-    "put, then roll": lambda x: x.index_put((torch.tensor([0]),), torch.tensor(0.0)).roll(1, 0),
-    "minus its first row": lambda x: x - x[0],
-}
-
-
-def is_right(move):
-    def looped(x):
-        return frl.scan(lambda carry, _: (move(carry), None), x, length=3)[0]
-
-    donated = frl.jit(move, donate=True)
-    expected = looped(SQUARE)
-    return torch.equal(donated(donated(donated(SQUARE))), expected) and torch.equal(
-        frl.jit(looped)(SQUARE), expected
-    )
-
-
-@pytest.mark.parametrize("name", MOVES)
+@pytest.mark.parametrize("name", hazards.HAZARDS)
 def test_a_state_is_not_overwritten_while_it_is_still_read(name):
-    assert is_right(MOVES[name])
+    hazards.check(name, frl.jit)
 
 
 def test_rows_are_moved_as_worked_out_on_paper():
