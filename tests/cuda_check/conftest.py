@@ -18,6 +18,8 @@ from functional_rl.testing.leaves import copied
 from functional_rl.transforms.in_place import overwrite
 from tests.cuda_check import interpreter, pretend_gpu
 
+COMPILE_GRAPH = program.compile_graph
+
 
 @pytest.fixture(scope="session")
 def worker():
@@ -38,7 +40,7 @@ class Gpu:
     stored: int = 0
 
     def compile_graph(self, graph, inputs, device, alone):
-        code = pretend_gpu.code_written_by(lambda: back_end.compile_graph(graph, inputs, device))
+        code = pretend_gpu.code_written_by(lambda: COMPILE_GRAPH(graph, inputs, device, alone=alone))
         self.code.append(code)
         launches = pickle.dumps(pretend_gpu.build_kernels(code))
 
