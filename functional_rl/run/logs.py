@@ -47,8 +47,8 @@ class Logs:
     def _watch(self, step: int, state: Tree) -> None:
         # Buffers are left out: an attention mask is infinite by design.
         params = [v.params for v in state.variables.values()] if hasattr(state, "variables") else state
-        sums = [x.reshape(len(x), -1).sum(1) for x in tree.leaves(params) if x.is_floating_point()]
-        for member, finite in zip(self._members, torch.stack(sums).isfinite().all(0).tolist(), strict=True):
+        weights = [x.reshape(len(x), -1) for x in tree.leaves(params) if x.is_floating_point()]
+        for member, finite in zip(self._members, _has_finite_sums(weights), strict=True):
             if not finite and member.number not in self.diverged:
                 self.diverged[member.number] = step
                 self._say(
@@ -200,6 +200,14 @@ def _with_infos(columns: Columns, infos: Mapping[str, Sequence[Any]]) -> Columns
 
 def _ends_a_row(path: Path, size: int) -> bool:
     return path.exists() and (content := path.read_bytes())[size - 1 : size] == b"\n" and b"\r" not in content
+
+
+def _has_finite_sums(weights: list[torch.Tensor]) -> list[bool]:
+    """For each row. On the CPU, a large sum of torch's would leave its threads spinning on a tape's cores."""
+    if all(x.is_cpu and x.dtype != torch.bfloat16 for x in weights):
+        with np.errstate(all="ignore"):
+            weights = [torch.from_numpy(x.numpy(force=True).sum(1, keepdims=True)) for x in weights]
+    return torch.stack([x.sum(1) for x in weights]).isfinite().all(0).tolist()
 
 
 def _short(values: Sequence[float]) -> list[str]:

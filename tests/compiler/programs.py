@@ -182,6 +182,7 @@ def _compare(results, expected, exact, tolerance):
 def main(first, count, *modes):
     failed = set()
     for seed, mode in itertools.product(range(int(first), int(first) + int(count)), modes or MODES):
+        mode = MODES[seed % len(MODES)] if mode == "in-turn" else mode
         try:
             check(seed, frl.jit, [mode])
         except AssertionError as error:

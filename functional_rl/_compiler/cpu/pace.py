@@ -11,6 +11,8 @@ import torch
 
 # For less work than this many seconds, a second thread would gain nothing.
 _TOO_SHORT_TO_SHARE = 3e-5
+# Work this long is not tried on one thread, since waiting is a small part of it.
+_TOO_LONG_TO_TRY = 0.03
 # Threads may lose this many seconds, net of what they gain, before they get a rest.
 _PATIENCE = 0.01
 # A rest lasts this many times as long as the loss, which therefore stays a small share of the run.
@@ -30,7 +32,9 @@ class Pace:
         """Call `work(threads)`."""
         global _lost, _resting_until
         threads, start = torch.get_num_threads(), time.perf_counter()
-        is_trial = not self._is_measured and self._spent > _REST * self._alone
+        is_trial = (
+            not self._is_measured and self._spent > _REST * self._alone and self._alone < _TOO_LONG_TO_TRY
+        )
         if is_trial or start < _resting_until or self._alone < _TOO_SHORT_TO_SHARE:
             work(1)
             self._alone, self._is_measured = min(self._alone, time.perf_counter() - start), True
