@@ -19,7 +19,7 @@ compile_listeners: list[Callable[[Callable[..., Any]], None]] = []
 
 
 def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
-    """Compile a pure function of trees: with Inductor on the CPU, inside a CUDA graph on a GPU.
+    """Compile a pure function of trees: to C++ on the CPU, and to a CUDA graph on a GPU.
 
     It compiles again when the structure, shapes, dtypes or device of the arguments change, or a Python
     value among them. Pass numbers that vary as tensors. It traces again when a Python value that `fn`

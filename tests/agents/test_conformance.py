@@ -71,7 +71,6 @@ def test_the_graph_has_one_size_for_any_population(name, kind):
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
-@pytest.mark.slow_unless("^(sac|simba|iql|ppo)-box|^(c51|recurrent-dqn)-")
 def test_the_compiled_step_equals_eager(name, kind):
     check(name, kind, "compiled_equals_eager")
 

@@ -1,6 +1,7 @@
 """Seeded random programs, and a check that any compiler gives eager's results for them.
 
-`python -m tests.compiler.programs FIRST COUNT [MODE ...]` checks `frl.jit` on a range of seeds.
+`python -m tests.compiler.programs FIRST COUNT [MODE ...]` checks `frl.jit` on a range of seeds. The
+mode `in-turn` gives each program one of the modes.
 """
 
 import contextlib
