@@ -33,9 +33,15 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()  # type: ignore[no-untyped-call, unused-ignore]
-        frames: Any = torch._C._dynamo.eval_frame
-        skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skipping)
+        hide_from_dynamo(cls.__torch_dispatch__)
+
+
+def hide_from_dynamo(fn: Any) -> None:
+    """Have `torch.compile` call the function as it is. Unlike torch's own way, this imports nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(fn.__code__, skipping)
+    fn._torchdynamo_disable, fn._torchdynamo_disable_msg = True, None
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -79,6 +85,8 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if getattr(op, "_opname", None) in ("native_batch_norm", "cudnn_batch_norm"):
         # Their schemas hide that training moves the running statistics.
         return [x for x in args[3:5] if x is not None and args[5]]
+    if getattr(op, "_opname", None) == "batch_norm_update_stats":
+        return [x for x in args[1:3] if x is not None]
     if not hasattr(op, "_schema") or not op._schema.is_mutable:
         return []
     arguments = op._schema.arguments

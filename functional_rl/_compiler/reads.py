@@ -6,9 +6,11 @@ Python can read them, and the trace is then right only for those values.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from functional_rl import _torch_transforms
 from functional_rl._tracer.recording import Reads
 from functional_rl.errors import InputError
 
@@ -28,6 +30,8 @@ class Watching(TorchFunctionMode):
             raise InputError("jit needs a pure function, but this one assigns to a tensor's .data")
         if name in _READ_WITHOUT_OPERATORS:
             reads.read |= reads.closed_over(args[0])
+        if name == "one_hot" and not _torch_transforms.active_transforms():
+            args, kwargs = _with_checked_classes(*args, **kwargs), {}
         count = len(reads.made)
         result = func(*args, **kwargs)
         if len(reads.made) > count:
@@ -36,3 +40,11 @@ class Watching(TorchFunctionMode):
                 [x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor)]
             )
         return result
+
+
+def _with_checked_classes(input: Tensor, num_classes: int = -1) -> tuple[Tensor, int]:
+    """Eager `one_hot` reads its classes to check them, and passes that over in a trace."""
+    if num_classes < 0 or input.dtype != torch.int64:
+        return input, num_classes
+    classes = torch.arange(num_classes, device=input.device)
+    return classes.index_select(0, input.flatten()).view(input.shape), num_classes

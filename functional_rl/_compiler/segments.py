@@ -63,7 +63,7 @@ class Segment:
             # A CUDA graph cannot wait for the host to make a tensor.
             kwargs = {**kwargs, "device": self._device}
         copy = self._graph.call_function(node.target, args, kwargs)
-        copy.meta["val"] = node.meta.get("val")
+        copy.meta.update(node.meta)
         return copy
 
     def _load(self, root: fx.Node) -> fx.Node:

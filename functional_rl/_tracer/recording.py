@@ -10,7 +10,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -42,6 +42,14 @@ class Reads:
 
     def closed_over(self, values: Any) -> dict[int, Tensor]:
         return {id(x): x for x in found(Tensor, values) if has_values(x) and id(x) not in self.made}
+
+
+class _Borrowed(NamedTuple):
+    """A tensor on an array's memory, a copy from when it was last used, and what stands for it."""
+
+    array: Tensor
+    seen: Tensor
+    traced: Traced
 
 
 class _Running(threading.local):
@@ -79,6 +87,7 @@ class Tracer(_torch.TorchDispatchMode):
         self._outside: dict[int, fx.Node] = {}
         # Single numbers that follow from constants, which Python may read, with the tensors they came from.
         self._known: dict[fx.Node, tuple[Tensor, dict[int, Tensor]]] = {}
+        self._borrowed: dict[Any, _Borrowed] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -92,6 +101,9 @@ class Tracer(_torch.TorchDispatchMode):
                 _gradients_without_dynamo(),
             ):
                 yield
+            with _without_other_modes():
+                for borrowed in self._borrowed.values():
+                    self._pin_if_changed(borrowed)
         except RuntimeError as error:
             # Some of torch's C++ reads memory without calling an operator.
             if "its data is not allocated" not in str(error):
@@ -139,6 +151,8 @@ class Tracer(_torch.TorchDispatchMode):
                 return mapped(self._lift, Tensor, self._read(op, args, kwargs))
             if torch.Tag.inplace_view in op.tags:
                 return self._reshape_in_place(op, args, kwargs)
+            if self._borrowed:
+                self._follow_arrays(found(Traced, (args, kwargs)))
             result = self._record(_TRUE_VIEWS.get(op, op), args, kwargs)
             if self._known:
                 self._fold(op, args, kwargs, result)
@@ -150,7 +164,8 @@ class Tracer(_torch.TorchDispatchMode):
             return self._results(
                 self._call(op, args, kwargs), op(*examples, **kwargs), lambda: args[0].device
             )
-        forms = shapes.results(op, *mapped(Form.of, Tensor, (args, kwargs))) if op._schema.returns else None
+        given = mapped(Form.of, Tensor, (args, kwargs))
+        forms, is_doubtful = shapes.results(op, *given) if op._schema.returns else (None, False)
         if op._schema.is_mutable and _torch.returns_argument(op):
             written = found(Tensor, _torch.written_arguments(op, args, kwargs))
             for x, form in zip(written, found(Form, forms), strict=True):
@@ -158,18 +173,18 @@ class Tracer(_torch.TorchDispatchMode):
                     if x is args[0] or self.node(x).op != "call_function":
                         raise InputError(f"jit cannot follow {op} where it resizes a tensor; make a new one")
                     x.become(self._blank(form).node)
-            self._call(op, args, kwargs)
+            self._call(op, args, kwargs, is_doubtful)
             return written[0] if isinstance(forms, Form) else tuple(written)
         devices = [x.device for x in found(Form, forms)]
         if isinstance(forms, bool | int | float):
             return forms
         examples = mapped(lambda x: x.empty("meta"), Form, forms)
-        return self._results(self._call(op, args, kwargs), examples, lambda: devices.pop(0))
+        return self._results(self._call(op, args, kwargs, is_doubtful), examples, lambda: devices.pop(0))
 
-    def _call(self, op: Any, args: Any, kwargs: Any) -> fx.Node:
+    def _call(self, op: Any, args: Any, kwargs: Any, is_doubtful: bool = False) -> fx.Node:
         args, kwargs = mapped(self.node, Tensor, (args, kwargs))
         node = self.graph.create_node("call_function", op, args, kwargs, f"n{len(self.graph.nodes)}")
-        node.meta["line"] = places.running_line()
+        node.meta.update(line=places.running_line(), is_doubtful=is_doubtful)
         return node
 
     def _results(self, node: fx.Node, example: Any, next_device: Callable[[], torch.device]) -> Any:
@@ -201,7 +216,7 @@ class Tracer(_torch.TorchDispatchMode):
         elif view := _torch.as_view(op):
             x.become(self._record(view, args, kwargs).node)
         elif op is aten.resize_.default and not x.numel():
-            x.become(self._blank(shapes.results(op, *mapped(Form.of, Tensor, (args, kwargs)))).node)
+            x.become(self._blank(shapes.results(op, *mapped(Form.of, Tensor, (args, kwargs))).forms).node)
         elif op is not aten.resize_.default or list(x.shape) != list(args[1]):
             raise InputError(f"jit cannot follow {op}, which gives a tensor other memory; make a new tensor")
         return x
@@ -211,9 +226,30 @@ class Tracer(_torch.TorchDispatchMode):
             return x
         self.reads.made[id(x)] = x
         copy: Traced = self._record(aten.clone.default, (x,), {})
+        if not x.untyped_storage().resizable():
+            self._borrowed[copy.node.meta["val"].untyped_storage()] = _Borrowed(x, x.clone(), copy)
         if x.numel() <= 1:
             self._known[copy.node] = x.clone(), {}
         return copy
+
+    def _follow_arrays(self, tensors: Sequence[Traced]) -> None:
+        """A tensor made from a NumPy array shares its memory, which the function may have changed since."""
+        for memory in (x.node.meta["val"].untyped_storage() for x in tensors):
+            if (old := self._borrowed.get(memory)) and self._pin_if_changed(old):
+                now = old.array.clone()
+                self._borrowed[memory], self.reads.made[id(now)] = old._replace(seen=now), now
+                self._fold(aten.copy_.default, (old.traced, now), {}, None)
+                self._record(aten.copy_.default, (old.traced, now), {})
+
+    def _pin_if_changed(self, borrowed: "_Borrowed") -> bool:
+        """The graph reads an array where it lies, unless that no longer holds what the function saw."""
+        array, seen, _ = borrowed
+        if torch.allclose(array, seen, 0, 0, equal_nan=True):
+            return False
+        if (node := self.node(array)).meta["tensor"] is array:
+            self.reads.made[id(seen)] = seen
+            node.meta.update(tensor=seen, val=_example_of(seen))
+        return True
 
     def _with_values(self, arguments: Any) -> tuple[Any, dict[int, Tensor]] | None:
         """The arguments as real tensors, if they are all known, and the closed-over tensors behind them."""

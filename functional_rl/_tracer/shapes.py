@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functional_rl.errors import InputError
+
 aten = torch.ops.aten
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_REMEMBERED = 20_000
 # They touch little of their first argument, which may be a whole replay.
 _SPARING = (aten.index.Tensor, aten.index_select.default, aten.gather.default, aten.index_put_.default)
-_remembered: dict[Any, Any] = {}
+_remembered: dict[Any, "Results"] = {}
 
 
 class Form(NamedTuple):
@@ -31,6 +33,8 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Form":
+        if x.layout != torch.strided:
+            raise InputError("jit works on plain tensors, but the function uses a sparse or nested one")
         return cls(tuple(x.shape), x.stride(), x.dtype, x.device)
 
     @property
@@ -62,7 +66,14 @@ def found(kind: type, value: Any) -> list[Any]:
     return items
 
 
-def results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+class Results(NamedTuple):
+    """With `is_doubtful`, the operator failed on made-up numbers, so the call may be invalid."""
+
+    forms: Any
+    is_doubtful: bool = False
+
+
+def results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """What the operator returns. Each tensor, given or returned, is a `Form`."""
     key = (op, repr(args), repr(kwargs), torch.get_default_dtype())
     if key not in _remembered:
@@ -72,7 +83,7 @@ def results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _remembered[key]
 
 
-def _worked_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _worked_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     forms = found(Form, (args, kwargs))
     devices = {x.device for x in forms} | {torch.device(kwargs.get("device") or "cpu")}
     if op is aten.index_put.default and args[0].span == math.prod(args[0].shape):
@@ -83,17 +94,21 @@ def _worked_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         or torch.Tag.nondeterministic_seeded in op.tags
         or _size(op, args, forms) > _MOST_ELEMENTS
     ):
-        return _on_fake_tensors(op, args, kwargs)
+        return Results(_on_fake_tensors(op, args, kwargs))
     errors = []
     # Zero is a safe index, and one a safe divisor.
     for whole_number in (0, 1):
         try:
-            return _on_made_up_numbers(op, args, kwargs, whole_number)
+            return Results(_on_made_up_numbers(op, args, kwargs, whole_number))
+        except InputError:
+            raise
         except Exception as error:
             errors.append(error)
-    # The numbers may have been at fault, as for the inverse of a matrix of ones.
+    # The numbers may have been at fault, if they were a mask or offsets, or a matrix to invert.
+    if all(x.dtype.is_floating_point for x in forms) and not isinstance(errors[0], torch.linalg.LinAlgError):
+        raise errors[0]
     try:
-        return _on_fake_tensors(op, args, kwargs)
+        return Results(_on_fake_tensors(op, args, kwargs), is_doubtful=True)
     except Exception:
         raise errors[0] from None
 

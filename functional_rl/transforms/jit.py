@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from functional_rl import _torch_transforms
+from functional_rl import _torch, _torch_transforms
 from functional_rl._compiler import calls
 from functional_rl.errors import InputError
 
@@ -57,6 +57,9 @@ class _Jitted(calls.Compiled, Generic[P, R]):
             self.fn(*args, **kwargs) if run_eagerly else self.call(args, kwargs, check=_checking.get())
         )
         return result
+
+
+_torch.hide_from_dynamo(_Jitted.__call__)
 
 
 def disable_jit() -> contextlib.AbstractContextManager[None]:

@@ -166,6 +166,11 @@ def compare(batch):
         yield case, difference
 
 
+def is_refusal(failure):
+    """For what jit never does: reading values in Python, resizing in place, and sparse tensors."""
+    return isinstance(failure, frl.InputError) and bool(re.search("cannot read|resizes|sparse", str(failure)))
+
+
 def _difference(case, results, wanted):
     given = max((TOLERANCES.get(x.dtype, 0) for x in case.tensors), default=0)
     for x, expected in zip(results, wanted, strict=True):
@@ -197,7 +202,7 @@ def main(*names):
             failures = []
             for start in range(0, len(own), 64):
                 for case, failure in compare(own[start : start + 64]):
-                    is_refused = isinstance(failure, frl.InputError) and "cannot read" in str(failure)
+                    is_refused = is_refusal(failure)
                     counts["refused" if is_refused else "wrong" if failure else "agree"] += 1
                     failures += [(case, failure)] * bool(failure and not is_refused)
                     if not failure:

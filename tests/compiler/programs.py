@@ -80,10 +80,10 @@ def _written(seed, rng):
 def _is_well_conditioned(program):
     for mode in MODES:
         single, double = (_use(program, mode, dtype) for dtype in (torch.float32, torch.float64))
-        rounded, precise = _results(single, single.fn), _results(double, double.fn)
         try:
-            _compare(rounded, precise, (), TOLERANCE / 10)
-        except AssertionError:
+            _compare(_results(single, single.fn), _results(double, double.fn), (), TOLERANCE / 10)
+        # Eager refuses a write to what a gradient needs.
+        except (AssertionError, RuntimeError):
             return False
     return True
 

@@ -15,7 +15,7 @@ from tests.compiler import operator_samples as samples
 
 
 def failures(cases):
-    return [f"{case}: {x}" for case, x in samples.compare(cases) if x and "cannot read" not in str(x)]
+    return [f"{case}: {x}" for case, x in samples.compare(cases) if x and not samples.is_refusal(x)]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -132,3 +132,18 @@ def test_views_of_another_dtype_read_and_write_the_same_bytes():
 
     x = torch.arange(20.0)[None]
     torch.testing.assert_close(frl.jit(fn)(x), fn(x), rtol=0, atol=0)
+
+
+def test_operators_that_torchs_samples_do_not_reach():
+    def fn(x, whole):
+        with torch.enable_grad():
+            given = x[0].clone().requires_grad_()
+            normal = torch.nn.functional.group_norm(given, 2, given[0, :, 0], given[1, :, 1])
+            [of_groups] = torch.autograd.grad(normal.sin().sum(), given)
+        shifted = whole.clone()
+        shifted <<= 3
+        others = of_groups, torch._weight_norm(x[0], x[0, :, :1, :1], 0)
+        return [y[None] for y in others], whole >> whole % 70, whole << whole % 70, shifted
+
+    inputs = frl.random.normal(frl.key(0), (1, 3, 4, 19)), torch.arange(-100, 100)[None] * 12_345
+    torch.testing.assert_close(as_one_tape(fn, *inputs), fn(*inputs), rtol=1e-4, atol=1e-5)

@@ -12,8 +12,8 @@ from functional_rl._compiler.cpu.statements import Loop, Product, Statement, Tor
 
 # They cost nothing to repeat.
 _FREE = {"constant", "load", "position"}
-# Bounds the depth of an expression, and the time that a kernel takes to build.
-_MOST_INLINED = 48
+# Operations in one loop. It bounds the depth of an expression, and the time that a kernel takes to build.
+_MOST_INLINED = 96
 _ACTIVATIONS, _SLOPES = ("relu", "tanh"), ("relu_slope", "tanh_slope")
 
 
@@ -151,7 +151,7 @@ def _inlined(statements: list[Statement], wanted: set[Buffer]) -> list[Statement
             value = substitution.of(statement.value)
             for x in loads:
                 x.op, x.args = "same", [value]
-            inlined[user] += 1
+            inlined[user] += max(1, sum(x.op not in _FREE for x in parts(statement.value)))
             note(user, substitution.loads)
     return kept[::-1]
 

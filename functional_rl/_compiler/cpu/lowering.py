@@ -101,16 +101,19 @@ class _Lowering:
             return args[0][args[1]]
         if op.is_view:
             return self.viewed(node, args, kwargs)
-        if op._schema.is_mutable and (twin := _without_write(op)):
+        is_ours = not node.meta.get("is_doubtful")
+        if is_ours and op._schema.is_mutable and (twin := _without_write(op)):
             result = self.computed(twin, _form(args[0].example), args, kwargs)
             if result is not NotImplemented:
                 return self.write(args[0], result)
         # The copies that a segment ends with have no example.
         example = node.meta["val"] if "val" in node.meta else _dense(args[0].example)
         like = mapped(_form, Tensor, example)
-        results = NotImplemented if op._schema.is_mutable else self.computed(op, like, args, kwargs)
+        results = (
+            self.computed(op, like, args, kwargs) if is_ours and not op._schema.is_mutable else NotImplemented
+        )
         if results is NotImplemented:
-            results = self.left_to_torch(op, like, args, kwargs)
+            results = self.left_to_torch(node, like, args, kwargs)
         if isinstance(example, Tensor):
             return self.stored(results, example)
         return example and [x if x is None else self.stored(results[i], x) for i, x in enumerate(example)]
@@ -192,7 +195,8 @@ class _Lowering:
             return mapped(self.view, _Tensor, self.run(graph, found(_Tensor, (args, kwargs))))
         return NotImplemented
 
-    def left_to_torch(self, op: Any, like: Any, args: Any, kwargs: Any) -> Any:
+    def left_to_torch(self, node: fx.Node, like: Any, args: Any, kwargs: Any) -> Any:
+        op = node.target
         views = {id(x): self.view(x) for x in found(_Tensor, (args, kwargs))}
         written = found(_Tensor, _torch.written_arguments(op, args, kwargs))
         results, changed = (
@@ -202,7 +206,9 @@ class _Lowering:
         outputs = [results] if isinstance(results, View) else list(results or ())
         arguments = mapped(lambda x: views[id(x)], _Tensor, (args, kwargs))
         self.builder.statements.append(
-            TorchCall(op, arguments, [views[id(x)] for x in written], outputs + changed)
+            TorchCall(
+                op, arguments, [views[id(x)] for x in written], outputs + changed, node.meta.get("line")
+            )
         )
         for x, value in zip(written, changed, strict=True):
             self.write(x, value)

@@ -14,6 +14,7 @@ from functional_rl import _torch
 from functional_rl._compiler import steps
 from functional_rl._compiler.cpu import tape
 from functional_rl._compiler.cpu.assembly import FIRST_TENSOR, Assembly, ByTorch, Instruction, Repeat
+from functional_rl._compiler.cpu.expressions import Buffer
 from functional_rl._compiler.cpu.statements import View
 from functional_rl._tracer.shapes import mapped
 from functional_rl.errors import InputError
@@ -81,19 +82,28 @@ def _repeat(loop: Repeat, legs: list[Leg], pointers: "array[int]") -> None:
 def _call_torch(instruction: ByTorch, pointers: "array[int]") -> None:
     call, places = instruction
 
+    def whole(buffer: Buffer) -> Tensor:
+        if not buffer.size:
+            return torch.empty(0, dtype=buffer.dtype, device="cpu")
+        memory = (ctypes.c_char * buffer.nbytes).from_address(_address(places[buffer], pointers))
+        return torch.frombuffer(memory, dtype=buffer.dtype)
+
+    copies = {view.buffer: whole(view.buffer).clone() for view in call.changed}
+
     def tensor(view: View) -> Tensor:
-        if not view.size or not view.buffer.size:
-            return torch.empty(view.shape, dtype=view.dtype, device="cpu")
-        memory = (ctypes.c_char * view.buffer.nbytes).from_address(_address(places[view.buffer], pointers))
-        x = torch.frombuffer(memory, dtype=view.dtype).as_strided(view.shape, view.strides, view.offset)
+        memory = copies[view.buffer] if view.buffer in copies else whole(view.buffer)
+        x = memory.as_strided(view.shape, view.strides, view.offset * bool(view.size))
         x = x.conj() if "conj" in view.marked else x
         return _torch.negated(x) if "neg" in view.marked else x
 
-    copies = {id(view): tensor(view).clone() for view in call.changed}
-    args, kwargs = mapped(lambda x: copies[id(x)] if id(x) in copies else tensor(x), View, call.arguments)
-    returned = call.op(*args, **kwargs)
+    args, kwargs = mapped(tensor, View, call.arguments)
+    try:
+        returned = call.op(*args, **kwargs)
+    except Exception as error:
+        error.add_note(f"jit was running {call.line or call.op}")
+        raise
     results = [returned] if isinstance(returned, Tensor) else list(returned or ())
-    results = results[: len(call.outputs) - len(call.changed)] + [copies[id(x)] for x in call.changed]
+    results = results[: len(call.outputs) - len(call.changed)] + list(map(tensor, call.changed))
     for view, result in zip(call.outputs, results, strict=True):
         if view is None:
             continue

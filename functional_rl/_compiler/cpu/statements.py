@@ -131,13 +131,14 @@ class Call:
 class TorchCall:
     """An operator that torch runs, on views.
 
-    `outputs` receive its tensors, and then its `changed` arguments, of which it is given copies.
+    `outputs` receive its tensors, and then its `changed` arguments, whose buffers it gets copies of.
     """
 
     op: Any
     arguments: tuple[Any, Any]
     changed: list[View]
     outputs: list[View | None]
+    line: str | None = None
 
     @property
     def reads(self) -> list[Buffer]:

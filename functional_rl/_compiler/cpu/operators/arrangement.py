@@ -15,7 +15,7 @@ from functional_rl._compiler.cpu.statements import View
 from functional_rl._tracer.shapes import Form
 
 
-@primitive("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
+@primitive("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 def _empty(builder: Builder, like: Form, *_: Any, **__: Any) -> View:
     return builder.empty(like)
 
@@ -45,7 +45,7 @@ def _arange(builder: Builder, like: Form, *bounds: Any, **_: Any) -> Any:
     return builder.map(like, lambda i: cast(position(i[0]), torch.float64) * step + start)
 
 
-@primitive("clone", "_to_copy", "lift_fresh_copy")
+@primitive("clone", "_to_copy")
 def _clone(builder: Builder, like: Form, x: Any, **_: Any) -> View:
     # Torch hands a tensor that stands for one of Python's numbers over as that number.
     return builder.copy(x, like) if isinstance(x, View) else _full(builder, like, x)

@@ -1,6 +1,8 @@
 """Operators that read or write at indices which a tensor holds. Every such index is checked."""
 
 import dataclasses
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl._compiler.cpu.building import Builder
-from functional_rl._compiler.cpu.expressions import Expression, Index, checked, load, where
+from functional_rl._compiler.cpu.building import Builder, form
+from functional_rl._compiler.cpu.expressions import HALVES, Expression, Index, checked, load, where
 from functional_rl._compiler.cpu.operators.pointwise import element
 from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
 from functional_rl._compiler.cpu.statements import View
@@ -72,27 +74,56 @@ def _along(x: View, axis: int, index: View, *, whole_rows: bool, from_end: bool 
     return place
 
 
+def _are_places(*indices: View | None) -> bool:
+    return all(x is None or x.dtype in (torch.int64, torch.int32) for x in indices)
+
+
+def _fits(x: View, source: Any, shape: Sequence[int], fits: Callable[[int, int], bool]) -> bool:
+    """The shapes of large tensors come unchecked. What does not fit is left to torch, which says why."""
+    if not isinstance(source, View):
+        return True
+    sizes = (1,) * (len(shape) - len(source.shape)) + source.shape
+    return source.dtype == x.dtype and len(sizes) == len(shape) and all(map(fits, sizes, shape))
+
+
+def _summing(builder: Builder, x: View, combine: str | None) -> View:
+    """Torch adds half precision up in float32."""
+    return builder.copy(x, form(x.shape, torch.float32)) if combine and x.dtype in HALVES else x
+
+
 @primitive("index", "_unsafe_index")
-def _index(builder: Builder, like: Form, x: View, indices: Sequence[View | None]) -> View:
+def _index(builder: Builder, like: Form, x: View, indices: Sequence[View | None]) -> Any:
+    if not _are_places(*indices):
+        return NotImplemented
     _, place = _advanced(x, indices)
     return builder.map(like, lambda at: _picked(x, place(at)))
 
 
 @primitive("index_select")
-def _index_select(builder: Builder, like: Form, x: View, axis: int, index: View) -> View:
+def _index_select(builder: Builder, like: Form, x: View, axis: int, index: View) -> Any:
+    if not _are_places(index) or len(index.shape) > 1:
+        return NotImplemented
     x = _with_an_axis(x)
     place = _along(x, axis, index, whole_rows=True)
     return builder.map(like, lambda at: _picked(x, place(at or [Index()])))
 
 
+def _is_within(x: View, axis: int, index: View) -> bool:
+    """Whether an index with an entry for each element stays inside `x` along the other axes."""
+    sizes = [size if i != axis % len(x.shape) else math.inf for i, size in enumerate(x.shape)]
+    return _are_places(index) and len(index.shape) == len(sizes) and all(map(operator.le, index.shape, sizes))
+
+
 @primitive("gather")
-def _gather(builder: Builder, like: Form, x: View, axis: int, index: View, sparse_grad: bool = False) -> View:
-    x = _with_an_axis(x)
+def _gather(builder: Builder, like: Form, x: View, axis: int, index: View, sparse_grad: bool = False) -> Any:
+    x, index = _with_an_axis(x), _with_an_axis(index)
+    if not _is_within(x, axis, index):
+        return NotImplemented
     place = _along(x, axis, index, whole_rows=False)
     return builder.map(like, lambda at: _picked(x, place(at or [Index()])))
 
 
-@primitive("index_put", "_unsafe_index_put", "_index_put_impl")
+@primitive("index_put")
 def _index_put(
     builder: Builder,
     like: Form,
@@ -100,21 +131,25 @@ def _index_put(
     indices: Sequence[Any],
     values: View,
     accumulate: bool = False,
-    *_: Any,
 ) -> Any:
-    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+    if not _are_places(*indices):
         return NotImplemented
     shape, place = _advanced(x, indices)
-    values = values.permuted(*range(max(0, len(values.shape) - len(shape)), len(values.shape)))
+    while len(values.shape) > len(shape) and values.shape[0] == 1:
+        values = values.permuted(*range(1, len(values.shape)))
+    if not _fits(x, values, shape, lambda own, size: own in (1, size)):
+        return NotImplemented
     return builder.scattered(x, shape, place, values.at, _joining("add", x) if accumulate else None)
 
 
-@decomposition("index_put", "_index_put_impl")
-def _put_under_mask(
-    x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any
-) -> Any:
+@decomposition("index_put")
+def _put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
     """`x[mask] = value`, where the value is the same for all that the mask picks."""
     *skipped, mask = indices
+    if mask is None or mask.dtype not in (torch.bool, torch.uint8) or values.dtype != x.dtype:
+        return NotImplemented
+    if mask.shape != x.shape[len(skipped) : len(skipped) + mask.ndim]:
+        return NotImplemented
     rest = x.ndim - len(skipped) - mask.ndim
     if (
         any(index is not None for index in skipped)
@@ -134,16 +169,19 @@ def _joining(combine: str, x: View) -> str:
 @primitive("scatter")
 def _scatter(
     builder: Builder, like: Form, x: View, axis: int, index: View, source: Any, reduce: str | None = None
-) -> View:
+) -> Any:
     x, index, source = map(_with_an_axis, (x, index, source))
+    if not _is_within(x, axis, index) or not _fits(x, source, index.shape, operator.ge):
+        return NotImplemented
     place, combine = _along(x, axis, index, whole_rows=False), reduce and _joining(_COMBINERS[reduce], x)
+    start = _summing(builder, x, combine)
     return _like(
-        builder.scattered(x, index.shape, place, lambda at: element(source, at, x.dtype), combine), like
+        builder.scattered(start, index.shape, place, lambda at: element(source, at, x.dtype), combine), like
     )
 
 
 @primitive("scatter_add")
-def _scatter_add(builder: Builder, like: Form, *args: Any) -> View:
+def _scatter_add(builder: Builder, like: Form, *args: Any) -> Any:
     return _scatter(builder, like, *args, reduce="add")  # type: ignore[misc]
 
 
@@ -153,31 +191,51 @@ def _scatter_reduce(builder: Builder, like: Form, *args: Any, include_self: bool
 
 
 def _rows_written(
-    builder: Builder, like: Form, x: View, axis: int, index: View, value: Any, **options: Any
-) -> View:
+    builder: Builder,
+    like: Form,
+    x: View,
+    axis: int,
+    index: View,
+    source: Any,
+    combine: str | None = None,
+    scale: Any = 1,
+    *,
+    from_end: bool = False,
+) -> Any:
+    """A source that is one number fills the rows."""
     x = _with_an_axis(x)
-    shape = list(x.shape)
+    shape, is_fill = list(x.shape), not getattr(source, "shape", ())
     shape[axis] = index.size
-    place = _along(x, axis, index, whole_rows=True, from_end=options.get("from_end", False))
-    return _like(builder.scattered(x, shape, place, value, options.get("combine")), like)
+    if (
+        not _are_places(index)
+        or len(index.shape) > 1
+        or not (is_fill or _fits(x, source, shape, operator.eq))
+    ):
+        return NotImplemented
+    place = _along(x, axis, index, whole_rows=True, from_end=from_end)
+
+    def value(at: list[Index]) -> Any:
+        own = element(source, at, x.dtype)
+        return own if scale == 1 else own * scale
+
+    return _like(builder.scattered(_summing(builder, x, combine), shape, place, value, combine), like)
 
 
 @primitive("index_copy")
-def _index_copy(builder: Builder, like: Form, x: View, axis: int, index: View, source: View) -> View:
-    return _rows_written(builder, like, x, axis, index, source.at)
+def _index_copy(builder: Builder, like: Form, x: View, axis: int, index: View, source: View) -> Any:
+    return _rows_written(builder, like, x, axis, index, source)
 
 
 @primitive("index_add")
 def _index_add(
     builder: Builder, like: Form, x: View, axis: int, index: View, source: View, alpha: Any = 1
-) -> View:
-    value = source.at if alpha == 1 else lambda at: source.at(at) * alpha
-    return _rows_written(builder, like, x, axis, index, value, combine=_joining("add", x))
+) -> Any:
+    return _rows_written(builder, like, x, axis, index, source, _joining("add", x), alpha)
 
 
 @primitive("index_fill")
-def _index_fill(builder: Builder, like: Form, x: View, axis: int, index: View, value: Any) -> View:
-    return _rows_written(builder, like, x, axis, index, lambda at: element(value, at, x.dtype), from_end=True)
+def _index_fill(builder: Builder, like: Form, x: View, axis: int, index: View, value: Any) -> Any:
+    return _rows_written(builder, like, x, axis, index, value, from_end=True)
 
 
 @decomposition("embedding")

@@ -15,15 +15,14 @@ from functional_rl._compiler.cpu.operators.tables import DECOMPOSITIONS, decompo
 
 # Each agrees with the operator itself on torch's samples.
 _FROM_TORCH = """
-    _adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_no_training _prelu_kernel
-    _prelu_kernel_backward _safe_softmax _weight_norm_interface addr aminmax binary_cross_entropy
-    binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero deg2rad diag_embed
-    fmax fmin glu glu_backward hardshrink_backward hardsigmoid hardsigmoid_backward hardswish
-    hardswish_backward heaviside isneginf isposinf linalg_cross logit logit_backward nansum
-    native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward
-    nll_loss_backward nll_loss_forward pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d
-    reflection_pad2d replication_pad1d replication_pad2d rot90 sinc softshrink softshrink_backward take
-    trace unfold_backward
+    _adaptive_avg_pool2d _native_batch_norm_legit _prelu_kernel _prelu_kernel_backward _safe_softmax
+    _weight_norm_interface addr aminmax binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits celu count_nonzero deg2rad diag_embed fmax fmin glu glu_backward
+    hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside isneginf
+    isposinf linalg_cross logit nansum native_batch_norm native_batch_norm_backward native_group_norm
+    native_group_norm_backward nll_loss_backward nll_loss_forward pixel_shuffle pixel_unshuffle rad2deg
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d rot90 sinc softshrink
+    softshrink_backward take trace unfold_backward
 """
 
 

@@ -20,7 +20,7 @@ from functional_rl._compiler.cpu.expressions import (
 )
 from functional_rl._compiler.cpu.operators.tables import PRIMITIVES, primitive
 from functional_rl._compiler.cpu.statements import View
-from functional_rl._tracer.shapes import Form
+from functional_rl._tracer.shapes import Form, found
 
 Formula = Callable[..., Expression]
 exp, log1p, tanh = (functools.partial(apply, name) for name in ("exp", "log1p", "tanh"))
@@ -52,16 +52,17 @@ def element(x: Any, indices: list[Index], dtype: torch.dtype) -> Any:
     return x.at(indices) if x.dtype == dtype else cast(x.at(indices), dtype)
 
 
-def _define(formulas: dict[str, Formula], operands: int, *, real: bool = False, exact: bool = False) -> None:
+def _define(formulas: dict[str, Formula], operands: int, *, exact: bool = False) -> None:
     """The first arguments are `operands`, and the formula gets the rest as they are.
 
-    A `real` formula takes integers as real numbers. For one that is `exact`, a Python number is not rounded
-    to half precision first.
+    For formulas that are `exact`, a Python number is not rounded to half precision first.
     """
 
     def lower(formula: Formula, builder: Builder, like: Form, *args: Any, **options: Any) -> Any:
         dtype = common_dtype(*args[:operands])
-        dtype = like.dtype if real and not dtype.is_floating_point else dtype
+        # As for the sine of an integer, or its product with 0.5.
+        if like.dtype.is_floating_point and not any(x.dtype.is_floating_point for x in found(View, args)):
+            dtype = like.dtype
         if dtype in HALVES and options.get("rounding_mode") == "trunc":
             return NotImplemented  # Torch rounds the quotient first.
 
@@ -223,7 +224,6 @@ _define(
         "sigmoid": _sigmoid,
     },
     operands=1,
-    real=True,
 )
 _define(
     {
@@ -264,19 +264,18 @@ _define(
     2,
     exact=True,
 )
-_define({"div": _divided}, operands=2, real=True, exact=True)
+_define({"div": _divided}, operands=2, exact=True)
+_define({"lerp": _lerp}, operands=3, exact=True)
 _define(
     {
         **_same("atan2 hypot copysign"),
         "xlogy": lambda x, y: where(apply("eq", x, 0) & apply("eq", y, y), 0, x * apply("log", y)),
     },
     operands=2,
-    real=True,
 )
 _define(
     {
         "clamp": _clamped,
-        "lerp": _lerp,
         "addcmul": _plus_product,
         "addcdiv": _plus_quotient,
     },

@@ -56,7 +56,7 @@ def _in_pairs(x: Tensor) -> Tensor:
 @decomposition("bmm")
 def product(left: Tensor, right: Tensor) -> Any:
     """Half precision is summed and returned in float32."""
-    if not left.is_floating_point():
+    if not left.is_floating_point() or left.dtype != right.dtype:
         return NotImplemented
     if not left.numel() or not right.numel():
         return left.new_zeros(*left.shape[:2], right.shape[2])
@@ -95,7 +95,7 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
 def _define_with_addend(name: str, multiply: Any) -> None:
     @decomposition(name)
     def added(addend: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-        if not alpha or (result := multiply(left, right)) is NotImplemented:
+        if not alpha or addend.dtype != left.dtype or (result := multiply(left, right)) is NotImplemented:
             return NotImplemented
         result = result if alpha == 1 else result * alpha
         return result.add(addend, alpha=beta) if beta else result
