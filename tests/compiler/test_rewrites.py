@@ -7,8 +7,13 @@ from functional_rl._compiler import pruning, rewrites
 from functional_rl._tracer.recording import trace
 
 
+def traced(fn, examples):
+    graph = trace(fn, examples)
+    return torch.fx.GraphModule({x.target: x.meta["tensor"] for x in graph.find_nodes(op="get_attr")}, graph)
+
+
 def prepared(fn, *examples):
-    module = torch.fx.GraphModule(torch.nn.Module(), trace(fn, examples))
+    module = traced(fn, examples)
     rewrites.prepare(module)
     return module
 
@@ -75,7 +80,7 @@ def test_a_negative_index_raises_wherever_torch_refuses_one():
 
 
 def merged(fn, *examples):
-    module = torch.fx.GraphModule(torch.nn.Module(), trace(fn, examples))
+    module = traced(fn, examples)
     pruning.merge_repeats(module.graph)
     module.recompile()
     return module
