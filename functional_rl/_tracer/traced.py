@@ -40,10 +40,10 @@ class Traced(Tensor):
         """Take on another node with its shape, as `unsqueeze_` does."""
         self.node, x = node, node.meta["val"]
         other = Traced(node, self.device)
+        # Only sizes change, which the CPU's kernel does for any device without touching it.
+        layout = other.untyped_storage(), x.storage_offset(), x.shape, x.stride()
         with torch._C._DisableTorchDispatch():
-            torch.ops.aten.set_.source_Storage_storage_offset(
-                self, other.untyped_storage(), x.storage_offset(), x.shape, x.stride()
-            )
+            torch.ops.aten.set_.source_Storage_storage_offset._op_dk(torch._C.DispatchKey.CPU, self, *layout)
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override, unused-ignore]

@@ -1,6 +1,7 @@
 """The same programs through another compiler, with vectors of other widths, and on an emulated Arm."""
 
 import platform
+import re
 import shutil
 import struct
 import subprocess
@@ -80,9 +81,12 @@ def test_another_compiler_or_an_old_processor(monkeypatch, compiler):
     check(frl.jit(everything))
 
 
-def test_loops_for_vectors_of_sixteen_on_any_processor(monkeypatch):
-    tools = toolchain.current()._replace(lanes=16)
+def test_vectors_of_sixteen_on_any_processor(monkeypatch):
+    tools, prelude = toolchain.current()._replace(lanes=16), libraries.prelude()
     monkeypatch.setattr(toolchain, "current", lambda: tools)
+    monkeypatch.setattr(
+        libraries, "prelude", lambda: re.sub(r"(#define VECTOR_BYTES) \d+", r"\1 64", prelude)
+    )
     check(frl.jit(everything))
 
 
