@@ -7,17 +7,15 @@ outside is a `get_attr` node, which holds it as `meta["tensor"]`. `meta["line"]`
 import contextlib
 import functools
 import operator
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
 
 from functional_rl import _torch
-from functional_rl._tracer import places, shapes
+from functional_rl._tracer import places, shapes, switches
 from functional_rl._tracer.shapes import Form, found, mapped
 from functional_rl._tracer.traced import UNREADABLE, Traced, has_values
 from functional_rl.errors import InputError
@@ -93,15 +91,9 @@ class Tracer(_torch.TorchDispatchMode):
     def running(self) -> Iterator[None]:
         outer, _running.tracer = current(), self
         try:
-            # A GPU's backward pass would otherwise run on another thread, which knows of no trace.
-            with (
-                self,
-                torch.autograd.set_multithreading_enabled(False),
-                _without_cached_casts(),
-                _gradients_without_dynamo(),
-            ):
+            with self, switches.for_tracing():
                 yield
-            with _without_other_modes():
+            with switches.without_other_modes():
                 for borrowed in self._borrowed.values():
                     self._pin_if_changed(borrowed)
         except RuntimeError as error:
@@ -142,7 +134,7 @@ class Tracer(_torch.TorchDispatchMode):
         if _is_composite(op):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
-        with torch._C.DisableTorchFunction(), _without_other_modes():
+        with torch._C.DisableTorchFunction(), switches.without_other_modes():
             if torch.Tag.data_dependent_output in op.tags:
                 return self._read(op, args, kwargs)
             if op is aten.lift_fresh.default:
@@ -305,45 +297,3 @@ def _has_unknown_shape(op: Any, args: Any, kwargs: Any) -> bool:
     if op is aten.index.Tensor:
         return any(x.dtype in (torch.bool, torch.uint8) for x in found(Tensor, args[1]))
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-
-
-def _without_other_modes() -> contextlib.AbstractContextManager[Any]:
-    if not torch._C._len_torch_dispatch_stack():
-        return contextlib.nullcontext()
-    return torch.utils._python_dispatch._disable_current_modes()
-
-
-@contextlib.contextmanager
-def _without_cached_casts() -> Iterator[None]:
-    """Autocast would freeze an earlier cast of a weight into the trace, and keep a traced one afterwards."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
-
-
-def _gradients_without_dynamo() -> contextlib.AbstractContextManager[Any]:
-    """`torch.func.grad` imports Dynamo, for seconds, only to switch off a feature that is off until then."""
-    from torch._functorch import eager_transforms
-
-    if "torch._dynamo" in sys.modules:
-        return contextlib.nullcontext()
-    return mock.patch.object(eager_transforms, "torch", _TorchWithoutDynamo())
-
-
-class _TorchWithoutDynamo:
-    class _Dynamo:
-        class compiled_autograd:
-            _disable = contextlib.nullcontext
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(torch._dynamo, name)
-
-    def __getattr__(self, name: str) -> Any:
-        return (
-            self._Dynamo()
-            if name == "_dynamo" and "torch._dynamo" not in sys.modules
-            else getattr(torch, name)
-        )
