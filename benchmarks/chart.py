@@ -13,8 +13,10 @@ BARS = {
     "Whole runs of 16 seeds": {
         "TD3, pure, after compiling": "16 pure TD3 runs, after compiling: x rejax",
         "TD3, pure": "16 pure TD3 runs: x rejax",
+        "TD3, pure, against C++": "16 pure TD3 runs: x RLtools",
         "PPO, pure, after compiling": "16 pure PPO runs, after compiling: x rejax",
         "PPO, pure": "16 pure PPO runs: x rejax",
+        "PPO, pure, against C++": "16 pure PPO runs: x RLtools",
         "TD3 on Gymnasium": "16 TD3 runs: x SBX",
         "PPO on Gymnasium": "16 PPO runs: x SB3",
         "recurrent PPO on Gymnasium": "16 recurrent PPO runs: x SB3",
@@ -31,13 +33,14 @@ BARS = {
 }
 _PEERS = {
     "rejax": ("C1", "rejax (JAX)"),
+    "RLtools": ("C2", "RLtools (C++)"),
     "SBX": ("C0", "SBX (JAX)"),
     "SB3": ("0.55", "Stable-Baselines3 or sb3-contrib"),
 }
 
 
 def main() -> None:
-    recorded, figure = json.loads(RECORDED.read_text()), Figure((10, 3.3), layout="constrained")
+    recorded, figure = json.loads(RECORDED.read_text()), Figure((10, 3.9), layout="constrained")
     for axes, (title, bars) in zip(figure.subplots(1, 2), BARS.items(), strict=True):
         ratios, colors = (
             [recorded[x] for x in bars.values()],
@@ -48,7 +51,7 @@ def main() -> None:
         axes.set(title=title, xlim=(0, 1.15 * max(ratios)), ylim=(len(bars) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
     peers = [Patch(color=color, label=f"times faster than {label}") for color, label in _PEERS.values()]
-    figure.legend(handles=peers, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles=peers, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(FIGURES / "speed.png", dpi=90)
 
 
