@@ -108,9 +108,3 @@ def loops_in(steps: Steps) -> Iterator[Loop]:
         if isinstance(step, Loop):
             yield step
             yield from loops_in(step.steps)
-
-
-def operations_in(steps: Steps) -> Iterator[fx.Node]:
-    """Every node, at any depth."""
-    for step in steps:
-        yield from operations_in(step.steps) if isinstance(step, Loop) else [step]

@@ -139,12 +139,11 @@ def test_only_the_member_without_rows_stands_still_in_a_donating_jit():
 
 @pytest.mark.slow
 def test_the_graphs_of_ppo_do_not_grow_with_the_rollout(monkeypatch):
-    sizes = []
+    sizes, compile_graph = [], program.compile_graph
 
-    def count(module, examples, device, alone):
-        sizes.append(len(module.graph.nodes))
-        module.recompile()
-        return module.forward
+    def count(graph, *args, **kwargs):
+        sizes.append(len(graph.nodes))
+        return compile_graph(graph, *args, **kwargs)
 
     monkeypatch.setattr(program, "compile_graph", count)
     for steps in (40, 2048):
