@@ -21,7 +21,9 @@ from functional_rl.run.loops.common import Start
 from functional_rl.run.plan import Plan
 from functional_rl.types import Transition
 
-_MOST_RESERVED, _PRIORITY_WEIGHT = 4 << 30, 16
+_MOST_RESERVED = 4 << 30
+# Priorities are written at once, so their bytes count this many times.
+_PRIORITY_WEIGHT = 16
 
 
 def capacity_of(plan: Plan) -> int:
