@@ -4,11 +4,10 @@ Only what would corrupt the run is refused. The rest gets a warning.
 """
 
 import contextlib
-import copy
 import json
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +15,8 @@ import numpy as np
 import torch
 
 from functional_rl import tree
-from functional_rl.envs.groups import as_reward, seeded_reset
+from functional_rl.envs import trials
+from functional_rl.envs.groups import seeded_reset
 from functional_rl.envs.records import generator_of
 from functional_rl.envs.sources import EnvSource, make
 from functional_rl.errors import InputError
@@ -53,7 +53,9 @@ def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: boo
             twin = make(source)
     except Exception:  # It may allow one copy at a time, which is enough for some runs.
         with watching_global_generators():
-            return _check_observations(env.observation_space, [x[0] for x in _episode(env, _STEPS, seed=0)])
+            return _check_observations(
+                env.observation_space, [x[0] for x in trials.episode(env, _STEPS, seed=0)]
+            )
     if twin.unwrapped is env.unwrapped:
         if is_made_twice:
             raise InputError(SAME_OBJECT)
@@ -62,10 +64,10 @@ def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: boo
         if isinstance(env, gym.vector.VectorEnv):
             return
         with watching_global_generators() as used:
-            first = again = _episode(env, _STEPS, seed=0)
-            other = _episode(twin, _STEPS, seed=0)
-            with contextlib.suppress(_FailedError):  # It may forbid a reset in mid-episode.
-                again = _episode(env, _STEPS, seed=0)
+            first = again = trials.episode(env, _STEPS, seed=0)
+            other = trials.episode(twin, _STEPS, seed=0)
+            with contextlib.suppress(trials.FailedError):  # It may forbid a reset in mid-episode.
+                again = trials.episode(env, _STEPS, seed=0)
     _check_observations(env.observation_space, [step[0] for step in first])
     if used:
         _warn(
@@ -89,47 +91,6 @@ SAME_OBJECT = "the factory returned the same environment twice; it must make a n
 
 def _warn(what: str) -> None:
     warnings.warn(f"the environment {what}", stacklevel=1)
-
-
-def _episode(env: Any, steps: int, **seed: int) -> list[tuple[Any, ...]]:
-    """The observation, reward and flags of each of the first steps, under the same actions every time."""
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(0)
-    seen = [(copy.deepcopy(_called(env, "reset", 2, **seed)[0]),)]
-    for _ in range(steps):
-        try:
-            obs, reward, *ended, _ = _called(env, "step", 5, actions.sample())
-        except _FailedError:
-            # It may refuse an action that the agent would never take, so the run must find that out.
-            break
-        seen.append((copy.deepcopy(obs), as_reward(reward), *map(bool, ended)))  # type: ignore[arg-type]
-        if any(ended):
-            break
-    return seen
-
-
-class _FailedError(InputError):
-    """An environment's own error, which says nothing of its interface."""
-
-
-def _called(env: Any, method: str, parts: int, *args: Any, **kwargs: Any) -> Any:
-    wanted = {"reset": "(observation, info)", "step": "(observation, reward, terminated, truncated, info)"}[
-        method
-    ]
-    advice = "For an environment of the old Gym, see Gymnasium's migration guide"
-    try:
-        result = getattr(env, method)(*args, **kwargs)
-    except Exception as error:
-        # A wrapper takes the result apart before we see it.
-        is_old = "values to unpack" in str(error) or "keyword argument 'seed'" in str(error)
-        hint = f". It must return {wanted}, and reset must take a seed. {advice}" * is_old
-        raise (InputError if is_old else _FailedError)(
-            f"the environment's {method} raised {type(error).__name__}: {error}{hint}"
-        ) from error
-    is_right = isinstance(result, tuple | list) and len(result) == parts
-    if not is_right or (method == "reset" and not isinstance(result[1], Mapping | None)):
-        raise InputError(f"the environment's {method} must return {wanted}, got {result!r:.80}. {advice}")
-    return result
 
 
 def _differ(one: Any, other: Any) -> bool:
@@ -170,9 +131,9 @@ def goal_steps(env: Any) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
             "with the entries achieved_goal and desired_goal"
         )
     with watching_global_generators():
-        steps = _episode(env, _STEPS, seed=0)[1:]
-        with contextlib.suppress(_FailedError):
-            _called(env, "reset", 2, seed=1)
+        steps = trials.episode(env, _STEPS, seed=0)[1:]
+        with contextlib.suppress(trials.FailedError):
+            trials.called(env, "reset", 2, seed=1)
     return env.get_wrapper_attr("compute_reward"), steps
 
 
@@ -185,12 +146,12 @@ def why_resuming_differs(source: EnvSource) -> str | None:
         if env.unwrapped is twin.unwrapped:
             return None
         with watching_global_generators() as used:
-            _episode(env, _STEPS, seed=0)
+            trials.episode(env, _STEPS, seed=0)
             own = dict(_own_generators(env, "env", _DEPTH, {id(env.np_random)}))
             before = {name: _state_of(x) for name, x in own.items()}
             seeded_reset(twin, 0)
             generator_of(twin).state = generator_of(env).state
-            differs = _differ(*(_episode(x, _STEPS_ON_RESUMING) for x in (env, twin)))
+            differs = _differ(*(trials.episode(x, _STEPS_ON_RESUMING) for x in (env, twin)))
             if moved := [name for name, x in own.items() if _state_of(x) != before[name]]:
                 return f"draws from a random generator of its own, {moved[0]}"
             if differs and not used:

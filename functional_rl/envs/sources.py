@@ -138,48 +138,39 @@ def _wrap(env: Any, name: str, arguments: dict[str, Any]) -> Any:
     return wrapped
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        yield from _layers(env.env)
+        yield from layers_of(env.env)
     elif isinstance(env, gym.vector.SyncVectorEnv):
-        yield from _layers(env.envs[0])
+        yield from layers_of(env.envs[0])
     elif isinstance(env, Team):
         yield getattr(env.game, "unwrapped", env.game)
 
 
-def outline(env: Any) -> str:
-    """The wrappers, the class and the registered arguments, which tell most environments apart."""
-    usual = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
-    layers = [x for x in _layers(env) if not isinstance(x, usual)]
-    spec = getattr(layers[-1], "spec", None)
-    plain = {name: x for name, x in (spec.kwargs if spec else {}).items() if isinstance(x, int | float | str)}
-    return " ".join(
-        [*(type(x).__name__ for x in layers), *(f"{name}={x}" for name, x in sorted(plain.items()))]
-    )
-
-
 def has_time_limit(env: Any) -> bool:
-    limits = (getattr(getattr(x, "spec", None), "max_episode_steps", None) for x in _layers(env))
-    return any(isinstance(x, gym.wrappers.TimeLimit) for x in _layers(env)) or any(limits)
+    limits = (getattr(getattr(x, "spec", None), "max_episode_steps", None) for x in layers_of(env))
+    return any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(env)) or any(limits)
 
 
 def stack_of(env: Any) -> int:
     """How many frames an observation is known to stack along its first axis."""
     if isinstance(env, Batched):
         return int(getattr(env.make, "stack", 1))
-    return next((x.stack_size for x in _layers(env) if isinstance(x, gym.wrappers.FrameStackObservation)), 1)
+    return next(
+        (x.stack_size for x in layers_of(env) if isinstance(x, gym.wrappers.FrameStackObservation)), 1
+    )
 
 
 def keeps_observation_statistics(env: Any) -> bool:
     kinds = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
-    return any(isinstance(layer, kinds) for layer in _layers(env))
+    return any(isinstance(layer, kinds) for layer in layers_of(env))
 
 
 def reward_changer(env: Any) -> str | None:
     """The name of a wrapper that changes rewards, if one is found. It may step the environment."""
     known = (gym.RewardWrapper, gym.vector.VectorRewardWrapper, gym.wrappers.NormalizeReward)
-    for layer in _layers(env):
+    for layer in layers_of(env):
         if isinstance(layer, (*known, gym.wrappers.vector.NormalizeReward)):
             return type(layer).__name__
         is_own = not type(layer).step.__module__.startswith("gymnasium.")

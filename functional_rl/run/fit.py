@@ -1,7 +1,6 @@
 """Probes a run's environments in spare copies, and checks that its data and its agent fit them."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,15 +14,14 @@ from functional_rl.data.hindsight import check_goal_rewards
 from functional_rl.envs import checking
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.environments import spaces_of
+from functional_rl.envs.outline import outline
 from functional_rl.envs.sources import (
     EnvSource,
-    keeps_observation_statistics,
     make,
-    outline,
-    reward_changer,
     stack_of,
 )
 from functional_rl.errors import InputError
+from functional_rl.run.env_sources import check_wrappers
 from functional_rl.spaces import Observations
 
 
@@ -65,7 +63,7 @@ def probe(
             twice = shares and is_evaluated and source is env
             checking.check(source, copy, is_evaluated=is_evaluated, is_made_twice=twice)
             if source is env:
-                _check_wrappers(copy, is_scored=is_evaluated)
+                check_wrappers(copy, is_scored=is_evaluated)
                 if options.get("her"):
                     _check_goals(copy, options)
     return found
@@ -122,20 +120,3 @@ def _check_goals(env: Any, options: Mapping[str, Any]) -> None:
     if options.get("frame_stack", 1) > 1:
         raise InputError("her cannot be combined with frame_stack, which would stack the goals too")
     check_goal_rewards(*checking.goal_steps(env))
-
-
-def _check_wrappers(env: Any, *, is_scored: bool) -> None:
-    if keeps_observation_statistics(env):
-        warnings.warn(
-            "NormalizeObservation keeps statistics that neither evaluation nor an exported policy has; "
-            "use normalize_observations (--normalize-observations)",
-            stacklevel=2,
-        )
-    with checking.watching_global_generators():
-        name = is_scored and reward_changer(env)
-    if name:
-        warnings.warn(
-            f"the wrapper {name} changes rewards, so eval.csv will hold its returns and not the task's own; "
-            "name the plain task in eval_env (--eval-env)",
-            stacklevel=2,
-        )

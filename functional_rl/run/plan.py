@@ -21,7 +21,7 @@ from functional_rl import pure, tree
 from functional_rl.data import Dataset, load_dataset
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.buffers import Array
-from functional_rl.envs.sources import EnvSource, configured
+from functional_rl.envs.sources import EnvSource
 from functional_rl.envs.teams import STATE
 from functional_rl.errors import InputError, check_limit
 from functional_rl.pure.loop import check_apart
@@ -31,9 +31,10 @@ from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
 from functional_rl.run import fit, tensorboard, wrapping
 from functional_rl.run.description import Description, located, read_description
+from functional_rl.run.env_sources import sources_of
 from functional_rl.run.fields import as_json
 from functional_rl.run.members import Member, grid, names_in, varied
-from functional_rl.run.options import OPTIONS, RunOptions, check_options, check_size, resolve_options
+from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolve_options
 from functional_rl.run.presets import with_preset
 from functional_rl.run.recipes import Recipe, is_built_in
 from functional_rl.settings import Setting, check_names
@@ -182,7 +183,7 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     }
     defaults = {**getattr(agent, "run_defaults", {}), **options}
     private = agent.arguments.get("critic_only") if isinstance(agent, Recipe) else agent.critic_only
-    env, eval_env = _sources(env, defaults, isinstance(private, list | tuple) and STATE in private)
+    env, eval_env = sources_of(env, defaults, isinstance(private, list | tuple) and STATE in private)
     first, spaces, num_envs, stack, outlined = fit.probe(
         env, eval_env, defaults, is_new=members is None, has_data=dataset is not None
     )
@@ -326,23 +327,6 @@ def _check_can_start(plan: Plan) -> None:
             raise InputError(
                 f"pbt_every must be a multiple of a rollout's {span} steps, so that none is shared"
             )
-
-
-def _sources(
-    env: EnvSource | None, given: Mapping[str, Any], joint_state: bool
-) -> tuple[EnvSource | None, EnvSource | None]:
-    """What makes the environments to train in, and those to evaluate in."""
-    names = ("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "eval_wrappers", "frame_stack")
-    values = [OPTIONS[name].default if given.get(name) is None else given[name] for name in names]
-    for name, value in zip(names, values, strict=True):
-        OPTIONS[name].check(name, value)
-    kwargs, wrappers, other, other_kwargs, other_wrappers, frames = values
-    check_size("frame_stack", frames)
-    if env is None and (kwargs or wrappers):
-        raise InputError("env_kwargs and wrappers need an environment")
-    added = frames, bool(given.get("action_masks")), joint_state
-    env = None if env is None else configured(env, as_json(kwargs), wrappers, *added)
-    return env, configured(other, as_json(other_kwargs), other_wrappers, *added) if other else env
 
 
 def _checksum(dataset: Dataset) -> int:
