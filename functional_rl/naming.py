@@ -40,3 +40,8 @@ def keyword(word: str) -> tuple[str, Any]:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return name, json.loads(json.dumps(read(text)))
     return name, text
+
+
+def as_word(value: Any) -> str:
+    """What `keyword` reads as this value after the equals sign."""
+    return json.dumps(value, separators=(",", ":")).replace(" ", "\\u0020")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from functional_rl.errors import InputError, check_count
 from functional_rl.pure import Env
 from functional_rl.run.plan import Plan
 from functional_rl.run.players import player
-from functional_rl.run.store import folder
+from functional_rl.run.store import folder, states
+from functional_rl.run.store import trust as trusting
 from functional_rl.run.training import stored_state
 from functional_rl.sweeps.record import run_folders
 from functional_rl.transforms.jit import disable_jit
@@ -43,12 +45,16 @@ def evaluate(
     best: bool = False,
     member: int | None = None,
     video: str | Path | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    allow_changes: bool = False,
 ) -> dict[int, Array]:
     """The return of each episode, by member, for a run or a sweep. Nothing in the folder changes.
 
     All members play the same greedy episodes, which training has not seen. `best` takes the weights that
     `keep_best` kept. `video` is a new .gif file for the first episode of `member`, or of the first member.
-    The other arguments are as in `resume`.
+    A member that has diverged gets NaN, unless `member` asks for its last finite weights or `best` for its
+    best. The other arguments are as in `resume`.
     """
     check_count("episodes", episodes)
     if episodes > _MOST_EPISODES:
@@ -56,8 +62,12 @@ def evaluate(
     if video is not None:
         _check_video(video := Path(video).expanduser())
     returns: dict[int, Array] = {}
-    for path in run_folders(Path(out).expanduser(), member):
-        plan, state = stored_state(path, best, True, agent=agent, env=env, dataset=dataset, eval_env=eval_env)
+    out = Path(out).expanduser()
+    if trust:
+        trusting.grant(out)
+    given = {"agent": agent, "env": env, "dataset": dataset, "env_kwargs": env_kwargs, "trust": trust}
+    for path in run_folders(out, member):
+        plan, state = stored_state(path, best, True, allow_changes, eval_env, **given)
         if env is not None and plan.options.eval_env and eval_env is None and isinstance(env, str):
             raise InputError(f"{path} is evaluated in its eval_env, so pass {env} as that (--eval-env)")
         if plan.eval_env is None:
@@ -67,6 +77,9 @@ def evaluate(
             checkpoint.write_atomically(video, _recording(plan, tree.take(state, rows[:1])))
         chosen = dataclasses.replace(plan, members=[plan.members[row] for row in rows])
         played = _play(chosen, tree.take(state, rows), episodes)
+        if member is None and not best:
+            diverged = states.diverged_members(path)
+            played[[own.number in diverged for own in chosen.members]] = np.nan
         returns |= {own.number: x for own, x in zip(chosen.members, played, strict=True)}
     return returns
 

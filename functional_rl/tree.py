@@ -1,6 +1,8 @@
 """Helpers for trees: nested NamedTuples, tuples, lists and dicts of tensors."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import optree
@@ -10,6 +12,9 @@ from torch import Tensor
 from functional_rl.errors import InputError
 
 __all__ = ["leaves", "map", "named_leaves", "put", "stack", "take", "vmap"]
+
+_is_looping = contextvars.ContextVar("is_looping", default=False)
+_LONGEST_LOOP = 32
 
 Tree = Any
 T = TypeVar("T")
@@ -83,6 +88,10 @@ def vmap(fn: Callable[..., T], in_axes: int | Sequence[int | None] = 0) -> Calla
         axes = [in_axes] * len(args) if isinstance(in_axes, int) else in_axes
         flat, spec = optree.tree_flatten(args)  # type: ignore[arg-type, var-annotated]
         flat_axes = [axis for arg, axis in zip(args, axes, strict=True) for _ in leaves(arg)]
+        if _is_looping.get() and 0 < (size := _mapped_size(flat, flat_axes)) <= _LONGEST_LOOP:
+            pairs = list(zip(flat, flat_axes, strict=True))
+            each = ([x if axis is None else x.select(axis, i) for x, axis in pairs] for i in range(size))
+            return stack([fn(*spec.unflatten(rows)) for rows in each])  # type: ignore[misc]
         found: dict[str, Any] = {}
 
         def flat_fn(*rows: Tensor) -> list[Tensor]:
@@ -97,3 +106,20 @@ def vmap(fn: Callable[..., T], in_axes: int | Sequence[int | None] = 0) -> Calla
         return result
 
     return mapped
+
+
+def _mapped_size(flat: Sequence[Any], axes: Sequence[int | None]) -> int:
+    """0 where they have no common size, which vmap then explains."""
+    pairs = [(x, axis) for x, axis in zip(flat, axes, strict=True) if axis is not None]
+    sizes = {x.shape[axis] if isinstance(x, Tensor) and -x.ndim <= axis < x.ndim else 0 for x, axis in pairs}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+@contextlib.contextmanager
+def looping_for_a_debugger() -> Iterator[None]:
+    """Inside, `vmap` over a short axis is a Python loop, so that the mapped function can read its values."""
+    token = _is_looping.set(True)
+    try:
+        yield
+    finally:
+        _is_looping.reset(token)

@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -34,8 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=_COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see functional-rl COMMAND --help")
     parsed = parser.parse_args(argv)
-    # As under `python -m`, an id such as my_envs:Maze-v0 finds a module in the current folder.
-    sys.path.append(os.getcwd())
     # A last search for garbage among torch's objects would add a second or two to every command.
     atexit.register(gc.freeze)
     with warnings.catch_warnings():

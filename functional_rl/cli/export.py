@@ -5,30 +5,34 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from functional_rl import tree
+from functional_rl.cli import opening
 from functional_rl.cli.flags import new_parser
 from functional_rl.errors import InputError
 from functional_rl.exporting import check_destination, example, export, named_inputs
 from functional_rl.reports.evaluations import read_evaluations
-from functional_rl.run.store import folder
+from functional_rl.run.store import folder, states, trust
 from functional_rl.run.training import load_run
 from functional_rl.sweeps.record import run_folders
 
 
 def run(argv: Sequence[str]) -> int:
     parser = new_parser("export", "Write one member's greedy policy, as of the run's latest evaluation.")
-    parser.add_argument("out", type=Path, metavar="DIR", help="the folder of a run or a sweep")
     parser.add_argument("--member", type=int, required=True, metavar="I", help="its number in eval.csv")
     parser.add_argument("--to", type=Path, required=True, metavar="FILE", help="a new .pt2 or .onnx file")
-    parser.add_argument("--dataset", metavar="PATH", help="where the data set is now, if it has moved")
     parser.add_argument("--best", action="store_true", help="take the weights that --keep-best kept")
-    given = parser.parse_args(argv)
-    check_destination(given.to)
-    [out] = run_folders(given.out.expanduser(), given.member)
-    trained = load_run(out, dataset=vars(given).get("dataset"), best="best" in given)
-    row = [member.number for member in trained.members].index(given.member)
+    given = opening.parse(parser, argv)
+    top, number, to = (given.pop(name) for name in ("out", "member", "to"))
+    check_destination(to)
+    if "trust" in given:
+        trust.grant(top)
+    [out] = run_folders(top, number)
+    trained = load_run(out, **given)
+    row = [member.number for member in trained.members].index(number)
     member = trained.agent, tree.take(trained.state, row), trained.observation_space
-    export(*member, given.to)
-    print(f"Wrote member {given.member} (seed {trained.members[row].seed}) to {given.to}. It takes")
+    export(*member, to)
+    if "best" not in given and number in states.diverged_members(out):
+        print(f"Member {number} diverged, so these are its last finite weights.")
+    print(f"Wrote member {number} (seed {trained.members[row].seed}) to {to}. It takes")
     for name, leaf in named_inputs(example(*member)).items():
         shape = ", ".join(map(str, ("N", *leaf.shape[1:])))
         print(f"  {name}: {str(leaf.dtype).removeprefix('torch.')} [{shape}]")

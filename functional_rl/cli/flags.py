@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import itertools
+import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,11 @@ def new_parser(command: str, about: str = "") -> argparse.ArgumentParser:
     )
 
 
+def search_current_folder() -> None:
+    """As under `python -m`, an id such as my_envs:Maze-v0 then finds a module there."""
+    sys.path.append(os.getcwd())
+
+
 def read(
     parser: argparse.ArgumentParser, argv: Sequence[str], own: Mapping[str, Field], *, several: bool
 ) -> tuple[str, Values, Values, dict[str, Any]]:
@@ -46,6 +53,7 @@ def read(
 
     With `several`, a field's flag gathers values. Otherwise its last one counts.
     """
+    search_current_folder()
     path, algorithm, words = _positionals(argv, {**own, **SOURCES, **OPTIONS})
     written = files.read(path) if path else {}
     single = {name: written.pop(name) for name in ("algorithm", *own) if name in written}

@@ -1,9 +1,8 @@
 """`functional-rl resume`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from functional_rl.cli import flags, sweep, train
+from functional_rl.cli import flags, opening, sweep, train
 from functional_rl.errors import InputError
 from functional_rl.run.store import folder
 from functional_rl.run.training import resume
@@ -12,12 +11,10 @@ from functional_rl.sweeps.sweeping import resume_sweep
 
 def run(argv: Sequence[str]) -> int:
     parser = flags.new_parser("resume")
-    parser.add_argument("out", metavar="DIR", help="the folder of a run or a sweep")
     parser.add_argument("--steps", type=int, metavar="N", help="extend the run to this many steps")
-    parser.add_argument("--dataset", metavar="PATH", help="where the data set is now, if it has moved")
     sweep.add_places(parser)
-    given = vars(parser.parse_args(argv))
-    if (Path(given["out"]) / folder.SWEEP).exists():
+    given = opening.parse(parser, argv)
+    if (given["out"] / folder.SWEEP).exists():
         return sweep.exit_status(resume_sweep(**given))
     if given.keys() & {"shard", "ray"}:
         raise InputError(f"--shard and --ray are for a sweep, and {given['out']} has no {folder.SWEEP}")

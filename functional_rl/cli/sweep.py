@@ -27,6 +27,9 @@ Run the same command again to go on where it stopped."""
 def run(argv: Sequence[str]) -> int:
     parser = flags.new_parser("sweep", _ABOUT)
     parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
+    parser.add_argument(
+        "--allow-changes", action="store_true", help="go on although the agent or an environment has changed"
+    )
     add_places(parser)
     algorithm, given, settings, controls = flags.read(parser, argv, _OWN, several=True)
     static = {name: values for name, values in given.items() if len(values) != 1}

@@ -1,21 +1,25 @@
 """Plays a few steps of a spare environment, outside any run."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from functional_rl.envs.groups import as_reward
+from functional_rl.envs.masks import allowed_action
 from functional_rl.errors import InputError
+from functional_rl.spaces import MASK
 
 
 def episode(env: Any, steps: int, **seed: int) -> list[tuple[Any, ...]]:
     """The observation, reward and flags of each of the first steps, under the same actions every time."""
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(0)
-    seen = [(copy.deepcopy(called(env, "reset", 2, **seed)[0]),)]
+    generator, obs = np.random.default_rng(0), called(env, "reset", 2, **seed)[0]
+    seen = [(copy.deepcopy(obs),)]
     for _ in range(steps):
         try:
-            obs, reward, *ended, _ = called(env, "step", 5, actions.sample())
+            obs, reward, *ended, _ = called(env, "step", 5, allowed_action(env, obs, generator))
         except FailedError:
             # It may refuse an action that the agent would never take, so the run must find that out.
             break
@@ -23,6 +27,16 @@ def episode(env: Any, steps: int, **seed: int) -> list[tuple[Any, ...]]:
         if any(ended):
             break
     return seen
+
+
+def offers_mask(env: Any) -> bool:
+    """Whether it says which actions it allows, in any of the places where a run would look."""
+    space = getattr(env, "single_observation_space", env.observation_space)
+    if isinstance(space, Mapping) and MASK in space:
+        return True
+    with contextlib.suppress(Exception):  # It may be batched, or forbid a reset in mid-episode.
+        return bool(env.has_wrapper_attr("action_masks") or MASK in env.reset(seed=0)[1])
+    return False
 
 
 class FailedError(InputError):

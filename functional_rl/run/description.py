@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
+from functional_rl.run import credentials
 from functional_rl.run.members import Member
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder
+from functional_rl.run.store import trust as trusting
 
 
 class Description(NamedTuple):
@@ -23,26 +25,58 @@ class Description(NamedTuple):
     options: Mapping[str, Any]
     members: list[Member] | None = None
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The parts that may hold credentials."""
+        return {"recipe": self.agent.arguments if isinstance(self.agent, Recipe) else {}, **self.options}
 
-def read_description(out: Path, **given: Any) -> tuple[Description, dict[str, Any]]:
-    """The description in a run's folder, and its JSON. Python objects must be `given` again."""
+
+def read_description(
+    out: Path,
+    changes: Mapping[str, Any],
+    *,
+    trust: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    **given: Any,
+) -> tuple[Description, dict[str, Any]]:
+    """The description in a run's folder, with `changes` to its options, and its JSON.
+
+    Python objects must be `given` again, and credentials in `env_kwargs`. None stands for not given.
+    """
     stored = folder.read_json(out / folder.DESCRIPTION)
+    given, changes = ({name: x for name, x in own.items() if x is not None} for own in (given, changes))
     try:
         # Each is None if it was a Python object, and absent if the run had none.
-        parts: dict[str, Any] = {"agent": stored["recipe"] and Recipe(**stored["recipe"])}
+        parts: dict[str, Any] = {"agent": stored["recipe"] and Recipe(**stored["recipe"])._asdict()}
         parts |= {"env": stored["env"]} if stored["evaluated"] or "dataset_checksum" not in stored else {}
         parts |= {"dataset": stored["dataset"]} if "dataset_checksum" in stored else {}
         first, *others = (Member(**member) for member in stored["members"])
-        found = Description(None, None, None, {}, dict(stored["options"]), [first, *others])
+        options = stored_options(stored)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{out / folder.DESCRIPTION} is damaged: {error!r}") from None
-    agent, recipe = given.get("agent"), parts["agent"]
-    if recipe and isinstance(agent, Recipe) and _as_stored(agent) != _as_stored(recipe):
-        raise InputError(f"{out} was trained with another recipe: {stored['recipe']}")
-    parts |= {name: x for name, x in given.items() if x is not None}
-    for name in (name for name, x in parts.items() if x is None):
-        raise InputError(f"{out} was trained with a Python object as its {name}; pass it again, as {name}=")
-    return found._replace(**parts), stored
+    if changes.get("eval_env") == "":
+        options |= {"eval_env_kwargs": {}, "eval_wrappers": []}
+    parts = {name: x for name, x in parts.items() if name not in given}
+    options = {name: x for name, x in options.items() if name not in changes}
+    if not trust:
+        trusting.require(out, stored, [parts, options])
+    if isinstance(given.get("agent"), Recipe) and stored["recipe"] and not _is_stored(given["agent"], stored):
+        raise InputError(f"{out} was trained with another recipe: {credentials.hidden(stored['recipe'])}")
+    parts, options = credentials.given_again([parts, options], env_kwargs or {}, out, stored)
+    for name, value in {**parts, **options}.items():
+        if value is None:
+            raise InputError(
+                f"{out} was trained with a Python object as its {name}; pass it again, as {name}="
+            )
+    if "agent" in parts:
+        parts["agent"] = Recipe(**parts["agent"])
+    found = Description(None, None, None, {}, options | changes, [first, *others])
+    return found._replace(**parts, **given), stored
+
+
+def stored_options(stored: Mapping[str, Any]) -> dict[str, Any]:
+    # Format 1 let an episode run for this long.
+    return {"eval_max_steps": 200_000, **stored["options"]}
 
 
 def located(dataset: str | Path) -> str:
@@ -50,5 +84,14 @@ def located(dataset: str | Path) -> str:
     return str(Path(dataset).resolve() if dataset and Path(dataset).exists() else dataset)
 
 
-def _as_stored(recipe: Recipe) -> str:
-    return folder.to_json(recipe.resolved(), sort_keys=True)
+def _is_stored(recipe: Recipe, stored: Mapping[str, Any]) -> bool:
+    """The stored recipe is looked up only if it has the given one's name, since that imports it."""
+    own, other = recipe.resolved(), Recipe(**stored["recipe"])
+    if own.algorithm != other.algorithm:
+        return False
+    other = other._replace(arguments={**other.arguments, **_credentials_of(own)}).resolved()
+    return folder.to_json(own, sort_keys=True) == folder.to_json(other, sort_keys=True)
+
+
+def _credentials_of(recipe: Recipe) -> dict[str, Any]:
+    return {name: x for name, x in recipe.arguments.items() if credentials.is_credential(name, x)}

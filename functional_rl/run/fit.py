@@ -11,10 +11,9 @@ from functional_rl import pure, tree
 from functional_rl.data import Dataset
 from functional_rl.data.columns import fitted, fitted_actions
 from functional_rl.data.hindsight import check_goal_rewards
-from functional_rl.envs import checking
+from functional_rl.envs import checking, trials
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.environments import spaces_of
-from functional_rl.envs.outline import outline
 from functional_rl.envs.sources import (
     EnvSource,
     make,
@@ -22,7 +21,10 @@ from functional_rl.envs.sources import (
 )
 from functional_rl.errors import InputError
 from functional_rl.run.env_sources import check_wrappers
+from functional_rl.run.outline import Outline, outline
 from functional_rl.spaces import Observations
+
+_CHOICES = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
 
 
 class Probed(NamedTuple):
@@ -32,7 +34,8 @@ class Probed(NamedTuple):
     spaces: Any = (None, None)
     num_envs: int = 0
     stack: int = 1
-    outline: str = ""
+    outlines: Mapping[str, Outline] = {}
+    offers_mask: bool = False
 
 
 def probe(
@@ -52,7 +55,10 @@ def probe(
             copy = copies.enter_context(_opened(source))
             if source is env:
                 num_envs = getattr(copy, "num_envs", 0)
-                found = Probed(copy, spaces_of(copy), num_envs, stack_of(copy), outline(copy))
+                found = Probed(copy, spaces_of(copy), num_envs, stack_of(copy))
+            found = found._replace(
+                outlines={"env": outline(copy), **found.outlines, "eval_env": outline(copy)}
+            )
             _check_spaces(copy, found.spaces)
             if not is_new or isinstance(source, Batched | pure.Env):
                 continue
@@ -66,6 +72,9 @@ def probe(
                 check_wrappers(copy, is_scored=is_evaluated)
                 if options.get("her"):
                     _check_goals(copy, options)
+                if isinstance(found.spaces[1], _CHOICES) and not options.get("action_masks"):
+                    with checking.watching_global_generators():
+                        found = found._replace(offers_mask=trials.offers_mask(copy))
     return found
 
 

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from functional_rl import checkpoint, tree
+from functional_rl import checkpoint
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.evaluation import Played
 from functional_rl.errors import InputError
 from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
-from functional_rl.run.store import folder
+from functional_rl.run.store import folder, tables
 from functional_rl.run.store.checkpoints import Checkpoints
+from functional_rl.run.store.states import finite_members
 from functional_rl.run.tensorboard import Boards
 from functional_rl.tree import Tree
 
@@ -44,17 +45,18 @@ class Logs:
         self._blamed: set[tuple[int, int]] = set()
         self._out, self._plan, self._members, self._say, self._boards = out, plan, plan.members, say, boards
 
-    def _watch(self, step: int, state: Tree) -> None:
-        # Buffers are left out: an attention mask is infinite by design.
-        params = [v.params for v in state.variables.values()] if hasattr(state, "variables") else state
-        weights = [x.reshape(len(x), -1) for x in tree.leaves(params) if x.is_floating_point()]
-        for member, finite in zip(self._members, _has_finite_sums(weights), strict=True):
-            if not finite and member.number not in self.diverged:
-                self.diverged[member.number] = step
-                self._say(
-                    f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}; "
-                    "the others go on"
-                )
+    def watch(self, step: int, state: Tree) -> None:
+        """Note the members that have diverged since the last look."""
+        pairs = zip(self._members, finite_members(state), strict=True)
+        lost = [member for member, is_finite in pairs if not is_finite and member.number not in self.diverged]
+        self.diverged |= {member.number: step for member in lost}
+        for member in lost:
+            outlook = "; the others go on" if self.has_sound_member else ""
+            self._say(f"member {member.number} (seed {member.seed}) diverged to NaN by step {step}{outlook}")
+
+    @property
+    def has_sound_member(self) -> bool:
+        return len(self.diverged) < len(self._members)
 
     def _blame(self, spoiled: Array) -> None:
         for row, column in np.argwhere(spoiled).tolist():
@@ -75,7 +77,7 @@ class Logs:
             {"member": m.number, "seed": m.seed, "step": step, **{name: c[i] for name, c in columns.items()}}
             for i, m in enumerate(self._members)
         ]
-        folder.append_rows(self._out / name, rows)
+        tables.append_rows(self._out / name, rows)
         if self._boards:
             self._boards.add(Path(name).stem, step, columns)
 
@@ -88,7 +90,7 @@ class Logs:
         columns: Columns = {}
         if episodes:
             self._blame(episodes.spoiled)
-        self._watch(step, state)
+        self.watch(step, state)
         if episodes:
             counts, returns, lengths = episodes.finished.T
             means = [
@@ -115,7 +117,7 @@ class Logs:
 
     def sound(self, step: int, state: Tree, returns: Array) -> Array:
         """Returns, [P, episodes], with NaN for a diverged member, whose discrete actions look valid."""
-        self._watch(step, state)
+        self.watch(step, state)
         return np.where([[m.number in self.diverged] for m in self._members], np.nan, returns)
 
     def evaluation(self, step: int, state: Tree, played: Played) -> Array:
@@ -173,17 +175,17 @@ class Logs:
             if (
                 path.name in copies
                 and path.exists()
-                and path.read_bytes()[:size] != bytes(copies[path.name].numpy())
+                and not tables.continues(path.read_bytes(), bytes(copies[path.name].numpy()))
             ):
                 raise InputError(
                     f"{path} was changed after the checkpoint was written, perhaps by a spreadsheet. "
                     "Rename or remove it, and resuming will write it again as it was"
                 )
         for path, size in paths.items():
-            if path.exists():
-                os.truncate(path, size)
-            elif path.name in copies:
+            if path.name in copies:
                 checkpoint.write_atomically(path, bytes(copies[path.name].numpy()))
+            elif path.exists():
+                os.truncate(path, size)
 
 
 def check_info_keys(plan: Plan, state: Tree) -> None:
@@ -200,14 +202,6 @@ def _with_infos(columns: Columns, infos: Mapping[str, Sequence[Any]]) -> Columns
 
 def _ends_a_row(path: Path, size: int) -> bool:
     return path.exists() and (content := path.read_bytes())[size - 1 : size] == b"\n" and b"\r" not in content
-
-
-def _has_finite_sums(weights: list[torch.Tensor]) -> list[bool]:
-    """For each row. On the CPU, a large sum of torch's would leave its threads spinning on a tape's cores."""
-    if all(x.is_cpu and x.dtype != torch.bfloat16 for x in weights):
-        with np.errstate(all="ignore"):
-            weights = [torch.from_numpy(x.numpy(force=True).sum(1, keepdims=True)) for x in weights]
-    return torch.stack([x.sum(1) for x in weights]).isfinite().all(0).tolist()
 
 
 def _short(values: Sequence[float]) -> list[str]:

@@ -32,6 +32,8 @@ LIMITS = {
     "utd": 1_000_000,
     "overlap": 1_000_000,
 }
+# Counts end up in tensors of 64 bits.
+_LARGEST_COUNT = 10**18
 
 
 def check_size(name: str, value: float) -> None:
@@ -138,6 +140,8 @@ class RunOptions:
             field.check(name, getattr(self, name))
         for name in LIMITS:
             check_size(name, getattr(self, name))
+        for name in [name for name, field in OPTIONS.items() if field.kind is int]:
+            check_limit(name, getattr(self, name), 2**64 - 1 if name == "first_seed" else _LARGEST_COUNT)
         if not 0 < self.utd < math.inf:
             raise InputError(f"utd must be above 0, got {self.utd}")
         if not 0 <= self.dataset_share < 1:

@@ -6,7 +6,7 @@ import itertools
 import platform
 import warnings
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,13 +29,14 @@ from functional_rl.pure.prior import Prior
 from functional_rl.pure.ring import check_one_way_ahead
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
-from functional_rl.run import fit, tensorboard, wrapping
+from functional_rl.run import credentials, fit, tensorboard, wrapping
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.env_sources import sources_of
 from functional_rl.run.fields import as_json
 from functional_rl.run.members import Member, grid, names_in, varied
 from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolve_options
-from functional_rl.run.presets import with_preset
+from functional_rl.run.outline import Outline
+from functional_rl.run.presets import PRESETS, with_preset
 from functional_rl.run.recipes import Recipe, is_built_in
 from functional_rl.settings import Setting, check_names
 from functional_rl.spaces import Observations, actions_of, bounds_of, stored_dtype
@@ -67,10 +68,16 @@ class Plan:
     # Of one member, and the frames in each of its observations.
     num_envs: int
     stack: int
+    # The agent as its recipe made it, with the observations that it takes; and the spaces it was made for.
+    bare: tuple[Agent, gym.Space[Any]]
+    agent_spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    outlines: Mapping[str, Outline]
     # A data set beside the replay. `dataset` is for offline runs.
     prior: Dataset | None = None
     # Whether the action space brings code of the user's.
     has_own_actions: bool = False
+    # What the user may not know, to be said as the run starts.
+    remarks: Sequence[str] = ()
 
     @property
     def is_pure(self) -> bool:
@@ -158,7 +165,8 @@ class Plan:
         """The content of run.json."""
         members = [member._asdict() for member in self.members]
         run = {"options": self.options.stored(), "members": members}
-        return {**self.sources, **run, "threads": torch.get_num_threads(), "versions": versions()}
+        described = {**self.sources, **run, "threads": torch.get_num_threads(), "versions": versions()}
+        return described | credentials.hidden({name: described[name] for name in ("recipe", "options")})
 
 
 def versions() -> dict[str, str]:
@@ -166,9 +174,17 @@ def versions() -> dict[str, str]:
     return {"functional-rl": functional_rl.__version__, "python": platform.python_version(), **packages}
 
 
-def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
-    """Check a description, and build its parts. `static` are the other names that a sweep may vary."""
-    names = names_in(description.settings)
+def make_plan(description: Description, static: Collection[str] = (), *, has_begun: bool = False) -> Plan:
+    """Check a description, and build its parts. `static` are the other names that a sweep may vary.
+
+    A sweep that `has_begun` is spared the checks for new runs, as a stored run is.
+    """
+    with credentials.scrubbing(description.arguments):
+        return _plan_of(description, static, description.members is None and not has_begun)
+
+
+def _plan_of(description: Description, static: Collection[str], is_new: bool) -> Plan:
+    names, chosen = names_in(description.settings), set(description.options)
     if description.members is None and description.options.get("preset"):
         description = with_preset(description)
     agent, env, dataset, settings, options, members = description
@@ -184,10 +200,10 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     defaults = {**getattr(agent, "run_defaults", {}), **options}
     private = agent.arguments.get("critic_only") if isinstance(agent, Recipe) else agent.critic_only
     env, eval_env = sources_of(env, defaults, isinstance(private, list | tuple) and STATE in private)
-    first, spaces, num_envs, stack, outlined = fit.probe(
-        env, eval_env, defaults, is_new=members is None, has_data=dataset is not None
+    first, spaces, num_envs, stack, outlines, offers_mask = fit.probe(
+        env, eval_env, defaults, is_new=is_new, has_data=dataset is not None
     )
-    sources |= {"env_outline": outlined} if env and not sources["env"] else {}
+    sources |= {"env_outline": outlines["env"].text} if env and not sources["env"] else {}
     if isinstance(eval_env, Batched) and not eval_env.evaluates:
         eval_env, sources["evaluated"] = None, False
     if isinstance(dataset, str | Path):
@@ -223,8 +239,10 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
     if members is None:
         check_options(built, options)
     run = resolve_options(built, options)
-    if members is None and recipe and ":" in recipe["algorithm"]:
-        _warn_of_shadowed_flags(recipe, built, run)
+    if is_new and recipe and ":" in recipe["algorithm"]:
+        _check_keywords_are_passed_on(recipe, built, run, chosen)
+    bare = built, getattr(first, "player_space", spaces[0]) if built.action_mask else own[0]
+    remarks = _remarks(sources["env"], recipe, built, run, offers_mask)
     built = wrapping.wrapped(built, run, first, own[0], num_envs or run.num_envs)
     if isinstance(env, pure.Env):
         check_apart(built, env)
@@ -240,8 +258,12 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
         {"recipe": recipe, **sources},
         num_envs or run.num_envs,
         stack,
+        bare,
+        own,
+        outlines,
         prior,
         hasattr(own[1], "actions"),
+        remarks,
     )
     if members is None:
         check_names("setting", [*names, *names_in(settings)], {*plan.settings, *static})
@@ -249,21 +271,15 @@ def make_plan(description: Description, static: Collection[str] = ()) -> Plan:
             raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}")
         plan.members.extend(grid(plan.settings, settings, range(run.first_seed, run.first_seed + run.seeds)))
         _check_can_start(plan)
+    if is_new:
+        _check_learns(plan, chosen)
     return plan
 
 
 def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
-    description, stored = read_description(out, **given)
-    # Format 1 let an episode run for this long.
-    options = {
-        "eval_max_steps": 200_000,
-        **description.options,
-        **{name: x for name, x in changes.items() if x is not None},
-    }
-    for name in (name for name, x in options.items() if x is None):
-        raise InputError(f"{out} was trained with a Python object as its {name}; pass it again, as {name}=")
-    plan = make_plan(description._replace(options=options))
+    description, stored = read_description(out, changes, **given)
+    plan = make_plan(description)
     if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
     for name, member in itertools.product(plan.agent.settings, plan.members):
@@ -275,17 +291,60 @@ def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Pl
     return plan, stored
 
 
-def _warn_of_shadowed_flags(recipe: Mapping[str, Any], agent: Agent, run: RunOptions) -> None:
-    """A keyword gets the flag of its name, so it should pass the value on to the option or setting."""
+def _check_keywords_are_passed_on(
+    recipe: Mapping[str, Any], agent: Agent, run: RunOptions, chosen: Collection[str]
+) -> None:
+    """A keyword gets the flag of its name, so it must pass the value on to the option or setting."""
     values = {name: getattr(run, name) for name, x in OPTIONS.items() if agent.learns_from in x.loops}
     values |= {name: x.default for name, x in agent.settings.items()}
     for name, value in recipe["arguments"].items():
-        if name in values and as_json(values[name]) != as_json(value):
-            warnings.warn(
+        if name in values and name not in chosen and as_json(values[name]) != as_json(value):
+            raise InputError(
                 f"{recipe['algorithm']} has a keyword {name}, which takes that flag and is {value!r}, but "
-                f"the run's own {name} is {values[name]!r}; rename the keyword, or pass its value on",
-                stacklevel=2,
+                f"the run's own {name} is {values[name]!r}; rename the keyword, or pass its value on with "
+                "frl.agents.with_defaults"
             )
+
+
+def _remarks(
+    env: str | None, recipe: Mapping[str, Any] | None, agent: Agent, run: RunOptions, offers_mask: bool
+) -> list[str]:
+    found = []
+    if (
+        recipe
+        and (recipe["algorithm"], env) in PRESETS
+        and not run.preset
+        and any(PRESETS[recipe["algorithm"], env])
+    ):
+        found.append(f"{recipe['algorithm']} has a preset for {env}; --preset starts from those settings.")
+    if offers_mask and not agent.action_mask and not run.action_masks and agent.learns_from != "dataset":
+        found.append(
+            "The environment offers an action mask, which this run ignores; --action-masks obeys it."
+        )
+    return found
+
+
+def _check_learns(plan: Plan, chosen: Collection[str]) -> None:
+    """An untrained policy's score must not pass for the algorithm's, unless the user `chose` that."""
+    run, schedule, per_call = plan.options, plan.schedule, plan.agent.updates_per_call
+    steps = run.steps - run.steps % plan.num_envs
+    if plan.dataset is not None:
+        if run.steps < per_call:
+            raise InputError(f"no update would be made: they come {per_call} at a time, so raise steps")
+    elif schedule.due(steps):
+        return
+    elif schedule.is_on_policy and "rollout_steps" not in chosen:
+        raise InputError(
+            f"no update would be made: one rollout takes {schedule.period:,} steps, and the run has "
+            f"{run.steps:,}. Raise steps, or set rollout_steps (--rollout-steps)"
+        )
+    elif (
+        not schedule.is_on_policy and "warmup" not in chosen and (steps <= run.warmup or "utd" not in chosen)
+    ):
+        raise InputError(
+            f"no update would be made: the default warmup takes {run.warmup:,} of the run's {run.steps:,} "
+            "steps. Raise steps, or set warmup (--warmup)"
+        )
 
 
 def _check_can_start(plan: Plan) -> None:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from functional_rl import checkpoint, random, tree
+from functional_rl import checkpoint, naming, random, tree
 from functional_rl.envs import Environments
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.checking import why_resuming_differs
 from functional_rl.envs.evaluation import Played
 from functional_rl.errors import SUMMARY, InputError
 from functional_rl.pure.acting import EVOLUTION_STREAM
+from functional_rl.run import behaviour, credentials
 from functional_rl.run.display import Display
 from functional_rl.run.evaluating import Evaluator, best_record
 from functional_rl.run.faults import blame
@@ -31,8 +32,9 @@ from functional_rl.run.members import root_keys
 from functional_rl.run.memory import check_memory
 from functional_rl.run.plan import Plan
 from functional_rl.run.signals import Interrupted, Interruptions
-from functional_rl.run.store import folder
+from functional_rl.run.store import folder, states, trust
 from functional_rl.run.store.checkpoints import Checkpoints, digest
+from functional_rl.run.store.source import source_of
 from functional_rl.run.tensorboard import Boards
 from functional_rl.run.warm_start import warm_started
 from functional_rl.transforms.evolution import exploit_and_explore
@@ -66,14 +68,18 @@ def execute(
     out: Path,
     described: dict[str, Any] | None = None,
     *,
+    records: behaviour.Records | None = None,
     quiet: bool = False,
     on_evaluation: Callback | None = None,
 ) -> Result:
-    """Run a plan into a new folder or, given the description stored there, go on from its checkpoint."""
+    """Run a plan into a new folder or, given the description stored there, go on from its checkpoint.
+
+    `records` are of the behaviour of the plan's code, if that is known already.
+    """
     if on_evaluation is not None and not callable(on_evaluation):
         raise InputError(f"on_evaluation must be a function of (step, state, returns), got {on_evaluation!r}")
-    with contextlib.ExitStack() as stack:
-        runner = _Runner(plan, out, stack, quiet, described)
+    with credentials.scrubbing([plan.sources, plan.options.stored()]), contextlib.ExitStack() as stack:
+        runner = _Runner(plan, out, stack, quiet, described, records)
         result = runner.run(on_evaluation)
     runner.display.summary(plan, result.state, result.returns)
     return result
@@ -87,15 +93,19 @@ class _Runner:
         stack: contextlib.ExitStack,
         quiet: bool,
         described: dict[str, Any] | None,
+        records: behaviour.Records | None,
     ) -> None:
         self.plan, self.out, self.options = plan, out, plan.options
         self.signals = stack.enter_context(Interruptions())
         if not self.options.jit:
             stack.enter_context(disable_jit())
+        if jit_is_disabled() and len(plan.members) == 1:
+            stack.enter_context(tree.looping_for_a_debugger())
         boards = None
         if self.options.tensorboard:
             boards = stack.enter_context(contextlib.closing(Boards(out, plan.members)))
         check_memory(plan)
+        records = behaviour.records_of(plan) if records is None else records
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
@@ -124,10 +134,29 @@ class _Runner:
                 self.store.begin()
             self.loop = self._make_loop(described["first_steps"], not self.store.values, described["format"])
             self._restore()
+        self.description["behaviour"] = records
+        if described is None:
+            self._begin_folder()
         if self.description != described:
             folder.write_json(out / folder.DESCRIPTION, self.description)
         if self.options.checkpoint_every:
             self.store.begin()
+        if described is None:
+            self._keep_source()
+
+    def _keep_source(self) -> None:
+        recipe = self.plan.sources["recipe"]
+        if (
+            recipe
+            and ":" in recipe["algorithm"]
+            and (text := source_of(naming.function(recipe["algorithm"])))
+        ):
+            checkpoint.write_atomically(self.out / folder.SOURCE, text.encode())
+
+    def _begin_folder(self) -> None:
+        trust.remember(self.description)
+        for remark in self.plan.remarks:
+            self.display.say(remark)
 
     def _open_environments(self, stack: contextlib.ExitStack) -> None:
         plan, options = self.plan, self.options
@@ -191,13 +220,15 @@ class _Runner:
         periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
         if options.eval_at_start and self.returns is None:
             self._evaluated(0, self._played(0))
-        while self.logged < options.steps and not self.is_told_to_stop:
+        while self.logged < options.steps and not self.is_told_to_stop and self.logs.has_sound_member:
             stop = min(options.steps, *(self.logged + n - self.logged % n for n in periods))
             while loop.step + loop.stride <= stop and not signals.pending:
                 loop.advance(stop)
                 progress(loop.step)
             self._unless_interrupted()
             self._reach(stop)
+        if not self.logs.has_sound_member:
+            self.display.say("No member is left, so the run stops. Its last checkpoint is from before that.")
 
     def _unless_interrupted(self) -> None:
         if self.signals.pending:
@@ -216,11 +247,14 @@ class _Runner:
         command = f"functional-rl resume {shlex.quote(str(self.out))}"
         if getattr(self.loop, "is_in_a_block", False):
             return f"An overlapped run is saved only between blocks. To go on from its checkpoint: {command}"
-        self._save()
+        if not self._save():
+            return f"Every member has diverged. To go on from the last checkpoint: {command}"
         return f"Saved at step {self.loop.step}. To go on: {command}"
 
     def _reach(self, step: int) -> None:
-        options, loop, last = self.options, self.loop, step == self.options.steps
+        options, loop = self.options, self.loop
+        # A run without a sound member ends here, with the rows of a last step.
+        last = step == options.steps or not any(states.finite_members(loop.state))
 
         def due(period: int) -> bool:
             return bool(period) and (last or step % period == 0)
@@ -246,8 +280,21 @@ class _Runner:
         if due(options.checkpoint_every) or (self.is_told_to_stop and options.checkpoint_every):
             self._save()
 
+    def _write_state(self, state: Tree, *, is_evaluated: bool = True) -> None:
+        """Between evaluations it is written only to rescue a member, whose checkpoint is about to go."""
+        pairs = zip(self.plan.members, states.finite_members(state), strict=True)
+        diverged = [member.number for member, is_finite in pairs if not is_finite]
+        if not is_evaluated and set(diverged) <= set(states.diverged_members(self.out)):
+            return
+        earlier = states.saved(self.out, state) if diverged else []
+        if diverged and (saved := self.store.values):
+            evaluated_at = self.logged - self.logged % self.options.eval_every
+            is_later = saved["logged"] > evaluated_at
+            earlier.insert(0 if is_later else len(earlier), self.store.fill(saved["state"], state))
+        states.save(self.out, state, earlier, diverged)
+
     def _played(self, step: int) -> Played | None:
-        checkpoint.save(self.out / folder.STATE, self.loop.state)
+        self._write_state(self.loop.state)
         return (
             self.evaluator.test(self.loop.state, self._evaluating, last=step == self.options.steps)
             if self.evaluator
@@ -280,8 +327,12 @@ class _Runner:
             factor=self.options.pbt_factor,
         )
 
-    def _save(self) -> None:
+    def _save(self) -> bool:
+        """Return whether it did. A state without a sound member would replace one that can still go on."""
+        if not any(states.finite_members(self.loop.state)):
+            return False
         try:
+            self._write_state(self.loop.state, is_evaluated=False)
             tensors, values = self.loop.snapshot(self.store)
             best = self.evaluator and self.evaluator.best
             self.store.commit(
@@ -301,6 +352,7 @@ class _Runner:
                 f"cannot write a checkpoint in {self.out}: {error.strerror}. Any earlier one is whole; "
                 "mend the cause, then resume"
             ) from error
+        return True
 
     def _restore(self) -> None:
         saved, loop = self.store.values, self.loop
@@ -327,10 +379,13 @@ class _Runner:
         if saved and "best" in saved and self.evaluator:
             self.evaluator.set_best(self.store.fill(saved["best"], best_record(loop.state)))
         self.store.tidy()
+        if saved and "copy" not in saved["logs"]:
+            self._save()  # Format 1 knows the logs only by their sizes, which a new column would change.
         self.display.say(f"Resuming from step {loop.step}.")
 
 
 def _identity(description: dict[str, Any]) -> str:
     """A checksum of all that a resumed run must share with its checkpoint."""
     options = {name: x for name, x in description["options"].items() if name != "steps"}
-    return digest({"format": folder.FORMAT, **description, "options": options})
+    lasting = {name: x for name, x in description.items() if name != "behaviour"}
+    return digest({"format": folder.FORMAT, **lasting, "options": options})

@@ -1,7 +1,7 @@
 """`train`, `resume` and `load_run`: any agent as a population, in and out of a folder."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from gymnasium import Space
 from functional_rl import checkpoint
 from functional_rl.envs.sources import EnvSource
 from functional_rl.errors import InputError, check_count
+from functional_rl.run import behaviour
 from functional_rl.run.description import Description
 from functional_rl.run.evaluating import best_record
 from functional_rl.run.members import Member, Settings, root_keys
@@ -17,6 +18,7 @@ from functional_rl.run.plan import Plan, make_plan, stored_plan
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.runner import Callback, Result, execute
 from functional_rl.run.store import folder
+from functional_rl.run.store import trust as trusting
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
@@ -66,15 +68,23 @@ def resume(
     eval_env: EnvSource | None = None,
     replay: Callable[..., Any] | None = None,
     on_evaluation: Callback | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    allow_changes: bool = False,
 ) -> Result:
     """Go on from a run's last checkpoint, as if it had never stopped. A larger `steps` extends it.
 
     Pass `agent`, `env`, `dataset`, `eval_env` or `replay` only if `train` was given a Python object for it,
-    or it has moved.
+    or it has moved. `env_kwargs` gives the run's credentials again, which no folder stores. `trust` lets a
+    folder that no run of yours wrote import and call the code that it names, from now on. `allow_changes`
+    goes on although the agent or an environment no longer behaves as it did.
     """
     out = Path(out).expanduser()
     changes = {"steps": steps, "eval_env": eval_env, "replay": replay}
-    plan, described = stored_plan(out, changes, agent=agent, env=env, dataset=dataset)
+    if trust:
+        trusting.grant(out)
+    given = {"agent": agent, "env": env, "dataset": dataset, "env_kwargs": env_kwargs}
+    plan, described = stored_plan(out, changes, trust=trust, **given)
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
     if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
@@ -83,6 +93,7 @@ def resume(
         raise InputError(f"{out} was trained on {described['env']}, so it cannot go on with {env}")
     if not plan.options.checkpoint_every:
         raise InputError(f"{out} was trained with checkpoint_every 0, so it cannot be resumed")
+    records = behaviour.checked(plan, described, "train", out, allow_changes=allow_changes)
     now = plan.describe()
     for name in ("threads", "versions"):
         if now[name] != described.get(name):
@@ -91,7 +102,7 @@ def resume(
                 "from an uninterrupted run",
                 stacklevel=2,
             )
-    return execute(plan, out, described, quiet=quiet, on_evaluation=on_evaluation)
+    return execute(plan, out, described, records=records, quiet=quiet, on_evaluation=on_evaluation)
 
 
 class TrainedRun(NamedTuple):
@@ -116,21 +127,34 @@ def load_run(
     *,
     dataset: Any = None,
     best: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    allow_changes: bool = False,
 ) -> TrainedRun:
     """Read a run as of its latest evaluation, onto the CPU. The other arguments are as in `resume`.
 
-    With `best`, each member is as of its best evaluation, which `keep_best` keeps.
+    With `best`, each member is as of its best evaluation, which `keep_best` keeps. A member that has diverged
+    is as it was last saved before that.
     """
-    plan, state = stored_state(Path(out).expanduser(), best, False, agent=agent, env=env, dataset=dataset)
+    out = Path(out).expanduser()
+    if trust:
+        trusting.grant(out)
+    given = {"agent": agent, "env": env, "dataset": dataset, "env_kwargs": env_kwargs, "trust": trust}
+    plan, state = stored_state(out, best, False, allow_changes, **given)
     return TrainedRun(plan.agent, state, plan.members, *plan.spaces)
 
 
 def stored_state(
-    out: Path, best: bool, evaluates: bool, eval_env: Any = None, **given: Any
+    out: Path, best: bool, evaluates: bool, allow_changes: bool, eval_env: Any = None, **given: Any
 ) -> tuple[Plan, Tree]:
     """Unless it `evaluates`, the plan does without the evaluation environment."""
     changes = {"device": "cpu", "replay": "", "eval_env": eval_env if evaluates else ""}
-    plan, _ = stored_plan(out, changes, **given)
+    plan, stored = stored_plan(out, changes, **given)
+    # Whoever names an environment to evaluate in means that one.
+    is_chosen = eval_env is not None or (isinstance(given["env"], str) and given["env"] != stored["env"])
+    use: behaviour.Use = "score" if evaluates and not is_chosen else "act"
+    if not allow_changes:
+        behaviour.checked(plan, stored, use, out, allow_changes=False)
     state = plan.initial_state(root_keys(plan.members, "cpu"))
     if best and not plan.options.keep_best:
         raise InputError(f"{out} was trained without keep_best (--keep-best), so it has no best weights")

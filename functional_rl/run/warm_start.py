@@ -23,6 +23,9 @@ def warm_started(state: Any, members: Sequence[Member], source: Path) -> TrainSt
         raise InputError(f"{source} holds a sweep; start from one of its populations, such as population-0")
     rows = _rows(source, members)
     stored = {name: x[rows] for name, x in checkpoint.read_tensors(source / folder.STATE).items()}
+    for name, leaf in stored.items():
+        if "/params/" in name and name.startswith("variables/") and not leaf.isfinite().all():
+            raise InputError(f"a member of {source} diverged before it was ever saved, so it has no weights")
     # These belong to episodes that the new run does not continue.
     stored |= {name: x for name, x in tree.named_leaves(state).items() if name == _RUNNING_RETURNS}
 

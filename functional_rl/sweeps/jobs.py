@@ -5,26 +5,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
-from functional_rl.run.fields import is_object
+from functional_rl.run import behaviour
+from functional_rl.run.description import stored_options
 from functional_rl.run.runner import Result, execute
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import Checkpoints
-from functional_rl.run.training import resume
 from functional_rl.sweeps.layout import Population
 from functional_rl.sweeps.request import Request
-from functional_rl.types import Agent
 
 _OUTCOME = "outcome.json"
 
 
 class Job(NamedTuple):
-    """`lengths` is the sweep's first number of steps, and each that it was extended to."""
+    """`lengths` is the sweep's first number of steps, and each that it was extended to.
+
+    `records` are those of the population's code, which the sweep has checked.
+    """
 
     request: Request
     population: Population
     out: Path
     identity: str
     lengths: list[int]
+    records: behaviour.Records
 
     @property
     def path(self) -> Path:
@@ -63,14 +66,15 @@ class Job(NamedTuple):
 
     def _reach(self, steps: int, quiet: bool) -> Result:
         described = self._described()
-        if described and described["options"]["checkpoint_every"]:
-            agent, env, dataset, _, options, _ = self.request.description(self.population.static)
-            steps = max(steps, described["options"]["steps"])
-            given = agent if isinstance(agent, Agent) else None
-            functions = {name: x for name, x in options.items() if is_object(x)}
-            return resume(self.path, given, env, dataset=dataset, steps=steps, quiet=quiet, **functions)
-        # A run that keeps no checkpoints starts over.
-        plan = self.request.plan(self.population.static, steps=steps)
+        kept = {"steps": steps}
+        if described:
+            options = stored_options(described)
+            kept = {"steps": max(steps, options["steps"]), "eval_max_steps": options["eval_max_steps"]}
+        plan = self.request.plan(self.population.static, **kept)
         sources = {**plan.sources, "sweep": {"identity": self.identity, "folder": self.population.folder}}
         plan = dataclasses.replace(plan, members=self.population.members, sources=sources)
-        return execute(plan, self.path, described, quiet=quiet)
+        # Without checkpoints, it starts over.
+        is_begun = described and described["options"]["checkpoint_every"]
+        earlier = described.get("behaviour", {}) if described and is_begun else {}
+        records = behaviour.continued(earlier, self.records, self.path, allow_changes=True)
+        return execute(plan, self.path, described, records=records, quiet=quiet)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from rich.filesize import decimal
 
 from functional_rl.errors import InputError
+from functional_rl.run import behaviour, credentials
 from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import LARGEST_POPULATION, Member
 from functional_rl.run.memory import Estimate, estimate
 from functional_rl.run.store.checkpoints import digest
-from functional_rl.sweeps.fingerprints import fingerprint
 from functional_rl.sweeps.request import MOST_POPULATIONS, Request
 
 
@@ -23,7 +23,8 @@ class Group(NamedTuple):
     members: list[Member]
     memory: Estimate
     definition: dict[str, Any]
-    fingerprint: dict[str, str]
+    records: behaviour.Records
+    outline: str
 
 
 class Population(NamedTuple):
@@ -52,8 +53,11 @@ class Shard(NamedTuple):
         return index % self.total == self.number - 1
 
 
-def make_groups(request: Request) -> list[Group]:
-    """Check every combination, and number the members through. Nothing is written."""
+def make_groups(request: Request, earlier: Sequence[behaviour.Records] = ()) -> list[Group]:
+    """Check every combination, and number the members through. Nothing is written.
+
+    `earlier` are the records of behaviour in the sweep's folder.
+    """
     combinations = request.combinations()
     groups: list[Group] = []
     for chosen in combinations:
@@ -82,7 +86,13 @@ def make_groups(request: Request) -> list[Group]:
         }
         if not isinstance(request.shared.settings, Mapping):
             definition["list of settings"] = digest([member.settings for member in members])
-        groups.append(Group(chosen, members, memory, as_json(definition), fingerprint(plan)))
+        definition = credentials.hidden(as_json(definition))
+        records = behaviour.records_of(
+            plan, "train", earlier[len(groups)] if len(groups) < len(earlier) else {}
+        )
+        groups.append(
+            Group(chosen, members, memory, definition, records, plan.sources.get("env_outline", ""))
+        )
     return groups
 
 

@@ -4,20 +4,19 @@ import contextlib
 import csv
 import io
 import itertools
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
-from functional_rl.run import recipes
+from functional_rl.run import behaviour, credentials, recipes
 from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
-from functional_rl.run.store import folder
+from functional_rl.run.outline import hashed
+from functional_rl.run.store import folder, tables, trust
 from functional_rl.run.store.checkpoints import digest
-from functional_rl.sweeps.fingerprints import software
 from functional_rl.sweeps.layout import Group, Population, Shard, varied_settings
 from functional_rl.sweeps.request import Request
 
@@ -48,6 +47,7 @@ def read(out: Path) -> dict[str, Any] | None:
 
 
 def write(out: Path, content: dict[str, Any]) -> None:
+    trust.remember(content)
     folder.write_json(out / folder.SWEEP, {**content, "checksum": digest(content)})
 
 
@@ -64,7 +64,7 @@ def describe(
         "request": request.stored(),
         "parts": parts,
         "definitions": definitions,
-        "fingerprints": {software(): [group.fingerprint for group in groups]},
+        "behaviour": [group.records for group in groups],
         "populations": [
             {"folder": p.folder, "static": p.static, "members": [m._asdict() for m in p.members]}
             for p in populations
@@ -77,7 +77,7 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
     refusal = f"{out} holds a different sweep: {{}}. Choose another output folder"
     if (count := len(stored["definitions"])) != len(groups):
         raise InputError(refusal.format(f"its static settings make {count} combinations, not {len(groups)}"))
-    for old, group in zip(stored["definitions"], groups, strict=True):
+    for old, group in zip(credentials.hidden(stored["definitions"]), groups, strict=True):
         algorithm = group.definition["algorithm"]
         fields = {**OPTIONS, **(recipes.arguments(algorithm) if algorithm else {})}
         for name in {**old, **group.definition}:
@@ -85,14 +85,21 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
             default = as_json(fields[name].default) if name in fields else None
             if (was := old.get(name, default)) != (now := group.definition.get(name)):
                 raise InputError(refusal.format(f"its {name} is {was!r}, not {now!r}"))
-    for old, group in zip(stored.get("fingerprints", {}).get(software(), ()), groups, strict=False):
-        if old.get("agent") != group.fingerprint.get("agent"):
-            raise InputError(refusal.format("its agent was another one"))
-        # A wrapper that only watches changes no result, so this is no refusal.
-        if (was := old["environment"]) != (now := group.fingerprint["environment"]):
-            warnings.warn(
-                f"{out} was swept in {was}, and finished runs are kept; this is {now}", stacklevel=2
-            )
+
+
+def with_checked_code(
+    out: Path, stored: dict[str, Any], groups: Sequence[Group], allow_changes: bool
+) -> dict[str, Any]:
+    """Refuse a sweep whose code has changed. Return the content to go on with."""
+    if "behaviour" in stored:
+        pairs = zip(stored["behaviour"], groups, strict=True)
+        records = [behaviour.continued(old, x.records, out, allow_changes=allow_changes) for old, x in pairs]
+        return {**stored, "behaviour": records}
+    # Format 2 has an outline of each environment that was a Python object.
+    for old, group in zip(next(iter(stored.get("fingerprints", {}).values()), ()), groups, strict=False):
+        if not allow_changes:
+            behaviour.check_outline(hashed(old["environment"]), group.outline, out)
+    return stored
 
 
 def extended(out: Path, stored: dict[str, Any], steps: int) -> dict[str, Any]:
@@ -135,7 +142,7 @@ def merge_evaluations(out: Path, populations: Sequence[Population]) -> bool:
                     raise InputError(f"{path} was changed: it has a row that this population did not write")
                 # A row's own value comes first: population-based training changes it.
                 rows.append(
-                    row | {name: row.get(name, own.get(name)) for name in numeric} | folder.as_text(static)
+                    row | {name: row.get(name, own.get(name)) for name in numeric} | tables.as_text(static)
                 )
     if not rows:
         return False

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError, check_count
 from functional_rl.run import recipes
+from functional_rl.run.credentials import Vault
 from functional_rl.run.description import Description, located
 from functional_rl.run.fields import is_object
 from functional_rl.run.options import OPTIONS, SOURCES
@@ -29,6 +30,7 @@ class Request(NamedTuple):
 
     shared: Description
     static: Mapping[str, Sequence[Any]]
+    has_begun: bool = False
 
     @property
     def device(self) -> str:
@@ -48,7 +50,10 @@ class Request(NamedTuple):
         return names
 
     def combinations(self) -> list[dict[str, Any]]:
-        """Every combination of static settings, by name, so that the order they came in does not matter."""
+        """Every combination of static settings, by name, so that the order they came in does not matter.
+
+        Credentials are placeholders there, since combinations are printed and stored.
+        """
         shared = self.shared
         check_count("steps", shared.options["steps"])
         for name in self.static.keys() & (shared.agent.settings if isinstance(shared.agent, Agent) else ()):
@@ -66,11 +71,15 @@ class Request(NamedTuple):
                 f"the static settings make {count:,} populations; the limit is {MOST_POPULATIONS:,}"
             )
         names = sorted(self.static)
-        columns = [self.static[name] for name in names]
+        static = Vault().hide(self.static)
+        columns = [static[name] for name in names]
         return [dict(zip(names, values, strict=True)) for values in itertools.product(*columns)]
 
     def description(self, chosen: Mapping[str, Any], **changes: Any) -> Description:
         """The run of one combination, with all of its members, and with `changes` to its options."""
+        vault = Vault()
+        vault.hide(self.static)
+        chosen = vault.reveal(chosen)
         sources = {name: chosen.get(name, getattr(self.shared, name)) for name in SOURCES}
         agent, names = self.shared.agent, self._agent_arguments()
         arguments = {name: x for name, x in {**chosen, **sources}.items() if name in names}
@@ -91,7 +100,8 @@ class Request(NamedTuple):
         return Description(agent, **sources, settings=settings, options=options | changes)
 
     def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
-        return make_plan(self.description(chosen, **changes), [*self._agent_arguments(), *OPTIONS, *SOURCES])
+        names = [*self._agent_arguments(), *OPTIONS, *SOURCES]
+        return make_plan(self.description(chosen, **changes), names, has_begun=self.has_begun)
 
     def stored(self) -> dict[str, Any] | None:
         """The request as JSON values, or None if a part of it is a Python object."""
@@ -114,7 +124,8 @@ class Request(NamedTuple):
             "dataset": dataset and located(dataset),
         }
         content |= {"settings": settings, "options": options, "static": static}
-        return dict(json.loads(json.dumps(content, sort_keys=True, default=_plain)))
+        content, vault = json.loads(json.dumps(content, sort_keys=True, default=_plain)), Vault()
+        return content | {name: vault.hide(content[name]) for name in ("static", "options", "agent")}
 
 
 def _plain(value: Any) -> Any:

@@ -14,12 +14,14 @@ from rich.filesize import decimal
 from functional_rl._memory import free_bytes
 from functional_rl.envs.sources import EnvSource
 from functional_rl.errors import InputError
+from functional_rl.run import credentials
 from functional_rl.run.description import Description
 from functional_rl.run.members import Settings
 from functional_rl.run.memory import parse_bytes
 from functional_rl.run.options import RunOptions
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder
+from functional_rl.run.store import trust as trusting
 from functional_rl.sweeps import cluster, record
 from functional_rl.sweeps.jobs import Job
 from functional_rl.sweeps.layout import Group, Population, Shard, count_parts, divide, make_groups
@@ -61,6 +63,7 @@ def sweep(
     ray: bool | int | str = False,
     dry_run: bool = False,
     quiet: bool = False,
+    allow_changes: bool = False,
     **options: Any,
 ) -> SweepResult:
     """Train a grid, with one population for each combination of `static`. Call it again to go on.
@@ -69,7 +72,8 @@ def sweep(
     `Recipe` or a function that makes an `Agent`. A population that needs more than `memory`, in bytes
     or as in "8GB", is split. `shard="K/N"` runs every Nth population from the Kth. `ray` is a number
     of workers to start on this machine, True for as many as fit, or a cluster's address. `dry_run`
-    prints the plan and writes nothing. The other arguments are those of `train`.
+    prints the plan and writes nothing. `allow_changes` is as in `resume`,
+    and the other arguments as in `train`.
 
     >>> grid = {"settings": {"lr": [1e-4, 1e-3]}, "static": {"env_kwargs": [{"g": 5.0}, {"g": 10.0}]}}
     >>> sweep(Recipe("td3"), "Pendulum-v1", steps=100, out="runs/gravity", dry_run=True, quiet=True, **grid)
@@ -80,7 +84,7 @@ def sweep(
         static or {},
     )
     shards = [_WHOLE if shard is None else Shard.parse(shard)]
-    return _carry_out(request, Path(out).expanduser(), memory, shards, ray, dry_run, quiet)
+    return _carry_out(request, Path(out).expanduser(), memory, shards, ray, dry_run, quiet, allow_changes)
 
 
 def resume_sweep(
@@ -90,6 +94,9 @@ def resume_sweep(
     dataset: str | None = None,
     shard: str | None = None,
     ray: bool | int | str = False,
+    env_kwargs: Mapping[str, Any] = {},
+    trust: bool = False,
+    allow_changes: bool = False,
 ) -> SweepResult:
     """Go on with the sweep in a folder: with `shard`, or else with the shards that were started there."""
     out = Path(out).expanduser()
@@ -97,12 +104,17 @@ def resume_sweep(
         raise InputError(f"{out} holds no sweep: {folder.SWEEP} is missing")
     if (parts := stored["request"]) is None:
         raise InputError(f"{out} was swept with Python objects; make the same call to frl.sweep again")
+    if trust:
+        trusting.grant(out)
+    else:
+        trusting.require(out, stored, parts)
+    parts = credentials.given_again(parts, env_kwargs, out, parts)
     options = {**parts["options"], "steps": stored["steps"][-1] if steps is None else steps}
     shared = Description(
         Recipe(**parts["agent"]), parts["env"], dataset or parts["dataset"], parts["settings"], options
     )
     shards = [Shard.parse(shard)] if shard is not None else record.started_shards(out) or [_WHOLE]
-    return _carry_out(Request(shared, parts["static"]), out, None, shards, ray, dry_run=False, quiet=False)
+    return _carry_out(Request(shared, parts["static"]), out, None, shards, ray, False, False, allow_changes)
 
 
 def _carry_out(
@@ -113,6 +125,7 @@ def _carry_out(
     ray: bool | int | str,
     dry_run: bool,
     quiet: bool,
+    allow_changes: bool,
 ) -> SweepResult:
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
     say = functools.partial(console.print, soft_wrap=True)
@@ -121,7 +134,8 @@ def _carry_out(
     if not (isinstance(where, str) or (dry_run and request.device == "cuda")):
         RunOptions(steps=1, device=request.device)  # Refuses a device that is not here.
     stored = record.read(out)
-    groups = make_groups(request)
+    request = request._replace(has_begun=stored is not None)
+    groups = make_groups(request, stored.get("behaviour", ()) if stored else ())
     if limit is not None:
         parts = [count_parts(group, limit) for group in groups]
     else:
@@ -135,16 +149,23 @@ def _carry_out(
             stack.enter_context(record.turn(out))
             stored = record.read(out)
         if stored:
-            described = _continued(out, stored, groups, described)
-        jobs = [Job(request, p, out, described["identity"], described["steps"]) for p in populations]
+            described = record.with_checked_code(
+                out, _continued(out, stored, groups, described), groups, allow_changes
+            )
+        records = [group.records for group, count in zip(groups, parts, strict=True) for _ in range(count)]
+        jobs = [
+            Job(request, population, out, described["identity"], described["steps"], own)
+            for population, own in zip(populations, records, strict=True)
+        ]
         own = [job for index, job in enumerate(jobs) if any(shard.holds(index) for shard in shards)]
         show_plan(console, groups, jobs, own)
         if dry_run:
             return _result(jobs)
-        if described != stored:
+        if stored and described["steps"] != stored["steps"]:
             for job in jobs:
                 job.check_resumable()
             (out / folder.EVALUATIONS).unlink(missing_ok=True)
+        if described != stored:
             record.write(out, described)
         for shard in shards:
             record.note_shard(out, shard)

@@ -11,7 +11,7 @@ import torch
 
 import functional_rl as frl
 from functional_rl import _memory, cli
-from functional_rl.run.store import folder
+from functional_rl.run.store import tables
 from tests.run.toys import columns, rows, train
 
 TD3 = "td3 --env Pendulum-v1 --steps 2000"
@@ -99,7 +99,7 @@ def test_the_quota_of_a_container_or_job_counts(tmp_path, monkeypatch, line, gro
 
 def test_no_cell_becomes_a_formula(tmp_path):
     cells = ["=1+1", "+a", "-a", "@a", " =1", "\t1", "-1.5e-3", "-inf", "a=b", -2]
-    folder.append_rows(tmp_path / "log.csv", [{"=name": cell} for cell in cells])
+    tables.append_rows(tmp_path / "log.csv", [{"=name": cell} for cell in cells])
     expected = ["'=1+1", "'+a", "'-a", "'@a", "' =1", "'\t1", "-1.5e-3", "-inf", "a=b", "-2"]
     assert [row["'=name"] for row in rows(tmp_path / "log.csv")] == expected
 

@@ -76,20 +76,22 @@ def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree,
     rewarded = noticing("reward")
     if present(batch.weight):
         _require(
-            rewarded,
-            noticing("weight"),
-            "batch.weight, which prioritized replay needs; see frl.phases.regression",
+            rewarded - noticing("weight"),
+            "batch.weight, which prioritized replay needs; see frl.phases.regression, "
+            "or leave out prioritized",
         )
     if present(batch.later_rewards):
-        advice = "later_rewards and steps, though next_obs is n steps on; see frl.phases.backup"
-        aware = noticing("later_rewards")
-        _require(rewarded, aware, advice)
-        _require(noticing("next_obs") - rewarded, aware | noticing("steps"), advice, refuse=False)
+        aware, reading_ahead = noticing("later_rewards"), noticing("next_obs")
+        # A model of the next reward is right to read one step only, and so is one of observations alone.
+        linking = reading_ahead & (rewarded | noticing("obs") | noticing("action"))
+        unaware = linking - aware - (noticing("steps") - rewarded)
+        _require(
+            unaware if aware else unaware | rewarded,
+            "later_rewards and steps, though next_obs is n steps on; see frl.phases.backup, "
+            "or leave out n_step",
+        )
 
 
-def _require(needing: set[str], using: set[str], what: str, *, refuse: bool = True) -> None:
-    if names := " and ".join(sorted(needing - using)):
-        if refuse and not using:
-            raise InputError(f"this agent's update ignores {what}")
-        # A model of the next reward, say, is right to read one step only.
-        warnings.warn(f"the update of the {names} ignores {what}", stacklevel=1)
+def _require(ignoring: set[str], what: str) -> None:
+    if ignoring:
+        raise InputError(f"the update of the {' and '.join(sorted(ignoring))} ignores {what}")

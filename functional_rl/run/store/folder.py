@@ -1,10 +1,7 @@
-"""A run's folder: the names of its files, its lock, and how its JSON and CSV files are kept."""
+"""A run's folder: the names of its files, its lock, and how its JSON files are kept."""
 
 import contextlib
-import csv
 import json
-import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,19 +12,18 @@ import filelock
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"
-BEST = "best.safetensors"
+BEST, DIVERGED, SOURCE = "best.safetensors", "diverged.json", "recipe.txt"
 EVALUATIONS, METRICS, LINEAGE = LOGS = "eval.csv", "metrics.csv", "lineage.csv"
 _LARGEST_JSON_BYTES = 1 << 30
-_NUMBER = re.compile(r"[+-]?(\d*\.?\d+(e[+-]?\d+)?|inf)")
 
 
 def check_unused(folder: Path) -> None:
     """Refuse a folder in which a run would overwrite something."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"the output folder {folder} is a file")
-    written = (DESCRIPTION, SWEEP, STATE, BEST, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
+    written = (DESCRIPTION, SWEEP, STATE, BEST, DIVERGED, SOURCE, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
     if taken := [path.name for pattern in written for path in folder.glob(pattern)]:
         raise InputError(
             f"{folder} already holds a run ({', '.join(taken)}); resume it, or choose another output folder"
@@ -77,31 +73,6 @@ def read_json(path: Path) -> dict[str, Any]:
             "upgrade functional-rl"
         )
     return content
-
-
-def as_text(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row, with an apostrophe before each name or cell that a spreadsheet would run as a formula."""
-
-    def cell(value: Any) -> Any:
-        is_formula = (
-            isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) and not _NUMBER.fullmatch(value)
-        )
-        return f"'{value}" if is_formula else value
-
-    return {cell(name): cell(value) for name, value in row.items()}
-
-
-def append_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Add rows to a CSV file. The first rows set its columns, which a run from an earlier release keeps."""
-    with checkpoint.naming_errors(path), path.open("a+", newline="", encoding="utf-8") as file:
-        file.seek(0)
-        header = next(csv.reader([file.readline().removeprefix("\ufeff")]))
-        file.seek(0, os.SEEK_END)
-        rows = [as_text(row) for row in rows]
-        writer = csv.DictWriter(file, header or list(rows[0]), extrasaction="ignore", lineterminator="\n")
-        if not header:
-            writer.writeheader()
-        writer.writerows(rows)
 
 
 def check_new_file(path: Path, suffixes: Sequence[str]) -> None:

@@ -1,0 +1,54 @@
+"""Fixed numbers to feed to code, and short summaries of what comes out. Stored records depend on both."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from functional_rl import tree
+from functional_rl.envs.buffers import Array
+
+_TABLE_SIZE, _PROJECTIONS = 100_003, 4
+
+
+@functools.cache
+def _table() -> Array:
+    # NumPy has promised never to change this generator's stream.
+    return np.random.RandomState(0).uniform(-(3**0.5), 3**0.5, _TABLE_SIZE)
+
+
+def fixed(count: int, stream: int) -> Array:
+    """Numbers of mean 0 and variance 1, the same on every machine."""
+    start = stream * 7919 % _TABLE_SIZE
+    return _table().take(np.arange(start, start + count), mode="wrap")
+
+
+def flat(values: Any) -> Array:
+    """All entries of a tree of tensors or arrays. One that is not finite counts as 0."""
+    leaves = [x.double().numpy(force=True) if hasattr(x, "numpy") else x for x in tree.leaves(values)]
+    joined = np.concatenate([np.zeros(0), *(np.ravel(x) for x in leaves)])
+    return np.nan_to_num(joined, posinf=0, neginf=0)
+
+
+def length(values: Array) -> float:
+    return float(np.sqrt(np.square(values).sum()))
+
+
+def projection(values: Array, stream: int = 0) -> float:
+    """A change of the values moves it by about the length of that change."""
+    return float((values * fixed(len(values), stream)).sum())
+
+
+def summary(values: Array, floor: float = 0.0) -> str:
+    """A scale to compare by, and some projections."""
+    return to_text([length(values) + floor, *(projection(values, i) for i in range(_PROJECTIONS))])
+
+
+def to_text(values: Iterable[float]) -> str:
+    """On one line, where JSON would take a line for each."""
+    return " ".join(f"{x:.9g}" for x in values)
+
+
+def from_text(text: str) -> Array:
+    return np.array(text.split(), float)

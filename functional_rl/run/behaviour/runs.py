@@ -1,0 +1,129 @@
+"""The records of a whole run, and their comparison."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from functional_rl import pure
+from functional_rl.envs import Batched
+from functional_rl.envs.batched import ENVPOOL
+from functional_rl.envs.checking import watching_global_generators
+from functional_rl.errors import InputError
+from functional_rl.run.behaviour import agent, environment
+from functional_rl.run.outline import hashed
+from functional_rl.run.plan import Plan
+from functional_rl.run.recipes import Recipe, is_built_in
+from functional_rl.run.store.checkpoints import digest
+from functional_rl.transforms.jit import disable_jit
+
+Records = dict[str, dict[str, Any]]
+# To train, all code counts. To score, the policy and the task do; to act, the policy and the spaces.
+Use = Literal["train", "score", "act"]
+_WHOSE = {"agent": "agent", "env": "environment", "eval_env": "eval_env"}
+
+
+def records_of(plan: Plan, use: Use = "train", earlier: Mapping[str, Any] = {}) -> Records:
+    """One for each part of the run. A built-in recipe has none, since its name and arguments say all."""
+    found, recipe = {}, plan.sources["recipe"]
+    if not recipe or not is_built_in(recipe["algorithm"]) or "agent" in earlier:
+        with _repeatably():
+            found["agent"] = agent.record(*plan.bare, earlier.get("agent", {}), learning=use == "train")
+    scored = "eval_env" if plan.options.eval_env else "env"
+    for part, source, name in (
+        ("env", plan.env, plan.sources["env"]),
+        ("eval_env", plan.eval_env, plan.options.eval_env),
+    ):
+        if source is None or (part == "eval_env" and scored == "env"):
+            continue
+        outline = plan.outlines[part]
+        is_known = isinstance(name, str) and (
+            name in pure.ENVS or name.startswith(ENVPOOL) or outline.is_stock
+        )
+        is_played = use == "train" or (use == "score" and part == scored)
+        is_alone = isinstance(source, Batched) and not source.evaluates
+        workers = bool(plan.options.workers or plan.options.env_workers) and part == "env"
+        with _repeatably():
+            plays = is_played and not is_known and not is_alone
+            found[part] = environment.record(source, plan.spaces, outline, plays=plays, workers=workers)
+    return found
+
+
+def checked(plan: Plan, stored: Mapping[str, Any], use: Use, out: object, *, allow_changes: bool) -> Records:
+    """Refuse a plan whose code is not that of the stored run, and return the records to go on with."""
+    earlier = dict(stored.get("behaviour", {}))
+    recipe = stored["recipe"]
+    if recipe and not plan.sources["recipe"] and is_built_in(recipe["algorithm"]):
+        with _repeatably():
+            built = Recipe(**recipe).build(*plan.agent_spaces)
+            earlier["agent"] = agent.record(built, plan.agent_spaces[0], {}, learning=use == "train")
+    now = records_of(plan, use, earlier)
+    if "env" not in earlier and "env" in now and use != "act" and not allow_changes:
+        # Up to format 2, a folder has only this, and only for a Python object.
+        check_outline(hashed(stored.get("env_outline", "")), plan.outlines["env"].text, out)
+    scored = "eval_env" if plan.options.eval_env else "env"
+    played = {"train": ("env", "eval_env"), "score": (scored,), "act": ()}[use]
+    return continued(earlier, now, out, allow_changes=allow_changes, learning=use == "train", played=played)
+
+
+def check_outline(was: str, now: str, out: object) -> None:
+    if was and was != now:
+        raise _refusal(out, f"its environment was {was}, and is now {now}")
+
+
+def continued(
+    earlier: Mapping[str, Any],
+    now: Records,
+    out: object,
+    *,
+    allow_changes: bool,
+    learning: bool = True,
+    played: tuple[str, ...] = ("env", "eval_env"),
+) -> Records:
+    """The earlier records, but for those that have changed. These keep a hash of what they `follow`."""
+    found = {**now, **earlier}
+    for part in [part for part in now if part in earlier]:
+        try:
+            how = _difference(earlier[part], now[part], learning, part in played)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"the behaviour in {out} is damaged: {error!r}") from None
+        if how and not allow_changes:
+            raise _refusal(out, f"on fixed inputs, its {_WHOSE[part]} now {how}")
+        if how:
+            found[part] = {**now[part], "follows": digest(earlier[part])[:8]}
+    return found
+
+
+def agree(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two runs' records of one part stand for the same code, from their first step to their last."""
+    if one.get("follows") != other.get("follows"):
+        return False
+    return not _difference(one, other, True, True) and not _difference(other, one, True, True)
+
+
+def _difference(old: Mapping[str, Any], new: Mapping[str, Any], learning: bool, playing: bool) -> str | None:
+    if "spaces" in old:
+        return environment.difference(old, new, playing=playing)
+    return agent.difference(old, new, learning=learning)
+
+
+def _refusal(out: object, cause: str) -> InputError:
+    return InputError(
+        f"the code behind {out} has changed: {cause}. Put it back as it was or, if you mean the change, add "
+        "--allow-changes, or allow_changes=True"
+    )
+
+
+@contextlib.contextmanager
+def _repeatably() -> Iterator[None]:
+    """The run gives its own warnings."""
+    with watching_global_generators(), disable_jit(), warnings.catch_warnings(action="ignore"):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        with np.errstate(all="ignore"):
+            yield

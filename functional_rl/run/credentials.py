@@ -1,0 +1,142 @@
+"""Keeps API keys, tokens and passwords out of what a run writes and prints."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from functional_rl import naming
+from functional_rl.errors import SUMMARY, InputError
+
+# Matched against a name in lower case, with one underscore between its words.
+_CREDENTIAL = (
+    r"(?:^|_)(?:\w*(?:secret|password|passwd|passphrase|credential|apikey)s?|pwd|auth|authorization|bearer|cookie"
+    r"|(?:api|access|auth|refresh)?token"
+    r"|(?:api|access|account|app|auth|client|license|licence|private|service|session|ssh|subscription)_?keys?"
+    r"|(?:openai|anthropic|wandb|aws|hf)_key)\d*"
+)
+# Such as token_file, max_token or pad_token.
+_HARMLESS = re.compile(
+    r".*_(?:file|path|dir|name|type|mode|env|var)|(?:.*_)?(?:n|num|max|min|pad|eos|bos|unk|mask|sep|cls)_token"
+)
+_ADDRESS_WITH_LOGIN = re.compile(r"\w://[^/@\s]+@")
+_PARAMETER = re.compile(r"(?:^|[?&; ])([\w-]+)=[^&; ]")
+_PLACEHOLDER = re.compile(r"<hidden:(\w+)>")
+_SHORTEST_SCRUBBED = 4
+
+
+def is_credential(name: str, value: Any) -> bool:
+    """By the argument's name or, for an address or a connection string, by its content."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        return False
+    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())
+    if isinstance(value, int):
+        return bool(re.search(f"{_CREDENTIAL}$", words)) and not _HARMLESS.fullmatch(words)
+    if re.search(f"{_CREDENTIAL}(?:_|$)", words) and not _HARMLESS.fullmatch(words):
+        return True
+    inner = _PARAMETER.findall(value) if name else []
+    return bool(name and _ADDRESS_WITH_LOGIN.search(value)) or any(is_credential(x, "?") for x in inner)
+
+
+class Vault:
+    """Swaps credentials for placeholders, and back. `values` has each under the name in its placeholder."""
+
+    def __init__(self, values: Mapping[str, Any] = {}) -> None:
+        self.values = dict(values)
+
+    def hide(self, value: Any, name: str = "") -> Any:
+        """A value without credentials comes back equal, and with its own types."""
+        if isinstance(value, Mapping):
+            # In order of name, so that a placeholder does not depend on the order of a dict.
+            inner = {key: self.hide(value[key], _inner_name(name, key)) for key in sorted(value, key=str)}
+            return {key: inner[key] for key in value}
+        if type(value) in (list, tuple):
+            return type(value)(self.hide(x, name) for x in value)
+        if isinstance(value, str) and name in ("wrappers", "eval_wrappers", "env_outline", ""):
+            return re.sub(r"(?<!\S)[^\W\d]\w*=\S+", self._hidden_word, value)
+        if is_credential(name, value) and not _PLACEHOLDER.fullmatch(str(value)):
+            return self._placeholder(name, value)
+        return value
+
+    def _hidden_word(self, word: re.Match[str]) -> str:
+        name, value = naming.keyword(word[0])
+        return word[0] if self.hide(value, name) == value else f"{name}={self._placeholder(name, value)}"
+
+    def _placeholder(self, name: str, value: Any) -> str:
+        label = first = re.sub(r"\W", "_", name)
+        count = 1
+        while label in self.values and self.values[label] != value:
+            count += 1
+            label = f"{first}_{count}"
+        self.values[label] = value
+        return f"<hidden:{label}>"
+
+    def reveal(self, value: Any) -> Any:
+        """A placeholder whose value is unknown stays."""
+        if isinstance(value, Mapping):
+            return {key: self.reveal(x) for key, x in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self.reveal(x) for x in value)
+        if not isinstance(value, str):
+            return value
+        if whole := _PLACEHOLDER.fullmatch(value):
+            return self.values.get(whole[1], value)
+        return _PLACEHOLDER.sub(
+            lambda found: naming.as_word(self.values[found[1]]) if found[1] in self.values else found[0],
+            value,
+        )
+
+
+def _inner_name(outer: str, key: Any) -> str:
+    """All that `credentials={"user": ..., "key": ...}` holds is hidden."""
+    return f"{key}_{outer}" if is_credential(outer, "?") and not is_credential(str(key), "?") else str(key)
+
+
+def hidden(value: Any) -> Any:
+    """JSON values, with a placeholder for each credential."""
+    return Vault().hide(value)
+
+
+def given_again(needed: Any, given: Mapping[str, Any], source: object, stored: Any) -> Any:
+    """The `needed` part of what is `stored`, with the credentials that are `given` for its placeholders."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"env_kwargs must be a dict of names and values, got a {type(given).__name__}")
+    revealed = Vault(given).reveal(needed)
+    if missing := sorted(set(_PLACEHOLDER.findall(repr(revealed)))):
+        words = " ".join(f"{name}=..." for name in missing)
+        raise InputError(
+            f"{source} does not store its {' or '.join(missing)}; give that again, as --env-kwargs {words} "
+            "or in env_kwargs="
+        )
+    for name, value in given.items():
+        if f"<hidden:{name}>" not in repr(stored) and f"{name!r}: {value!r}" not in repr(stored):
+            raise InputError(f"env_kwargs can only give credentials again, and {source} lacks no {name}")
+    return revealed
+
+
+@contextlib.contextmanager
+def scrubbing(arguments: Any) -> Iterator[None]:
+    """Take the credentials among the arguments out of any error. Gymnasium quotes all of them."""
+    try:
+        yield
+    except Exception as error:
+        vault = Vault()
+        vault.hide(arguments)
+        _scrub(error, vault.values)
+        raise
+
+
+def _scrub(error: BaseException | None, values: Mapping[str, Any]) -> None:
+    def clean(text: Any) -> Any:
+        for name, value in values.items():
+            if isinstance(text, str) and len(str(value)) >= _SHORTEST_SCRUBBED:
+                text = text.replace(str(value), f"<hidden:{name}>")
+        return text
+
+    while error is not None and values:
+        error.args = tuple(clean(x) for x in error.args)
+        if hasattr(error, SUMMARY):
+            vars(error)[SUMMARY] = clean(getattr(error, SUMMARY))
+        if hasattr(error, "__notes__"):
+            error.__notes__ = [clean(note) for note in error.__notes__]
+        error = error.__cause__ or error.__context__
