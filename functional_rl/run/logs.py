@@ -182,10 +182,11 @@ class Logs:
                     "Rename or remove it, and resuming will write it again as it was"
                 )
         for path, size in paths.items():
-            if path.name in copies:
-                checkpoint.write_atomically(path, bytes(copies[path.name].numpy()))
-            elif path.exists():
+            copy = bytes(copies[path.name].numpy()) if path.name in copies else b""
+            if path.exists() and path.read_bytes().startswith(copy):
                 os.truncate(path, size)
+            elif copy:
+                checkpoint.write_atomically(path, copy)
 
 
 def check_info_keys(plan: Plan, state: Tree) -> None:

@@ -7,7 +7,7 @@ import platform
 import warnings
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from functional_rl.pure.prior import Prior
 from functional_rl.pure.ring import check_one_way_ahead
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Stages
-from functional_rl.run import credentials, fit, tensorboard, wrapping
+from functional_rl.run import credentials, fit, idleness, tensorboard, wrapping
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.env_sources import sources_of
 from functional_rl.run.fields import as_json
@@ -78,6 +78,8 @@ class Plan:
     has_own_actions: bool = False
     # What the user may not know, to be said as the run starts.
     remarks: Sequence[str] = ()
+    # Why defaults leave a new run without any update, if they do.
+    idle: str = ""
 
     @property
     def is_pure(self) -> bool:
@@ -271,9 +273,9 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
             raise InputError(f"{name} is a static setting: pass static={{{name!r}: [...]}}")
         plan.members.extend(grid(plan.settings, settings, range(run.first_seed, run.first_seed + run.seeds)))
         _check_can_start(plan)
-    if is_new:
-        _check_learns(plan, chosen)
-    return plan
+    return (
+        replace(plan, idle=idleness.why_no_update(plan.agent, run, plan.num_envs, chosen)) if is_new else plan
+    )
 
 
 def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
@@ -322,29 +324,6 @@ def _remarks(
             "The environment offers an action mask, which this run ignores; --action-masks obeys it."
         )
     return found
-
-
-def _check_learns(plan: Plan, chosen: Collection[str]) -> None:
-    """An untrained policy's score must not pass for the algorithm's, unless the user `chose` that."""
-    run, schedule, per_call = plan.options, plan.schedule, plan.agent.updates_per_call
-    steps = run.steps - run.steps % plan.num_envs
-    if plan.dataset is not None:
-        if run.steps < per_call:
-            raise InputError(f"no update would be made: they come {per_call} at a time, so raise steps")
-    elif schedule.due(steps):
-        return
-    elif schedule.is_on_policy and "rollout_steps" not in chosen:
-        raise InputError(
-            f"no update would be made: one rollout takes {schedule.period:,} steps, and the run has "
-            f"{run.steps:,}. Raise steps, or set rollout_steps (--rollout-steps)"
-        )
-    elif (
-        not schedule.is_on_policy and "warmup" not in chosen and (steps <= run.warmup or "utd" not in chosen)
-    ):
-        raise InputError(
-            f"no update would be made: the default warmup takes {run.warmup:,} of the run's {run.steps:,} "
-            "steps. Raise steps, or set warmup (--warmup)"
-        )
 
 
 def _check_can_start(plan: Plan) -> None:

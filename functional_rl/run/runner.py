@@ -105,6 +105,8 @@ class _Runner:
         if self.options.tensorboard:
             boards = stack.enter_context(contextlib.closing(Boards(out, plan.members)))
         check_memory(plan)
+        if plan.idle:
+            raise InputError(plan.idle)
         records = behaviour.records_of(plan) if records is None else records
         self.many = population(plan.agent, sequential=self.options.sequential)
         self.keys = root_keys(plan.members, self.options.device)

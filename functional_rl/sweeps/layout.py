@@ -25,6 +25,7 @@ class Group(NamedTuple):
     definition: dict[str, Any]
     records: behaviour.Records
     outline: str
+    idle: str
 
 
 class Population(NamedTuple):
@@ -91,7 +92,15 @@ def make_groups(request: Request, earlier: Sequence[behaviour.Records] = ()) -> 
             plan, "train", earlier[len(groups)] if len(groups) < len(earlier) else {}
         )
         groups.append(
-            Group(chosen, members, memory, definition, records, plan.sources.get("env_outline", ""))
+            Group(
+                chosen,
+                members,
+                memory,
+                definition,
+                records,
+                plan.sources.get("env_outline", ""),
+                plan.idle and plan.idle + _where(chosen),
+            )
         )
     return groups
 

@@ -140,6 +140,9 @@ def _carry_out(
         parts = [count_parts(group, limit) for group in groups]
     else:
         parts = stored["parts"] if stored else _parts_for_this_machine(request, groups, shards, where)
+    idle = next((group.idle for group in groups if group.idle), "")
+    if idle and not dry_run:
+        raise InputError(idle)
     with contextlib.ExitStack() as stack:
         if stored:
             record.check_same(out, stored, groups)
@@ -160,6 +163,8 @@ def _carry_out(
         own = [job for index, job in enumerate(jobs) if any(shard.holds(index) for shard in shards)]
         show_plan(console, groups, jobs, own)
         if dry_run:
+            if idle:
+                say(f"This sweep would be refused, since {idle}.")
             return _result(jobs)
         if stored and described["steps"] != stored["steps"]:
             for job in jobs:

@@ -103,8 +103,8 @@ def test_a_run_whose_checkpoint_was_deleted_is_not_erased(out):
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoint/manifest.json"])
 def test_a_newer_format_is_refused(out, name):
-    edit_json(out / name, lambda content: content.update(format=3))
-    check_refused(out, "has format 3.*upgrade")
+    edit_json(out / name, lambda content: content.update(format=4))
+    check_refused(out, "has format 4.*upgrade")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_newer_format_is_refused(out, name):
 )
 def test_an_edited_description_is_refused(out, change, message):
     edit_json(out / "run.json", change)
-    check_refused(out, message)
+    check_refused(out, message, trust=True)
 
 
 def test_a_missing_log_is_written_again(out):

@@ -289,7 +289,10 @@ def test_an_update_that_ignores_a_field_of_its_batch_is_caught(tmp_path, options
     beside = frl.agents.td3(
         Walk.observation_space, Walk.action_space, hidden=(4,), extra_learners=[learner], extra_phases=[phase]
     )
-    with pytest.warns(UserWarning, match=f"the model ignores {field}"):
+    if "n_step" in options:  # The next reward is the same, however far next_obs is.
+        assert train(tmp_path / "beside", beside, **SHORT, **options).state.step.all()
+        return
+    with pytest.raises(frl.InputError, match=f"the model ignores {field}"):
         train(tmp_path / "beside", beside, **SHORT, **options)
 
 
@@ -298,7 +301,7 @@ def test_a_model_of_the_next_observation_is_caught_under_n_step(tmp_path):
     agent = frl.agents.td3(
         Walk.observation_space, Walk.action_space, hidden=(4,), extra_learners=[learner], extra_phases=[phase]
     )
-    with pytest.warns(UserWarning, match="the model ignores later_rewards and steps"):
+    with pytest.raises(frl.InputError, match="the model ignores later_rewards and steps"):
         train(tmp_path, agent, n_step=2, **SHORT)
 
 
@@ -322,7 +325,7 @@ def test_a_warm_start_matches_members_by_their_settings(tmp_path):
     train(tmp_path / "first", settings=grid)
     swapped = dict(reversed(grid.items()))
     with pytest.warns(UserWarning, match="no update"):
-        train(tmp_path / "second", settings=swapped, init_from=tmp_path / "first", steps=2)
+        train(tmp_path / "second", settings=swapped, init_from=tmp_path / "first", steps=2, warmup=4)
     first, second = (
         {
             (m.seed, *sorted(m.settings.items())): weight
@@ -357,10 +360,8 @@ def shadowing(observation_space, action_space, *, warmup: int = 3, tau: float = 
 
 
 def test_a_keyword_that_takes_a_flag_and_does_not_pass_it_on_is_named(tmp_path):
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(frl.InputError, match="keyword tau"):
         train(tmp_path, frl.Recipe(f"{__name__}:shadowing"), steps=8, batch_size=2)
-    [message] = [str(x.message) for x in caught if "keyword" in str(x.message)]
-    assert "keyword tau" in message
 
 
 def test_statistics_in_a_wrapper_get_a_warning(tmp_path):

@@ -31,13 +31,13 @@ def out(tmp_path):
 
 
 def test_format_1_loads(out):
-    run = frl.load_run(out)
+    run = frl.load_run(out, trust=True)
     assert run.state.step.tolist() == [4, 4]
     assert frl.population(run.agent).act(run.state, torch.ones(2, 3, 2)).isfinite().all()
 
 
 def test_format_1_resumes_and_extends(out, capsys):
-    result = frl.resume(out, steps=20)
+    result = frl.resume(out, steps=20, trust=True)
     assert "Resuming from step 14." in capsys.readouterr().out
     assert result.state.step.tolist() == [12, 12] and np.isfinite(result.returns).all()
     assert (out / "eval.csv").read_bytes().startswith((STORED / "eval.csv").read_bytes())
@@ -52,14 +52,14 @@ def test_each_kind_of_format_1_loads_reports_exports_and_resumes(tmp_path, kind,
         np.savez(tmp_path / "data.npz", **columns())
         data = ["--dataset", str(tmp_path / "data.npz")]
     before = (run / "eval.csv").read_bytes()
-    assert frl.load_run(run, dataset=data[1] if data else None).state.step.all()
     commands = [
         ["report", "--plot", str(tmp_path / "curves.svg")],
-        ["export", "--member", "0", "--to", str(tmp_path / "policy.pt2"), *data],
+        ["export", "--member", "0", "--to", str(tmp_path / "policy.pt2"), "--trust", *data],
         ["evaluate", "--episodes", "2", *data],
         ["resume", "--steps", "20", *data],
     ]
     assert [cli.main([name, str(out), *flags]) for name, *flags in commands] == [0] * 4
+    assert frl.load_run(run, dataset=data[1] if data else None).state.step.all()
     assert "Resuming from step 14." in capsys.readouterr().out
     assert (run / "eval.csv").read_bytes().startswith(before) and rows(out / "eval.csv")[-1]["step"] == "20"
 
@@ -80,7 +80,7 @@ def test_an_option_from_a_later_release_is_no_change_of_settings(out, monkeypatc
 
     monkeypatch.setattr(options, "RunOptions", Later)
     with stopped(16, Crash):
-        frl.resume(out, quiet=True)
+        frl.resume(out, quiet=True, trust=True)
     assert frl.resume(out, quiet=True).state.step.tolist() == [8, 8]
 
 
@@ -109,7 +109,7 @@ def enlarged(env):
 @pytest.mark.parametrize("kind", FORMAT_2)
 def test_each_kind_of_format_2_loads_and_resumes(tmp_path, kind, capsys):
     out = shutil.copytree(STORED.with_name("format-2") / kind, tmp_path / kind)
-    before, updates = (out / "eval.csv").read_bytes(), frl.load_run(out).state.step
+    before, updates = (out / "eval.csv").read_bytes(), frl.load_run(out, trust=True).state.step
     result = frl.resume(out, steps=20)
     # A pure run stops at the end of its compiled block.
     assert f"Resuming from step {16 if kind == 'pure' else 14}." in capsys.readouterr().out

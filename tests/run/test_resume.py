@@ -301,7 +301,9 @@ def test_tensorboard_shows_each_step_once_after_a_crash(tmp_path):
 
 
 def test_another_recipe_is_refused(tmp_path):
-    train(tmp_path, frl.Recipe("td3", {"hidden": [4], "critic_loss": "huber"}), steps=6)
+    train(
+        tmp_path, frl.Recipe("td3", {"hidden": [4], "critic_loss": "huber"}), steps=6, warmup=4, batch_size=2
+    )
     frl.resume(tmp_path, frl.Recipe("td3", {"critic_loss": "huber", "hidden": (4,)}), quiet=True)
     with pytest.raises(frl.InputError, match="another recipe"):
         frl.resume(tmp_path, frl.Recipe("td3", {"hidden": [4]}), steps=8, quiet=True)

@@ -77,7 +77,7 @@ def test_metrics_hold_each_training_episode_once_and_nothing_before_the_first_up
 def test_the_description_holds_what_was_resolved(tmp_path):
     train(tmp_path, frl.Recipe("td3", {"hidden": (2,)}), steps=4, warmup=2, settings={"tau": 0.25})
     described = json.loads((tmp_path / "run.json").read_text())
-    assert (described["format"], described["env"]) == (2, WALK)
+    assert (described["format"], described["env"]) == (3, WALK)
     defaults = {"num_critics": 2, "policy_delay": 2, "critic_only": []}
     assert described["recipe"]["arguments"] == {"hidden": [2], **defaults}
     assert described["options"]["batch_size"] == 256
@@ -105,12 +105,6 @@ def test_updates_follow_utd_however_they_are_grouped(tmp_path, utd, per_call, nu
 def test_the_other_loops_make_whole_calls_only(tmp_path):
     assert train(tmp_path / "a", toy("rollouts"), num_envs=2, steps=30).state.step.tolist() == [3, 3]
     assert train(tmp_path / "b", toy("dataset", 2), dataset=columns(), steps=7).state.step.tolist() == [6, 6]
-
-
-@pytest.mark.parametrize("kind", ["replay", "rollouts"])
-def test_a_run_too_short_to_learn_says_so(tmp_path, kind):
-    with pytest.warns(UserWarning, match="no update will be made"):
-        train(tmp_path, toy(kind), steps=3)
 
 
 @pytest.mark.parametrize("kind", LOOPS)

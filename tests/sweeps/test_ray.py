@@ -161,7 +161,7 @@ def test_what_cannot_be_sent_is_named():
 
 
 def test_a_worker_without_the_shared_folder_says_so(tmp_path):
-    job = Job(None, Population("population-0", {}, [], 0), tmp_path, "identity", [8])
+    job = Job(None, Population("population-0", {}, [], 0), tmp_path, "identity", [8], {})
     with pytest.raises(frl.InputError, match="shared file system"):
         cluster._work(job, b"", 1, str(tmp_path), [], True)
 

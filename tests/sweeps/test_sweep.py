@@ -41,7 +41,7 @@ def whole(tmp_path_factory):
 def test_layout_and_merged_evaluations(whole):
     out, result = whole
     stored = json.loads((out / "sweep.json").read_text())
-    assert stored["format"] == 2
+    assert stored["format"] == 3
     listed = {p["folder"]: [m["number"] for m in p["members"]] for p in stored["populations"]}
     assert listed == {"population-0": [0, 1], "population-1": [2, 3]}
     merged = rows(out / "eval.csv")

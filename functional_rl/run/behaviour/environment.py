@@ -1,6 +1,7 @@
 """Records what an environment shows and pays, from a fixed seed under fixed actions."""
 
 import contextlib
+import time
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,16 +11,16 @@ import torch
 from gymnasium import Space
 
 from functional_rl import pure, random, tree
-from functional_rl.envs import Batched, Environments
+from functional_rl.envs import Environments
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.masks import allowed_action
 from functional_rl.envs.sources import EnvSource
 from functional_rl.pure import worlds
-from functional_rl.run.behaviour import numbers
+from functional_rl.run.behaviour import child, numbers
 from functional_rl.run.outline import Outline
 from functional_rl.spaces import MASK, Observations, actions_of, bounds_of, torch_dtype
 
-_STEPS = 200
+_STEPS, _SECONDS_TO_PLAY, _SECONDS_IN_ALL = 200, 2.0, 20.0
 # A pure environment steps slowly before it is compiled, but many copies cost no more than one.
 _PURE_STEPS, _PURE_COPIES = 20, 64
 # Far from the seeds that runs use.
@@ -35,7 +36,7 @@ _EXACT_STEPS, _FASTEST_GROWTH = 10, 100
 
 
 def record(
-    source: EnvSource, spaces: tuple[Space[Any], Space[Any]], outline: Outline, *, plays: bool, workers: bool
+    source: EnvSource, spaces: tuple[Space[Any], Space[Any]], outline: Outline, *, plays: bool
 ) -> dict[str, Any]:
     """Unless it `plays`, only what the environment declares."""
     limit = source.max_steps if isinstance(source, pure.Env) else outline.time_limit
@@ -43,13 +44,13 @@ def record(
     if not plays:
         return found | ({"outline": outline.text} if outline.is_stock else {})
     if isinstance(source, pure.Env):
-        first = again = _gathered(_pure_steps(source))
-    elif isinstance(source, Batched):
-        # It may take long to make.
-        first, again = _gathered(_steps(source, workers, 2), rounds=2)
+        first = again = _series(list(_rows(_pure_steps(source))))
     else:
-        first, again = (_gathered(_steps(source, workers, 1)) for _ in range(2))
-    return found | first | {"repeats": _first_difference(first, again) is None}
+        # Two copies in one process, which shows whether a copy depends on those before it.
+        both = ([play, *row] for play in range(2) for row in _rows(_steps(source)))
+        rows = child.gathered(both, _SECONDS_IN_ALL)
+        first, again = (_series([row for own, *row in rows if own == play]) for play in range(2))
+    return found | first | {"repeats": bool(again["actions"]) and _first_difference(first, again) is None}
 
 
 def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, playing: bool) -> str | None:
@@ -100,32 +101,32 @@ def _described(observations: Space[Any], actions: Space[Any]) -> str:
     return f"{' '.join(str(list(x.shape or ())) for x in parts)} {numbers.projection(bounds):.5g}"
 
 
-def _gathered(steps: Iterator[tuple[Any, ...]], rounds: int = 1) -> Any:
-    """A number of each series for each step. A failure ends them; the run will report it, if it meets it."""
-    rows = []
-    with contextlib.suppress(Exception, SystemExit):
+def _rows(steps: Iterator[tuple[Any, ...]]) -> Iterator[list[float]]:
+    """A number for each series and step. A failure ends them; the run will report it, if it meets it."""
+    with contextlib.suppress(Exception):
         for step in steps:
-            rows.append([numbers.projection(numbers.flat(part)) for part in step])
-    tables = [np.reshape(rows[i * (_STEPS + 1) :][: _STEPS + 1], (-1, 4)).T for i in range(rounds)]
-    found = [dict(zip(("actions", *_SERIES), map(numbers.to_text, x), strict=True)) for x in tables]
-    return found if rounds > 1 else found[0]
+            yield [numbers.projection(numbers.flat(part)) for part in step]
 
 
-def _steps(source: EnvSource, workers: bool, rounds: int) -> Iterator[tuple[Any, ...]]:
-    with Environments(source, [_SEED], workers=int(workers)) as envs:
+def _series(rows: list[list[float]]) -> dict[str, str]:
+    names = ("actions", *_SERIES)
+    return {name: numbers.to_text(row[column] for row in rows) for column, name in enumerate(names)}
+
+
+def _steps(source: EnvSource) -> Iterator[tuple[Any, ...]]:
+    with Environments(source, [_SEED]) as envs:
         space, count = envs.action_space, envs.shape[1]
-        names = Observations(envs.observation_space).map(lambda part: part)
-        has_mask = isinstance(names, Mapping) and MASK in names
+        has_mask = isinstance(envs.observation_space, Mapping) and MASK in envs.observation_space
         drawn = actions_of(space).sample(random.key(0), _STEPS * count).to(torch_dtype(space))
-        for _ in range(rounds):
-            obs, generator = envs.reset(), np.random.default_rng(0)
-            yield (), obs, (), ()
-            for action in drawn.unflatten(0, (_STEPS, 1, count)).numpy():
-                if has_mask:
-                    action = _allowed(envs, obs, generator)
-                out = envs.step(action)
-                obs = out.obs
-                yield action, (out.next_obs, obs), out.reward, (out.terminated, out.truncated)
+        obs, generator, deadline = envs.reset(), np.random.default_rng(0), time.monotonic() + _SECONDS_TO_PLAY
+        yield (), obs, (), ()
+        for any_action in drawn.unflatten(0, (_STEPS, 1, count)).numpy():
+            action = _allowed(envs, obs, generator) if has_mask else any_action
+            out = envs.step(action)
+            obs = out.obs
+            yield action, (out.next_obs, obs), out.reward, (out.terminated, out.truncated)
+            if time.monotonic() > deadline:
+                return
 
 
 def _allowed(envs: Environments, leaves: list[Array], generator: np.random.Generator) -> Array:

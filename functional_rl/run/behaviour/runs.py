@@ -46,10 +46,9 @@ def records_of(plan: Plan, use: Use = "train", earlier: Mapping[str, Any] = {}) 
         )
         is_played = use == "train" or (use == "score" and part == scored)
         is_alone = isinstance(source, Batched) and not source.evaluates
-        workers = bool(plan.options.workers or plan.options.env_workers) and part == "env"
         with _repeatably():
             plays = is_played and not is_known and not is_alone
-            found[part] = environment.record(source, plan.spaces, outline, plays=plays, workers=workers)
+            found[part] = environment.record(source, plan.spaces, outline, plays=plays)
     return found
 
 

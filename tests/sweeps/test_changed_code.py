@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl.sweeps import record
 from tests.run.toys import Walk
 
 
@@ -34,17 +33,15 @@ def scaled(factor):
 )
 def test_the_same_objects_go_on_and_others_are_refused(tmp_path, first, second):
     assert sweep(tmp_path, **first) == sweep(tmp_path, **first)
-    with pytest.raises(frl.InputError, match="its agent was another one"):
+    with pytest.raises(frl.InputError, match=r"its agent now (learns|explores) differently"):
         sweep(tmp_path, **second)
 
 
-def test_a_later_release_may_compute_the_same_agent_by_other_operators(tmp_path, monkeypatch):
-    returns = sweep(tmp_path)
-    monkeypatch.setattr(record, "software", lambda: "later")
-    assert sweep(tmp_path, critic_loss=scaled(1.0)) == returns
+def test_other_operators_for_the_same_numbers_are_the_same_agent(tmp_path):
+    assert sweep(tmp_path) == sweep(tmp_path, critic_loss=scaled(1.0))
 
 
-def test_another_environment_is_announced(tmp_path):
+def test_another_environment_is_refused(tmp_path):
     sweep(tmp_path)
-    with pytest.warns(UserWarning, match=r"swept in Walk.*this is TimeLimit Walk"):
+    with pytest.raises(frl.InputError, match="its environment now has the time limit 2"):
         sweep(tmp_path, env=lambda: gym.wrappers.TimeLimit(Walk(), 2))
