@@ -14,6 +14,7 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl.envs import infos
 from functional_rl.envs.buffers import Array, Link
+from functional_rl.envs.cuts import Cuts
 from functional_rl.envs.environments import SEEDS_PER_STREAM, Environments
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure import acting
@@ -22,6 +23,7 @@ from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
 
 LONGEST_EPISODE = 200_000
+UNWRAPPED_RETURN, CUT_EPISODES = "unwrapped_return", "cut_episodes"
 
 
 def evaluate(act: Callable[..., Any] | Agent, state: Tree, envs: Environments, episodes: int) -> Array:
@@ -66,7 +68,7 @@ def _greedy(act: Callable[..., Any], structure: optree.PyTreeSpec, space: Space[
 
 
 class Played(NamedTuple):
-    """The returns, [P, episodes], and the logs' columns for the episodes' `info`."""
+    """The returns, [P, episodes], and further columns for the logs, such as the episodes' `info`."""
 
     returns: Array
     infos: dict[str, list[Any]]
@@ -80,17 +82,22 @@ def play(
     episodes: int,
     cap: int | None = None,
     report: Callable[[int, int], None] = lambda steps, finished: None,
+    unwrapped_rewards: Callable[[], Array] | None = None,
 ) -> Played:
-    """`choose()` fills in the view's action. Without a time limit, an episode is cut after `cap` steps."""
+    """`choose()` fills in the view's action. `cap` is a run's `eval_max_steps`, and None never cuts.
+
+    `unwrapped_rewards()` gives what each environment paid in the last step beneath its wrappers.
+    """
     check_count("episodes", episodes)
     (members, slots), out = envs.shape, envs._buffers.tensors
     returns, seen = np.zeros((members, episodes)), np.full((members, episodes, len(envs._info_keys)), np.nan)
     # Each slot plays a fixed share. Taking the first episodes to finish would favour short ones.
     episode = np.tile(np.arange(slots), (members, 1))
     length, running = np.zeros(envs.shape, np.int64), np.zeros(envs.shape)
+    beneath = unwrapped_rewards and _Unwrapped(unwrapped_rewards, envs.shape, episodes)
     envs._reset()
     view.diverged.zero_()
-    cap, steps = None if envs._has_time_limit else cap, 0
+    cuts, steps = Cuts(LONGEST_EPISODE if cap is None else cap, envs._time_limit, envs.shape, cap is None), 0
     # Slots whose episode was cut, and which can start another only with all the others.
     waiting, rounds, spoiled = np.zeros(envs.shape, bool), 0, np.zeros(envs.shape, bool)
     floats = [x for x in (envs._arrays.obs if envs._arrays else ()) if x.dtype.kind == "f"]
@@ -110,41 +117,61 @@ def play(
         counted, steps = valid & wanted, steps + 1
         running += np.where(counted, reward, 0.0)
         length += counted
+        if beneath:
+            beneath.add(counted, reward)
         is_over = terminated | truncated
-        if (ended := counted & (is_over | (length == cap))).any():
+        ended = counted & is_over
+        if steps >= cuts.first_step:
+            ended |= cuts.due(counted & ~is_over, length, running, out.obs)
+        if ended.any():
             at = np.nonzero(ended)[0], episode[ended]
             returns[at], seen[at] = running[ended], envs._ended_infos()[ended]
+            if beneath:
+                beneath.finish(ended, at)
             episode[ended], running[ended], length[ended] = at[1] + slots, 0, 0
             if (cut := ended & ~is_over).any():
-                _warn_of_the_cut(cap)
                 waiting |= cut & (not envs._restart(cut))
-        if cap is None and not envs._has_time_limit and length.max() >= LONGEST_EPISODE:
-            raise InputError(
-                f"an evaluation episode passed {LONGEST_EPISODE} steps; "
-                "wrap the environment in gymnasium.wrappers.TimeLimit"
-            )
         if not steps % 64:
             report(steps, int((episode // slots).sum()))
     blame(spoiled.any(1), "an observation")
     blame(~np.isfinite(returns).all(1), "a reward")
-    returns[view.diverged.numpy(force=True) | has_nan_weights(view.state, members)] = np.nan
-    return Played(returns, envs._info_columns(infos.totals(seen)))
+    is_lost = view.diverged.numpy(force=True) | has_nan_weights(view.state, members)
+    # A choice that was made from NaN looks like any other, whereas a continuous action shows it.
+    is_lost |= spoiled.any(1) & (not view.action.is_floating_point())
+    returns[is_lost[:, None] | ~np.isfinite(returns)] = np.nan
+    columns = envs._info_columns(infos.totals(seen)) | (beneath.column(returns) if beneath else {})
+    return Played(returns, columns | ({CUT_EPISODES: cuts.stuck.tolist()} if cuts.stuck.any() else {}))
 
 
-def _warn_of_the_cut(cap: int | None) -> None:
-    warnings.warn(
-        f"the environment has no time limit, so an evaluation episode was cut at {cap:,} steps. Set that "
-        "with eval_max_steps (--eval-max-steps), or wrap it, as in --wrappers TimeLimit "
-        "max_episode_steps=500",
-        stacklevel=1,
-    )
+class _Unwrapped:
+    """Each episode's return beneath the wrappers, and the size of its rewards, which scales any rounding."""
+
+    def __init__(self, read: Callable[[], Array], shape: tuple[int, int], episodes: int) -> None:
+        self._read, self._running = read, np.zeros((*shape, 2))
+        self._finished = np.zeros((shape[0], episodes, 2))
+
+    def add(self, counted: Array, paid: Array) -> None:
+        reward = self._read().reshape(counted.shape)
+        reward = np.where(counted, np.where(np.isnan(reward), paid, reward), 0.0)
+        self._running[..., 0] += reward
+        self._running[..., 1] += abs(reward)
+
+    def finish(self, ended: Array, at: tuple[Array, Array]) -> None:
+        self._finished[at], self._running[ended] = self._running[ended], 0
+
+    def column(self, returns: Array) -> dict[str, list[Any]]:
+        """Each member's mean, if any episode's differs from its return."""
+        unwrapped, size = self._finished[..., 0], self._finished[..., 1]
+        if not (abs(unwrapped - returns) > 1e-6 * size).any():
+            return {}
+        return {UNWRAPPED_RETURN: np.where(np.isnan(returns), np.nan, unwrapped).mean(1).tolist()}
 
 
 def blame(suspects: Any, what: str) -> None:
     for row in np.flatnonzero(suspects):
         warnings.warn(
             f"in an evaluation, the environment of the member in row {row} returned {what} that is NaN or "
-            "infinite",
+            "infinite, so its return may be NaN",
             stacklevel=1,
         )
 

@@ -6,7 +6,6 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +15,7 @@ from functional_rl import naming, pure
 from functional_rl.envs import batched
 from functional_rl.envs.adapter import PureAsGymnasium
 from functional_rl.envs.batched import Batched
+from functional_rl.envs.layers import every_layer
 from functional_rl.envs.masks import WithMasks
 from functional_rl.envs.teams import Team, has_players
 from functional_rl.errors import InputError, check_count
@@ -24,7 +24,16 @@ from functional_rl.settings import check_names
 
 EnvSource = str | Callable[..., Any] | pure.Env | Batched
 
-_PROBED_STEPS = 5
+_NO_LIMIT_IN_ENVPOOL = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A wrapper to apply. `finish` is then given the wrapped environment, and the one before."""
+
+    name: str
+    arguments: dict[str, Any]
+    finish: Callable[[Any, Any], None] = lambda outer, inner: None
 
 
 def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
@@ -47,11 +56,12 @@ def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
 
 def make(source: EnvSource, /, **kwargs: Any) -> Any:
     """Make one environment or vector environment from an id or a factory."""
-    env = _made(source, kwargs)
+    env = bare(source, kwargs)
     return Team(env, masks=False, joint_state=False) if has_players(env) else env
 
 
-def _made(source: EnvSource, kwargs: Mapping[str, Any]) -> Any:
+def bare(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> Any:
+    """As `make`, but a game of several players stays what it is."""
     if isinstance(source := resolved(source, kwargs), pure.Env):
         return PureAsGymnasium(source)
     refused: tuple[type[Exception], ...] = (gym.error.Error, ImportError, ValueError) * isinstance(
@@ -69,31 +79,36 @@ def _made(source: EnvSource, kwargs: Mapping[str, Any]) -> Any:
     return env
 
 
+def calls_in(wrappers: Sequence[str]) -> list[Call]:
+    """In `wrappers`, each name is followed by its `NAME=VALUE` words."""
+    calls: list[Call] = []
+    for word in " ".join(wrappers).split():
+        if "=" not in word:
+            calls.append(Call(word, {}))
+        elif calls:
+            calls[-1].arguments.update([naming.keyword(word)])
+        else:
+            raise InputError(f"wrappers must start with a wrapper's name, got {word!r}")
+    return calls
+
+
 def configured(
     source: EnvSource,
     kwargs: Mapping[str, Any],
-    wrappers: Sequence[str],
-    frames: int,
-    masks: bool,
-    joint_state: bool,
+    calls: Sequence[Call],
+    frames: int = 1,
+    masks: bool = False,
+    joint_state: bool = False,
 ) -> EnvSource:
-    """The source with all that a run adds. In `wrappers`, each name is followed by its `NAME=VALUE` words."""
+    """The source with all that a run adds."""
     check_count("frame_stack", frames)
     if isinstance(known := resolved(source, kwargs), pure.Env | Batched):
-        if wrappers or (frames > 1 and isinstance(known, Batched)):
+        if calls or (frames > 1 and isinstance(known, Batched)):
             kind = "a batched simulator" if isinstance(known, Batched) else "a pure environment"
             raise InputError(
-                f"{'wrappers are' if wrappers else 'frame_stack is'} not for {kind}; change it itself"
+                f"{'wrappers are' if calls else 'frame_stack is'} not for {kind}; change it itself"
             )
         return with_frames(known, frames) if frames > 1 and isinstance(known, pure.Env) else known
-    calls: list[tuple[str, dict[str, Any]]] = []
-    for word in " ".join(wrappers).split():
-        if "=" not in word:
-            calls.append((word, {}))
-        elif calls:
-            calls[-1][1].update([naming.keyword(word)])
-        else:
-            raise InputError(f"wrappers must start with a wrapper's name, got {word!r}")
     return (
         functools.partial(_wrapped, source, kwargs, calls, frames, masks, joint_state)
         if kwargs or calls or frames > 1 or masks or joint_state
@@ -104,17 +119,17 @@ def configured(
 def _wrapped(
     source: EnvSource,
     kwargs: Mapping[str, Any],
-    calls: list[tuple[str, dict[str, Any]]],
+    calls: Sequence[Call],
     frames: int,
     masks: bool,
     joint_state: bool,
     /,
     **more: Any,
 ) -> Any:
-    env = _made(source, {**kwargs, **more})
+    env = bare(source, {**kwargs, **more})
     try:
-        for name, arguments in calls:
-            env = _wrap(env, name, arguments)
+        for call in calls:
+            env = wrap(env, call)
         if frames > 1 and not isinstance(env, gym.Env):
             raise InputError("frame_stack needs ordinary environments; stack frames inside any other kind")
         if has_players(env):
@@ -126,7 +141,8 @@ def _wrapped(
         raise
 
 
-def _wrap(env: Any, name: str, arguments: dict[str, Any]) -> Any:
+def wrap(env: Any, call: Call) -> Any:
+    name, arguments = call.name, call.arguments
     if ":" not in name:
         check_names("wrapper", [name], [x for x in gym.wrappers.__all__ if x[0].isupper()])
     try:
@@ -135,6 +151,7 @@ def _wrap(env: Any, name: str, arguments: dict[str, Any]) -> Any:
         raise InputError(f"cannot apply the wrapper {name}: {error}") from error
     if not isinstance(wrapped, gym.Env | VectorEnv) and not has_players(wrapped):
         raise InputError(f"the wrapper {name} must return an environment, got a {type(wrapped).__name__}")
+    call.finish(wrapped, env)
     return wrapped
 
 
@@ -148,9 +165,18 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield getattr(env.game, "unwrapped", env.game)
 
 
-def has_time_limit(env: Any) -> bool:
-    limits = (getattr(getattr(x, "spec", None), "max_episode_steps", None) for x in layers_of(env))
-    return any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(env)) or any(limits)
+def time_limit(env: Any) -> int:
+    """The most steps that an episode is declared to take, or 0. Nothing says that the limit is kept."""
+    if isinstance(env, Batched):
+        limit = getattr(env.make, "pool_config", {}).get("max_episode_steps", 0)
+        return 0 if limit == _NO_LIMIT_IN_ENVPOOL else int(limit)
+    with every_layer(env) as layers:
+        limits = [getattr(getattr(x, "spec", None), "max_episode_steps", None) for x in layers]
+        limits += [x._max_episode_steps for x in layers if isinstance(x, gym.wrappers.TimeLimit)]
+        limits += [x.pure.max_steps for x in layers if isinstance(x, PureAsGymnasium)]
+        # PettingZoo's games declare theirs so.
+        limits += [getattr(x, "max_cycles", None) for x in layers_of(env) if isinstance(env, Team)]
+    return max((int(x) for x in limits if isinstance(x, int | float | np.number) and x < np.inf), default=0)
 
 
 def stack_of(env: Any) -> int:
@@ -160,42 +186,3 @@ def stack_of(env: Any) -> int:
     return next(
         (x.stack_size for x in layers_of(env) if isinstance(x, gym.wrappers.FrameStackObservation)), 1
     )
-
-
-def keeps_observation_statistics(env: Any) -> bool:
-    kinds = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
-    return any(isinstance(layer, kinds) for layer in layers_of(env))
-
-
-def reward_changer(env: Any) -> str | None:
-    """The name of a wrapper that changes rewards, if one is found. It may step the environment."""
-    known = (gym.RewardWrapper, gym.vector.VectorRewardWrapper, gym.wrappers.NormalizeReward)
-    for layer in layers_of(env):
-        if isinstance(layer, (*known, gym.wrappers.vector.NormalizeReward)):
-            return type(layer).__name__
-        is_own = not type(layer).step.__module__.startswith("gymnasium.")
-        if isinstance(layer, gym.Wrapper) and is_own and _changes_rewards(layer):
-            return type(layer).__name__
-    return None
-
-
-def _changes_rewards(wrapper: Any) -> bool:
-    """A wrapper that repeats an action returns the sum of the rewards, which is no change."""
-    inner, rewards = wrapper.env.step, []
-
-    def noting(action: Any) -> Any:
-        rewards.append((result := inner(action))[1])
-        return result
-
-    changed = False
-    # The environment may refuse a random action, or a reset in mid-episode.
-    with mock.patch.object(wrapper.env, "step", noting), contextlib.suppress(Exception):
-        wrapper.reset(seed=0)
-        wrapper.action_space.seed(0)
-        rewards.clear()
-        for _ in range(_PROBED_STEPS):
-            _, reward, *ended, _ = wrapper.step(wrapper.action_space.sample())
-            if (changed := not np.allclose(reward, sum(rewards), equal_nan=True)) or any(ended):
-                break
-            rewards.clear()
-    return changed

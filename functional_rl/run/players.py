@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 
 from functional_rl import pure, random, tree
 from functional_rl.envs import Environments, evaluation
 from functional_rl.envs.evaluation import Played
+from functional_rl.envs.scored import Scored
 from functional_rl.pure import worlds
 from functional_rl.run.plan import Plan
 from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
@@ -42,16 +44,18 @@ def player(
     if isinstance(plan.eval_env, pure.Env):
         return _PurePlayer(plan, many, plan.eval_env, seeds, episodes)
     slots, keys = min(episodes, SLOTS), plan.options.info_keys
-    envs = Environments(plan.eval_env, seeds, num_envs=slots, evaluation=True, info_keys=keys)
-    return _HostPlayer(plan, many, stack.enter_context(envs), episodes)
+    scored = Scored(plan.eval_env, keeps_aids=plan.options.score_wrapped)
+    envs = Environments(scored.source, seeds, num_envs=slots, evaluation=True, info_keys=keys)
+    return _HostPlayer(plan, many, stack.enter_context(envs), scored, episodes)
 
 
 class _HostPlayer:
     envs: Any
 
-    def __init__(self, plan: Plan, many: Agent, envs: Environments, episodes: int) -> None:
+    def __init__(self, plan: Plan, many: Agent, envs: Environments, scored: Scored, episodes: int) -> None:
         self._identity, self._many, self.envs, self._episodes = plan.identity, many, envs, episodes
         self._cap = plan.options.eval_max_steps
+        self._unwrapped = scored.unwrapped_rewards if scored.may_change_rewards else None
 
     def compile(self, state: Tree) -> None:
         self._link, self._view = evaluation.view_of(self.envs, state, self._many.init_memory)
@@ -61,7 +65,9 @@ class _HostPlayer:
     def play(self, report: Report) -> Played:
         self._routines.refresh()
         choose = self._routines.sequence((("act", 1),))
-        return evaluation.play(choose, self._view, self._link, self.envs, self._episodes, self._cap, report)
+        return evaluation.play(
+            choose, self._view, self._link, self.envs, self._episodes, self._cap, report, self._unwrapped
+        )
 
 
 class _PurePlayer:
@@ -80,7 +86,7 @@ class _PurePlayer:
 
     def compile(self, state: Tree) -> None:
         self._trial = own_copy(self._begun(state, 0)._replace(state=()))._replace(state=state)
-        step = functools.partial(worlds.played, self._many, self._env)
+        step = functools.partial(_played, self._many, self._env)
         self._routines = InPlace({"play": (step, self._trial)}, {"play": self._identity})
 
     def play(self, report: Report) -> Played:
@@ -96,5 +102,18 @@ class _PurePlayer:
         returns = np.concatenate(found, 1)[:, : self._episodes]
         diverged = evaluation.has_nan_weights(trial.state, tree.leading_size(trial.state, "the state"))
         evaluation.blame(~np.isfinite(returns).all(1) & ~diverged, "a reward or an observation")
-        returns[diverged] = np.nan
+        returns[diverged[:, None] | ~np.isfinite(returns)] = np.nan
         return Played(returns, {})
+
+
+def _played(many: Agent, env: pure.Env, before: worlds.Trial) -> worlds.Trial:
+    """A choice that was made from NaN looks like any other, so its episode gets no return."""
+    after = worlds.played(many, env, before)
+    if isinstance(env.action_space, Box):
+        return after
+    returns = after.returns
+    for leaf in tree.leaves(before.world.episodes.obs):
+        if leaf.is_floating_point():
+            is_spoiled = before.playing & ~leaf.reshape(*returns.shape, -1).isfinite().all(2)
+            returns = torch.where(is_spoiled, torch.nan, returns)
+    return after._replace(returns=returns)

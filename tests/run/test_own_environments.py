@@ -69,23 +69,25 @@ def test_training_sees_scaled_rewards_and_eval_csv_holds_the_true_return(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("options", "name"),
+    ("options", "paid", "unwrapped"),
     [
-        ({"wrappers": [f"{HERE}:Scaled"]}, "Scaled"),
-        ({"wrappers": ["ClipReward min_reward=-1 max_reward=1"]}, "ClipReward"),
-        ({"wrappers": ["NormalizeReward"]}, "NormalizeReward"),
-        ({"env": lambda: gym.wrappers.TransformReward(Fixed(), abs)}, "TransformReward"),
-        ({"env": lambda: SyncVectorEnv([lambda: Scaled(Fixed())])}, "Scaled"),
+        ({"wrappers": [f"{HERE}:Scaled"]}, "3.0", "300.0"),
+        ({"wrappers": ["ClipReward min_reward=-1 max_reward=1"]}, "300.0", None),
+        ({"wrappers": ["NormalizeReward"]}, "300.0", None),
+        ({"env": lambda: gym.wrappers.TransformReward(Fixed(-2.0), abs)}, "6.0", "-6.0"),
+        ({"env": lambda: SyncVectorEnv([lambda: Scaled(Fixed())])}, "3.0", "300.0"),
     ],
 )
-def test_a_wrapper_that_changes_rewards_is_named_if_it_would_be_scored(tmp_path, options, name):
-    with pytest.warns(UserWarning, match=f"{name} changes rewards.*eval_env"):
-        train(tmp_path, **{"env": FIXED, "steps": 6, **options})
+def test_the_tasks_own_return_is_logged_under_any_reward_wrapper(tmp_path, options, paid, unwrapped):
+    train(tmp_path, **{"env": FIXED, "steps": 6, **options})
+    logged = {(row["return"], row.get("unwrapped_return")) for row in rows(tmp_path / "eval.csv")}
+    assert logged == {(paid, unwrapped)}
 
 
 @pytest.mark.filterwarnings("error")
-def test_other_wrappers_are_not(tmp_path):
+def test_other_wrappers_add_no_column(tmp_path):
     train(tmp_path, env=WALK, wrappers=[f"{HERE}:Twice", "TimeLimit", "max_episode_steps=2"])
+    assert "unwrapped_return" not in rows(tmp_path / "eval.csv")[0]
 
 
 @pytest.mark.parametrize("env", [FIXED, Fixed], ids=["id", "function"])
