@@ -20,10 +20,22 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--eval-env", metavar="ID", help="in place of the environment that the run evaluated in"
     )
+    parser.add_argument(
+        "--eval-max-steps", type=int, metavar="N", help="where to cut an episode that goes on"
+    )
+    parser.add_argument(
+        "--eval-as-is",
+        action="store_true",
+        help="even if the policy gets other observations than in training",
+    )
     given = opening.parse(parser, argv)
-    table = Table(*(Column(name, justify="right") for name in ("member", "episodes", "return", "return_std")))
-    for member, returns in evaluate(**given).items():
-        table.add_row(str(member), str(len(returns)), f"{returns.mean():.6g}", f"{returns.std():.3g}")
+    scores = evaluate(**given)
+    names = ["member", "episodes", "return", "return_std", *["unwrapped_return"] * bool(scores.unwrapped)]
+    table = Table(*(Column(name, justify="right") for name in names))
+    for member, returns in scores.items():
+        cells = [str(member), str(len(returns)), f"{returns.mean():.6g}", f"{returns.std():.3g}"]
+        unwrapped = scores.unwrapped.get(member, returns.mean())
+        table.add_row(*cells, *[f"{unwrapped:.6g}"] * bool(scores.unwrapped))
     Console().print(table)
     if "video" in given:
         print(f"Wrote {given['video']}")

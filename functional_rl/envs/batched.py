@@ -58,7 +58,7 @@ def envpool(name: str, **kwargs: Any) -> Batched:
     except (AssertionError, TypeError, ValueError, KeyError) as error:
         raise InputError(f"cannot make the environment {ENVPOOL}{name}: {error!s:.200}") from error
     make: Any = functools.partial(_Pool, functools.partial(envpool.make_gymnasium, name, **kwargs))
-    make.has_time_limit = spec.config.max_episode_steps < 2**31 - 1
+    make.pool_config = spec.config._asdict()
     make.stack = getattr(spec.config, "stack_num", 1)
     return Batched(make, *spaces)
 

@@ -21,7 +21,7 @@ from functional_rl.envs.buffers import Array, Buffers
 from functional_rl.envs.checking import SAME_OBJECT
 from functional_rl.envs.groups import Group, PlainGroup, Restarts, Site, VectorGroup
 from functional_rl.envs.records import Record, Records
-from functional_rl.envs.sources import EnvSource, has_time_limit, make, resolved
+from functional_rl.envs.sources import EnvSource, make, resolved, time_limit
 from functional_rl.envs.workers import WorkerGroup
 from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.spaces import Observations, actions_of
@@ -87,7 +87,7 @@ class Environments:
         # What was made, until a group has it.
         self._loose: dict[int, Any] = {}
         self._records: Records | None = None
-        self._has_time_limit = False
+        self._time_limit = 0
         self._is_recorded = self._has_filler = self._was_masked = self._may_have_flags = False
         # The group that a step is waiting for. Meanwhile the records still describe the last whole step.
         self._waiting_for: Group | None = None
@@ -104,7 +104,7 @@ class Environments:
 
     def _open(self, env: EnvSource, num_envs: int, workers: bool | int, evaluation: bool) -> None:
         first = self._make(env)
-        self._has_time_limit = has_time_limit(first)
+        self._time_limit = time_limit(first)
         self._is_recorded = not isinstance(first, VectorEnv) and not evaluation
         self._set_up(spaces_of(first), first.num_envs if isinstance(first, VectorEnv) else num_envs, None)
         site, (members, each) = self._site(), self.shape
@@ -129,7 +129,7 @@ class Environments:
         if workers:
             raise InputError("a batched simulator steps its environments itself, so it takes no workers")
         self._check_size(num_envs)
-        self._has_time_limit = getattr(env.make, "has_time_limit", False)
+        self._time_limit = time_limit(env)
         seeds = [groups.small_seed(first + i) for first in self._streams for i in range(num_envs)]
         simulator = self._loose[0] = env.make(seeds)
         if (count := getattr(simulator, "num_envs", len(seeds))) != len(seeds):

@@ -11,16 +11,17 @@ from functional_rl import pure, tree
 from functional_rl.data import Dataset
 from functional_rl.data.columns import fitted, fitted_actions
 from functional_rl.data.hindsight import check_goal_rewards
-from functional_rl.envs import checking, trials
+from functional_rl.envs import aids, checking, trials
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.environments import spaces_of
+from functional_rl.envs.interface import check_same_interface
 from functional_rl.envs.sources import (
     EnvSource,
     make,
     stack_of,
 )
 from functional_rl.errors import InputError
-from functional_rl.run.env_sources import check_wrappers
+from functional_rl.run.env_sources import check_statistics
 from functional_rl.run.outline import Outline, outline
 from functional_rl.spaces import Observations
 
@@ -60,6 +61,9 @@ def probe(
                 outlines={"env": outline(copy), **found.outlines, "eval_env": outline(copy)}
             )
             _check_spaces(copy, found.spaces)
+            is_guarded = is_new and not options.get("eval_as_is")
+            if is_guarded and source is not env and env is not None:
+                check_same_interface(found.closed_env, copy)
             if not is_new or isinstance(source, Batched | pure.Env):
                 continue
             trained_in = getattr(found.closed_env, "unwrapped", None)
@@ -67,9 +71,13 @@ def probe(
                 raise InputError(checking.SAME_OBJECT)
             is_evaluated = source is eval_env
             twice = shares and is_evaluated and source is env
+            if is_guarded:
+                # Statistics also look like a memory of earlier episodes, so they are named first.
+                check_statistics(copy)
+            # What a one-life wrapper remembers is no matter, since evaluations turn it off.
+            is_evaluated = is_evaluated and not aids.has_aids(copy)
             checking.check(source, copy, is_evaluated=is_evaluated, is_made_twice=twice)
             if source is env:
-                check_wrappers(copy, is_scored=is_evaluated)
                 if options.get("her"):
                     _check_goals(copy, options)
                 if isinstance(found.spaces[1], _CHOICES) and not options.get("action_masks"):

@@ -12,7 +12,7 @@ import torch
 
 from functional_rl import checkpoint
 from functional_rl.envs.buffers import Array
-from functional_rl.envs.evaluation import Played
+from functional_rl.envs.evaluation import CUT_EPISODES, UNWRAPPED_RETURN, Played
 from functional_rl.errors import InputError
 from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
@@ -34,6 +34,8 @@ _COLUMNS = [
     "episodes",
     "episode_return",
     "episode_length",
+    UNWRAPPED_RETURN,
+    CUT_EPISODES,
 ]
 
 

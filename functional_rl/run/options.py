@@ -108,7 +108,11 @@ class RunOptions:
     wrappers: tuple[str, ...] = _option(
         (), "Gymnasium's or MODULE:FUNCTION, each followed by its NAME=VALUE words"
     )
-    eval_env: Any = _neutral("", "evaluate on this one, without env_kwargs and wrappers", takes_function=True)
+    eval_env: Any = _neutral(
+        "",
+        "evaluate on this one, behind the observation and action wrappers of wrappers",
+        takes_function=True,
+    )
     eval_env_kwargs: dict[str, Any] = _neutral({}, "keyword arguments of eval_env", needs="eval_env")
     eval_wrappers: tuple[str, ...] = _neutral((), "wrappers of eval_env", needs="eval_env")
     info_keys: tuple[str, ...] = _neutral((), "also log these keys of the info that ends each episode")
@@ -120,7 +124,11 @@ class RunOptions:
     workers: int = _neutral(
         0, "processes that share the environments; 0 steps them in this one", _ONLINE, minimum=0
     )
-    eval_max_steps: int = _neutral(27_000, "where an evaluation cuts an episode that has no time limit")
+    eval_max_steps: int = _neutral(
+        0,
+        "where an evaluation cuts an episode that no time limit ends; 0 cuts only one that is stuck",
+        minimum=0,
+    )
     clip_actions: bool = _option(
         False, "move a data set's actions that lie outside their bounds onto them", _REPLAY + _DATASET
     )
@@ -129,6 +137,10 @@ class RunOptions:
     her_share: float = _option(0.8, "the share of a batch that gets such a goal", _REPLAY, needs="her")
     dataset_share: float = _option(0.0, "the share of each minibatch that comes from the data set", _REPLAY)
     separate_players: bool = _option(False, "give each player of an environment its own weights", _ROLLOUTS)
+    score_wrapped: bool = _option(
+        False, "leave clipped or normalised rewards and one-life episodes on in evaluations"
+    )
+    eval_as_is: bool = _option(False, "evaluate even if the policy gets other observations than in training")
     replay: Any = _option("", "MODULE:FUNCTION that makes your own replay", _REPLAY, takes_function=True)
 
     def stored(self) -> dict[str, Any]:

@@ -48,9 +48,14 @@ from functional_rl.types import Agent
 _MOST_ENVS = 1_000_000
 _PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
 # These options change nothing that is compiled, apart from shapes.
-_NO_CODE = {*(name for name, x in OPTIONS.items() if x.neutral), "warmup", "utd", "init_from"} - {
-    "sequential"
-}
+_NO_CODE = {
+    *(name for name, x in OPTIONS.items() if x.neutral),
+    "warmup",
+    "utd",
+    "init_from",
+    "score_wrapped",
+    "eval_as_is",
+} - {"sequential"}
 
 
 @dataclass(frozen=True)
@@ -201,7 +206,9 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     }
     defaults = {**getattr(agent, "run_defaults", {}), **options}
     private = agent.arguments.get("critic_only") if isinstance(agent, Recipe) else agent.critic_only
-    env, eval_env = sources_of(env, defaults, isinstance(private, list | tuple) and STATE in private)
+    env, eval_env = sources_of(
+        env, defaults, isinstance(private, list | tuple) and STATE in private, is_new=is_new
+    )
     first, spaces, num_envs, stack, outlines, offers_mask = fit.probe(
         env, eval_env, defaults, is_new=is_new, has_data=dataset is not None
     )
@@ -278,10 +285,13 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     )
 
 
-def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
+def stored_plan(
+    out: Path, changes: Mapping[str, Any], resumes: bool = False, **given: Any
+) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
     description, stored = read_description(out, changes, **given)
-    plan = make_plan(description)
+    # A run from before this option scored its training aids, and a column must keep its meaning.
+    plan = make_plan(description._replace(options={"score_wrapped": resumes, **description.options}))
     if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
     for name, member in itertools.product(plan.agent.settings, plan.members):

@@ -16,6 +16,7 @@ from functional_rl import checkpoint, naming, random, tree
 from functional_rl.envs import Environments
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.checking import why_resuming_differs
+from functional_rl.envs.cuts import EndlessEpisodeError
 from functional_rl.envs.evaluation import Played
 from functional_rl.errors import SUMMARY, InputError
 from functional_rl.pure.acting import EVOLUTION_STREAM
@@ -200,6 +201,8 @@ class _Runner:
         except Interrupted:
             self.display.say(self._saved_if_whole())
             self.signals.stop()
+        except EndlessEpisodeError as error:
+            raise InputError(f"{error}. {self._saved_if_whole()}") from None
         except Exception as error:
             player = self.evaluator and self.evaluator.playing
             if (envs := player.envs if player else self.envs) and envs._waiting_for:

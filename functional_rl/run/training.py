@@ -71,20 +71,22 @@ def resume(
     env_kwargs: Mapping[str, Any] | None = None,
     trust: bool = False,
     allow_changes: bool = False,
+    eval_max_steps: int | None = None,
 ) -> Result:
     """Go on from a run's last checkpoint, as if it had never stopped. A larger `steps` extends it.
 
     Pass `agent`, `env`, `dataset`, `eval_env` or `replay` only if `train` was given a Python object for it,
     or it has moved. `env_kwargs` gives the run's credentials again, which no folder stores. `trust` lets a
     folder that no run of yours wrote import and call the code that it names, from now on. `allow_changes`
-    goes on although the agent or an environment no longer behaves as it did.
+    goes on although the agent or an environment no longer behaves as it did. `eval_max_steps` replaces the
+    run's own, for this call.
     """
     out = Path(out).expanduser()
-    changes = {"steps": steps, "eval_env": eval_env, "replay": replay}
+    changes = {"steps": steps, "eval_env": eval_env, "replay": replay, "eval_max_steps": eval_max_steps}
     if trust:
         trusting.grant(out)
     given = {"agent": agent, "env": env, "dataset": dataset, "env_kwargs": env_kwargs}
-    plan, described = stored_plan(out, changes, trust=trust, **given)
+    plan, described = stored_plan(out, changes, resumes=True, trust=trust, **given)
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
     if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
@@ -145,13 +147,20 @@ def load_run(
 
 
 def stored_state(
-    out: Path, best: bool, evaluates: bool, allow_changes: bool, eval_env: Any = None, **given: Any
+    out: Path,
+    best: bool,
+    evaluates: bool,
+    allow_changes: bool,
+    eval_env: Any = None,
+    options: Mapping[str, Any] = {},
+    **given: Any,
 ) -> tuple[Plan, Tree]:
     """Unless it `evaluates`, the plan does without the evaluation environment."""
-    changes = {"device": "cpu", "replay": "", "eval_env": eval_env if evaluates else ""}
+    changes = {"device": "cpu", "replay": "", "eval_env": eval_env if evaluates else "", **options}
     plan, stored = stored_plan(out, changes, **given)
     # Whoever names an environment to evaluate in means that one.
     is_chosen = eval_env is not None or (isinstance(given["env"], str) and given["env"] != stored["env"])
+    is_chosen = is_chosen or bool(options.get("eval_as_is"))
     use: behaviour.Use = "score" if evaluates and not is_chosen else "act"
     if not allow_changes:
         behaviour.checked(plan, stored, use, out, allow_changes=False)

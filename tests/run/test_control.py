@@ -364,8 +364,8 @@ def test_a_keyword_that_takes_a_flag_and_does_not_pass_it_on_is_named(tmp_path):
         train(tmp_path, frl.Recipe(f"{__name__}:shadowing"), steps=8, batch_size=2)
 
 
-def test_statistics_in_a_wrapper_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="use normalize_observations"):
+def test_statistics_in_a_wrapper_are_refused(tmp_path):
+    with pytest.raises(frl.InputError, match="Use normalize_observations"):
         train(tmp_path, wrappers=["NormalizeObservation"], eval_env=WALK)
 
 
