@@ -7,25 +7,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import optree
 import torch
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
+from functional_rl import tree
+from functional_rl.envs import infos, streams
 from functional_rl.envs.buffers import Fields
 from functional_rl.envs.groups import (
     Restarts,
+    Site,
     VectorGroup,
     autoreset_mode_of,
     small_seed,
-    warn_unless_distinct,
+    takes_each_seed,
 )
 from functional_rl.errors import InputError
 from functional_rl.pure.acting import where
+from functional_rl.pure.outside import DiscreteParts
 
 ENVPOOL = "envpool/"
-_FINAL = ("final_obs", "final_observation")
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,23 @@ class _Pool:
 class ArrayGroup(VectorGroup):
     """A batched simulator that takes NumPy arrays."""
 
+    def __init__(self, site: Site, span: range, env: Any) -> None:
+        super().__init__(site, span, env)
+        if isinstance(env, _Pool):
+            self._stream, self.runs_users_code = streams.NoStream(), False
+
     def reset(self, seeds: Sequence[int]) -> None:
         if not isinstance(pool := self._env, _Pool):
             return super().reset(seeds)
         self._ended[:] = False
         self._site.write(self._site.arrays.obs, self._own, pool.reset(list(map(small_seed, seeds))))
+
+
+def takes_one_seed(simulator: Any) -> bool:
+    """Whether one seed decides the episodes of all its environments."""
+    return not (
+        isinstance(simulator, _Pool) or takes_each_seed(simulator) or hasattr(simulator, "get_observations")
+    )
 
 
 def device_of(simulator: Any) -> torch.device | None:
@@ -104,37 +118,46 @@ def device_of(simulator: Any) -> torch.device | None:
 class TensorGroup:
     """A batched simulator of tensors, which resets within the step unless it says otherwise.
 
-    Nothing here waits for its device.
+    Nothing here waits for its device, unless observations have discrete parts to check.
     """
 
-    at = 0
+    runs_users_code = True
 
     def __init__(
-        self, tensors: Fields, structure: optree.PyTreeSpec, simulator: Any, remake: Callable[[Any], Any]
+        self, site: Site, span: range, simulator: Any, remake: Callable[[Any], Any], parts: DiscreteParts
     ) -> None:
-        self._out, self._structure, self._simulator, self._remake = tensors, structure, simulator, remake
-        self.span, self._is_new = range(len(tensors.reward)), True
+        """The site's arrays are tensors."""
+        self.span, self.at, self._simulator, self._remake = span, span.start, simulator, remake
+        self._out: Fields = tree.map(lambda x: x[span.start : span.stop], site.arrays)
+        self._structure, self._keys, self._parts = site.structure, site.keys, parts
+        self._is_new, self.has_success = True, False
+        device = self._out.reward.device
+        self._stream = streams.DeviceStream(device) if device.type == "cuda" else streams.Stream()
         mode = AutoresetMode(autoreset_mode_of(simulator) or AutoresetMode.SAME_STEP)
         if mode is AutoresetMode.DISABLED:
             raise InputError("a simulator of tensors must reset its own environments")
         self.has_filler = mode is AutoresetMode.NEXT_STEP
+        self.may_lose_final_obs = not self.has_filler
 
     def reset(self, seeds: Sequence[int]) -> None:
         seeds = list(map(small_seed, seeds))
-        if not hasattr(self._simulator, "get_observations"):
-            warn_unless_distinct(seeds)
-            obs = self._simulator.reset(seed=seeds[0])[0]
-        else:
+        if hasattr(self._simulator, "get_observations") and not self._is_new:
             # The contract of rsl_rl has no reset.
-            if not self._is_new:
-                self.close()
+            self.close()
+            with streams.constructing(seeds[0]):
                 self._simulator = self._remake(seeds)
-            obs = self._simulator.get_observations()
+        self._stream.seed(seeds[0])
+        with self._stream:
+            if hasattr(self._simulator, "get_observations"):
+                obs = self._simulator.get_observations()
+            else:
+                obs = self._simulator.reset(seed=seeds[0])[0]
         self._is_new = False
         self._out.terminated.zero_()
         self._out.truncated.zero_()
         for leaf, value in zip(self._out.obs, self._leaves(obs), strict=True):
             leaf.copy_(value)
+        self._check_parts(self._out.obs)
 
     def send(self, is_masked: bool) -> None:
         pass
@@ -145,7 +168,8 @@ class TensorGroup:
         if self.has_filler:
             torch.logical_or(out.terminated, out.truncated, out=out.started)
             torch.logical_not(out.started, out=out.valid)
-        obs, reward, *flags, info = self._simulator.step(out.action.clone())
+        with self._stream:
+            obs, reward, *flags, info = self._simulator.step(out.action.clone())
         if len(flags) == 1:
             cut = info.get("time_outs", torch.zeros_like(flags[0])).bool() & flags[0].bool()
             flags = [flags[0].bool() & ~cut, cut]
@@ -155,17 +179,71 @@ class TensorGroup:
                     f"the simulator's {name} must have shape [{len(self.span)}], got {list(value.shape)}"
                 )
             getattr(out, name).copy_(value.reshape(-1))
+        self._note_infos(info if self.has_filler else info.get(infos.FINAL_INFO, info))
         if self.has_filler:
             for shown, last, value in zip(out.obs, out.next_obs, self._leaves(obs), strict=True):
                 shown.copy_(last.copy_(value))
-            return {}
+        else:
+            self._note_observations(self._leaves(obs), info)
+        self._check_parts(out.next_obs, out.obs)
+        return {}
+
+    def _note_observations(self, leaves: list[Tensor], info: Mapping[str, Any]) -> None:
+        out = self._out
         torch.logical_or(out.terminated, out.truncated, out=out.started)
-        # A simulator that loses the last observation leaves the one before it as the nearest.
-        final = next((self._leaves(info[name]) for name in _FINAL if info.get(name) is not None), out.obs)
-        for shown, last, ending, value in zip(out.obs, out.next_obs, final, self._leaves(obs), strict=True):
+        name = next((name for name in infos.FINAL_OBS if info.get(name) is not None), None)
+        final, given = out.obs, torch.zeros_like(out.started)
+        if name:
+            given = self._given(info, name)
+            final = [where(given, *pair) for pair in zip(self._leaves(info[name]), out.obs, strict=True)]
+        # After a true end, the last observation is never valued, so the one before it can stand in.
+        torch.logical_and(out.truncated, ~(out.terminated | given), out=out.lost)
+        for shown, last, ending, value in zip(out.obs, out.next_obs, final, leaves, strict=True):
             last.copy_(where(out.started, ending, value))
             shown.copy_(value)
-        return {}
+
+    def _given(self, info: Mapping[str, Any], key: str) -> Tensor:
+        """`_KEY` says which of the environments gave `KEY`."""
+        flags = self._out.started
+        if f"_{key}" not in info:
+            return torch.ones_like(flags)
+        return torch.as_tensor(info[f"_{key}"], device=flags.device).bool().reshape(-1)
+
+    def _note_infos(self, info: Any) -> None:
+        out = self._out
+        if not isinstance(info, Mapping):
+            return self._note_listed_infos(info)
+        self.has_success |= infos.SUCCESS in info
+        for column, key in enumerate(self._keys):
+            absent = torch.nan if column else 0.0
+            if info.get(key) is not None:
+                values = self._numbers(key, info[key])
+                out.infos[:, column] = torch.where(self._given(info, key), values, absent)
+            elif column or self.has_success:
+                out.infos[:, column] = absent
+
+    def _note_listed_infos(self, listed: Any) -> None:
+        self.has_success |= infos.mentions_success(listed)
+        rows = [infos.numbers(self._keys, infos.of_one(listed, i, self._keys)) for i in range(len(self.span))]
+        self._out.infos.copy_(torch.tensor(rows, dtype=torch.float64))
+
+    def _numbers(self, key: str, values: Any) -> Tensor:
+        like = self._out.reward
+        try:
+            return torch.as_tensor(values, dtype=like.dtype, device=like.device).reshape(-1).expand_as(like)
+        except (TypeError, ValueError, RuntimeError):
+            if key == infos.SUCCESS:
+                return torch.full_like(like, infos.NO_NUMBER)
+            raise InputError(
+                f"info[{key!r}] must hold one number for each environment to be logged, got {values!r:.80}"
+            ) from None
+
+    def _check_parts(self, *observations: list[Tensor]) -> None:
+        if self._parts:
+            found = self._parts.nothing_found(1, self._out.reward.device)
+            for leaves in observations:
+                found = self._parts.noted(found, [leaf[None] for leaf in leaves])
+            self._parts.refuse(found)
 
     def _leaves(self, obs: Any) -> list[Tensor]:
         try:

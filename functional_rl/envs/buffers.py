@@ -22,7 +22,8 @@ class Fields(NamedTuple):
 
     `obs` is what they show now, and `started` is true where that opens an episode. Both change only once all
     have finished a step. The rest describes that step: `restarted` is true where it led to a reset, which
-    gave `fresh`, and `valid` is false on a filler step. `infos` is NaN for a key that an episode lacked.
+    gave `fresh`, and `valid` is false on a filler step. `lost` is true at a time limit whose `next_obs` the
+    simulator did not give. `infos` is NaN for a key that an episode lacked.
     """
 
     action: Any
@@ -33,6 +34,7 @@ class Fields(NamedTuple):
     terminated: Any
     truncated: Any
     valid: Any
+    lost: Any
     fresh: Any
     restarted: Any
     infos: Any
@@ -55,7 +57,7 @@ class Buffers:
         ]
         flag, action = blank(torch.bool), blank(torch_dtype(spaces[1]), *spaces[1].shape or ())
         reward, infos = blank(torch.float64), blank(torch.float64, keys)
-        blanks = Fields(action, obs, flag, obs, reward, flag, flag, flag, obs, flag, infos, flag)
+        blanks = Fields(action, obs, flag, obs, reward, flag, flag, flag, flag, obs, flag, infos, flag)
         sizes = [math.ceil(x.nbytes / _CACHE_LINE) * _CACHE_LINE for x in tree.leaves(blanks)]
         starts = iter([0, *itertools.accumulate(sizes)])
         if device.type == "cpu":
@@ -65,8 +67,8 @@ class Buffers:
         self.tensors = tree.map(
             lambda x: block[next(starts) :][: x.nbytes].view(x.dtype).view(x.shape), blanks
         )
-        # From `obs` to `valid`: what an agent reads.
-        self._shown = block[sizes[0] : sum(sizes[: len(tree.leaves(blanks[:8]))])]
+        # From `obs` to `lost`: what an agent reads.
+        self._shown = block[sizes[0] : sum(sizes[: len(tree.leaves(blanks[:9]))])]
         self.tensors.valid.fill_(True)
 
     def flat_arrays(self) -> Fields:

@@ -1,6 +1,6 @@
 """Tries spare copies of an environment for a few steps, to find what would spoil a run.
 
-Only what would corrupt the run is refused. The rest gets a warning.
+What would corrupt the run is refused. What only keeps it from repeating gets a warning.
 """
 
 import contextlib
@@ -12,81 +12,67 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from functional_rl import tree
-from functional_rl.envs import trials
+from functional_rl.envs import streams, trials
+from functional_rl.envs.global_generators import GENERATORS
 from functional_rl.envs.groups import seeded_reset
 from functional_rl.envs.records import generator_of
 from functional_rl.envs.sources import EnvSource, make
 from functional_rl.errors import InputError
-from functional_rl.spaces import Observations, bounds_of
+from functional_rl.spaces import Observations
 
 _STEPS, _STEPS_ON_RESUMING, _DEPTH = 5, 100, 4
-_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
-    "numpy.random": (np.random.get_state, np.random.set_state),
-    "Python's random": (random.getstate, random.setstate),
-    "torch's global random generator": (
-        lambda: torch.get_rng_state().numpy(),
-        lambda x: torch.set_rng_state(torch.from_numpy(x)),
-    ),
-}
 
 
 @contextlib.contextmanager
 def watching_global_generators() -> Iterator[list[str]]:
-    """Leaves them as it found them, and then fills the list with the names of those that were used."""
-    before, used = {name: read() for name, (read, _) in _GENERATORS.items()}, list[str]()
-    try:
-        yield used
-    finally:
-        for name, (read, write) in _GENERATORS.items():
-            if _as_text(read()) != _as_text(before[name]):
-                used.append(name)
-                write(before[name])
+    """Seeds them for the block, and leaves them as found. Then the list names those that were used."""
+    used: list[str] = []
+    with streams.constructing(0):
+        before = [generator.get() for generator in GENERATORS]
+        try:
+            yield used
+        finally:
+            used.extend(x.name for x, state in zip(GENERATORS, before, strict=True) if x.get() != state)
 
 
 def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: bool) -> None:
     """`env` is from the source. If it `is_made_twice` in a process, a second must be another object."""
     try:
-        with watching_global_generators():
-            twin = make(source)
+        twin = _spare(source)
     except Exception:  # It may allow one copy at a time, which is enough for some runs.
-        with watching_global_generators():
-            return _check_observations(
-                env.observation_space, [x[0] for x in trials.episode(env, _STEPS, seed=0)]
-            )
+        return _check_observations(env.observation_space, [step[0] for step in _seeded_episode(env)])
     if twin.unwrapped is env.unwrapped:
         if is_made_twice:
             raise InputError(SAME_OBJECT)
         return
-    with contextlib.closing(twin):
+    with streams.left_as_found(), contextlib.closing(twin):
         if isinstance(env, gym.vector.VectorEnv):
             return
-        with watching_global_generators() as used:
-            first = again = trials.episode(env, _STEPS, seed=0)
-            other = trials.episode(twin, _STEPS, seed=0)
-            with contextlib.suppress(trials.FailedError):  # It may forbid a reset in mid-episode.
-                again = trials.episode(env, _STEPS, seed=0)
+        first = again = _seeded_episode(env)
+        other = _seeded_episode(twin)
+        with contextlib.suppress(trials.FailedError):  # It may forbid a reset in mid-episode.
+            again = _seeded_episode(env)
     _check_observations(env.observation_space, [step[0] for step in first])
-    if used:
-        _warn(
-            f"draws from {used[0]}, which all its copies share. A seed may then not repeat a run, and "
-            "members depend on each other; draw from self.np_random"
-        )
-    elif _differ(first, other):
+    if _differ(first, other):
         _warn(
             "plays two different episodes from one seed and the same actions, so no run will repeat; call "
             "super().reset(seed=seed), and draw random numbers from self.np_random"
         )
     elif is_evaluated and _differ(first, again):
         _warn(
-            "remembers earlier episodes through reset(seed=...), as with one life for each episode. Its "
-            "evaluations will not repeat the same episodes; name the whole game in eval_env (--eval-env)"
+            "remembers earlier episodes through reset(seed=...), so each evaluation plays other episodes; "
+            "to compare them on the same ones, name a task that does not in eval_env (--eval-env)"
         )
 
 
 SAME_OBJECT = "the factory returned the same environment twice; it must make a new one at each call"
+
+
+def _seeded_episode(env: Any) -> list[tuple[Any, ...]]:
+    with watching_global_generators():
+        return trials.episode(env, _STEPS, seed=0)
 
 
 def _warn(what: str) -> None:
@@ -101,24 +87,15 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _check_observations(space: gym.Space[Any], seen: list[Any]) -> None:
-    outside = []
-
     def look(leaf: Any, value: Any) -> None:
         if np.shape(value) != leaf.shape:
             raise InputError(
                 f"the environment returned an observation of shape {np.shape(value)}, "
                 f"but its space says {leaf.shape}"
             )
-        (low, high), value = bounds_of(leaf), np.asarray(value, float)
-        slack = 1e-5 * (1 + abs(value))
-        if (wrong := np.isfinite(value) & ((value < low - slack) | (value > high + slack))).any():
-            outside.append(f"{value[wrong].flat[0]:g}, outside its space {leaf!s:.80}")
 
-    with np.errstate(invalid="ignore"):
-        for obs in seen:
-            Observations(space).map(look, obs)
-    if outside:
-        _warn(f"returned an observation with {outside[0]}")
+    for obs in seen:
+        Observations(space).map(look, obs)
 
 
 def goal_steps(env: Any) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
@@ -138,25 +115,34 @@ def goal_steps(env: Any) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
 
 
 def why_resuming_differs(source: EnvSource) -> str | None:
-    """What a later episode depends on besides `np_random` and the actions, which a record holds."""
-    used: list[str] = []
+    """What a later episode depends on besides what a record holds: `np_random`, its stream and actions."""
     # Whatever stops the spare copies says nothing of the run's own.
-    with watching_global_generators(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        env, twin = (stack.enter_context(contextlib.closing(make(source))) for _ in range(2))
+    with streams.left_as_found(), contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        env, twin = (stack.enter_context(contextlib.closing(_spare(source))) for _ in range(2))
         if env.unwrapped is twin.unwrapped:
             return None
-        with watching_global_generators() as used:
-            trials.episode(env, _STEPS, seed=0)
-            own = dict(_own_generators(env, "env", _DEPTH, {id(env.np_random)}))
-            before = {name: _state_of(x) for name, x in own.items()}
+        _seeded_episode(env)
+        known = {id(env.np_random), id(random.random.__self__), id(np.random.normal.__self__)}  # type: ignore[attr-defined]
+        own = dict(_own_generators(env, "env", _DEPTH, known))
+        before = {name: _state_of(x) for name, x in own.items()}
+        with watching_global_generators():
             seeded_reset(twin, 0)
-            generator_of(twin).state = generator_of(env).state
-            differs = _differ(*(trials.episode(x, _STEPS_ON_RESUMING) for x in (env, twin)))
-            if moved := [name for name, x in own.items() if _state_of(x) != before[name]]:
-                return f"draws from a random generator of its own, {moved[0]}"
-            if differs and not used:
-                return "carries something over from one episode to the next, or has a hidden source of chance"
-    return f"draws from {used[0]}" if used else None
+        generator_of(twin).state = generator_of(env).state
+        later = []
+        for each in (env, twin):
+            with streams.constructing(1):
+                later.append(trials.episode(each, _STEPS_ON_RESUMING))
+        moved = [name for name, x in own.items() if _state_of(x) != before[name]]
+        if moved:
+            return f"draws from a random generator of its own, {moved[0]}"
+        if _differ(*later):
+            return "carries something over from one episode to the next, or has a hidden source of chance"
+    return None
+
+
+def _spare(source: EnvSource) -> Any:
+    with watching_global_generators():
+        return make(source)
 
 
 def _own_generators(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,8 @@ from functional_rl.envs import infos
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.environments import Environments
 from functional_rl.pure import acting
-from functional_rl.spaces import actions_of
+from functional_rl.pure.stages import no_action
+from functional_rl.spaces import actions_of, has_no_choice
 from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Transition
@@ -41,21 +42,25 @@ class Collector:
 
     def example(self, state: Tree) -> Transition:
         """Transitions, [P, N], with the shapes and dtypes that `step` gives. Nothing is stepped."""
-        obs, action, extras, _ = self._choose(state, uniform=False)
+        obs, action, extras, *_ = self._choose(state, uniform=False)
         flag = torch.zeros(self.envs.shape, dtype=torch.bool, device=self._keys.device)
         return Transition(obs, _stored(action), flag.float(), flag, obs, flag, extras=extras)
 
     def step(self, state: Tree, *, uniform: bool = False) -> tuple[Transition, Array]:
         """Step every environment once; with `uniform`, by a uniformly random action.
 
-        Return transitions that lead with [P, N], and a mask that is false on filler steps.
+        Return transitions that lead with [P, N], and a mask that is false on those that must not be learned
+        from: filler steps, and time limits whose last observation the simulator has lost.
         """
-        obs, action, extras, carry = self._choose(state, uniform)
+        obs, action, extras, carry, stuck = self._choose(state, uniform)
+        if self._many.action_mask:
+            refuse_empty_masks(self.envs, stuck.numpy(force=True), self.steps)
         device, out = action.device, self.envs.step(action.cpu().numpy())
         self.steps, self.carry = self.steps + 1, carry
         shown, self.obs, self.started = self.obs, out.obs, out.started
-        self.returns += np.where(out.valid, out.reward, 0.0)
-        self.lengths += out.valid
+        counted = self.envs._buffers.tensors.valid.numpy(force=True)
+        self.returns += np.where(counted, out.reward, 0.0)
+        self.lengths += counted
         for at in zip(*np.nonzero(out.terminated | out.truncated), strict=True):
             self.episodes[at[0]].append((float(self.returns[at]), int(self.lengths[at])))
             self.returns[at], self.lengths[at] = 0.0, 0
@@ -78,20 +83,21 @@ class Collector:
     def snapshot(self) -> dict[str, Any]:
         """Where collection stands, apart from `carry`, as JSON values."""
         arrays = {name: getattr(self, name).tolist() for name in ("started", "returns", "lengths")}
-        arrays["infos"] = self._infos.tolist()
+        arrays["infos"], arrays["has_success"] = self._infos.tolist(), self.envs._has_success
         return {"steps": self.steps, "episodes": self.episodes, "records": self.envs.records(), **arrays}
 
     def restore(self, carry: Tree, saved: dict[str, Any]) -> Array:
         """Bring a new collector to a snapshot. Return which episodes, [P, N], had to start anew."""
         self.steps, self.carry = saved["steps"], carry
         self._infos[:] = saved.get("infos", 0)
+        self.envs._logs_success |= saved.get("has_success", False)
         self.episodes = [[(total, length) for total, length in own] for own in saved["episodes"]]
         self.obs, lost = self.envs.retrace(saved["records"], self.steps)
         self.started = lost | saved["started"]
         self.returns, self.lengths = (np.where(lost, 0, saved[name]) for name in ("returns", "lengths"))
         return lost
 
-    def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree]:
+    def _choose(self, state: Tree, uniform: bool) -> tuple[Tree, Tensor, Tree, Tree, Tensor]:
         others = [self.started, np.array([self.steps, uniform], np.int64)]
         obs, started, clock = self.envs._send(self.obs, others, self._keys.device)
         if self.carry is None:
@@ -99,18 +105,33 @@ class Collector:
         return obs, *self._explore(state, self.carry, obs, started, self._keys, clock)
 
 
+def refuse_empty_masks(envs: Environments, stuck: Array, steps: int) -> None:
+    """Before a step. `stuck`, [P, N], says whose mask allows no action, after `steps` of each environment."""
+    if b"\x01" not in stuck.tobytes():  # A tenth of the time of `any`.
+        return
+    if envs._has_filler:
+        out = envs._buffers.tensors
+        stuck = stuck & ~(out.terminated | out.truncated).numpy(force=True)
+    if stuck.any():
+        position = int(stuck.argmax())
+        envs._fail(position, no_action(position // envs.shape[1], (steps + 1) * envs.shape[1]))
+
+
 def _stored(action: Tensor) -> Tensor:
     return action.float() if action.is_floating_point() else action
 
 
-def _explorer(many: Agent, envs: Environments) -> Callable[..., tuple[Tensor, Tree, Tree]]:
+def _explorer(many: Agent, envs: Environments) -> Callable[..., tuple[Tensor, Tree, Tree, Tensor]]:
     actions = actions_of(envs.action_space)
 
     def explore(
         state: Tree, carry: Tree, obs: Tree, started: Tensor, keys: Tensor, clock: Tensor
-    ) -> tuple[Tensor, Tree, Tree]:
+    ) -> tuple[Tensor, Tree, Tree, Tensor]:
         step, uniform = clock
         keys, uniform = random.fold_in(keys, step), uniform.bool().expand(len(keys))
-        return acting.choose(many, actions, state, carry, obs, started, keys, uniform)[1:]
+        stuck = (
+            has_no_choice(actions, many.action_mask(obs)) if many.action_mask else torch.zeros_like(started)
+        )
+        return *acting.choose(many, actions, state, carry, obs, started, keys, uniform)[1:], stuck
 
     return explore

@@ -1,6 +1,5 @@
 """Some of a population's environments behind one interface, whatever their kind or autoreset mode."""
 
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,19 +9,19 @@ import numpy as np
 import optree
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from functional_rl.envs import infos
+from functional_rl.envs import global_generators, infos, streams
 from functional_rl.envs.buffers import Array, Fields
 from functional_rl.envs.infos import SUCCESS
-from functional_rl.envs.records import Record, checksum, generator_of
+from functional_rl.envs.records import Record, Restart, checksum, generator_of
+from functional_rl.envs.streams import NoStream, Stream
 from functional_rl.errors import InputError
-from functional_rl.spaces import bounds_of
 
-# For each environment that was reset in a step, the state that its generator had before.
-Restarts = dict[int, Any]
+# For each environment that was reset in a step, the state that its generators had before.
+Restarts = dict[int, Restart]
 # Whether an environment reached its record, the record that now describes it, and its sum of rewards.
 Retraced = tuple[bool, Record, float]
 SMALL_SEEDS = 1 << 31
-CHOICES = (gym.spaces.Discrete, gym.spaces.MultiDiscrete)
+_WRAPPERS_SEED = 1 << 96
 
 
 class Site(NamedTuple):
@@ -32,7 +31,6 @@ class Site(NamedTuple):
     structure: optree.PyTreeSpec
     keys: Sequence[str]
     is_recorded: bool
-    spaces: Sequence[Any]
 
     def write(self, leaves: list[Array], where: Any, obs: Any) -> None:
         try:
@@ -40,7 +38,7 @@ class Site(NamedTuple):
         except ValueError as error:
             raise InputError(f"the environment's observation lacks its space's structure: {error}") from None
         # Copied at once, because an environment may reuse its buffer.
-        for leaf, value, space in zip(leaves, values, self.spaces, strict=True):
+        for leaf, value in zip(leaves, values, strict=True):
             if np.shape(value) != leaf[where].shape:
                 raise InputError(
                     f"the environment returned an observation of shape {np.shape(value)}, "
@@ -53,17 +51,6 @@ class Site(NamedTuple):
                     f"the environment returned an observation that its space's {leaf.dtype} cannot hold; "
                     "a wrapper that rescales observations must change the space too"
                 )
-            if isinstance(space, CHOICES):
-                _warn_unless_inside(leaf[where], space)
-
-
-def _warn_unless_inside(value: Any, space: Any) -> None:
-    low, high = bounds_of(space)
-    if ((value < low) | (value > high)).any():
-        warnings.warn(
-            f"the environment returned an observation outside {space}; networks cannot tell those apart",
-            stacklevel=1,
-        )
 
 
 class Group(Protocol):
@@ -71,6 +58,8 @@ class Group(Protocol):
 
     span: range
     at: int
+    # Whether its steps run code that is not Gymnasium's, in this process.
+    runs_users_code: bool
 
     def reset(self, seeds: Sequence[int]) -> None: ...
 
@@ -112,16 +101,21 @@ class PlainGroup:
         self._own = slice(span.start, span.stop)
         [first, *_] = site.arrays.next_obs
         # An array of this shape and one of these dtypes needs no further check.
-        self._shape = (
-            first.shape[1:] if site.structure.is_leaf() and not isinstance(site.spaces[0], CHOICES) else None
-        )
+        self._shape = first.shape[1:] if site.structure.is_leaf() else None
         self._dtypes = (first.dtype, np.dtype(np.float64)) if first.dtype.kind == "f" else (first.dtype,)
-        self._each = [(index, env, first[index, ...]) for index, env in zip(span, envs, strict=True)]
+        self._streams = dict(zip(span, map(streams.stream_for, envs), strict=True))
+        self.runs_users_code = not all(isinstance(x, NoStream) for x in self._streams.values())
+        self._each = [
+            (index, env, first[index, ...], self._streams[index] if self.runs_users_code else None)
+            for index, env in zip(span, envs, strict=True)
+        ]
 
     def reset(self, seeds: Sequence[int]) -> None:
         for index, env, seed in zip(self.span, self._envs, seeds, strict=True):
             self.at = index
-            self._site.write(self._site.arrays.obs, self.at, seeded_reset(env, seed))
+            self._streams[index].seed(seed)
+            with self._streams[index]:
+                self._site.write(self._site.arrays.obs, self.at, seeded_reset(env, seed))
 
     def send(self, is_masked: bool) -> None:
         self._is_masked = is_masked
@@ -133,9 +127,12 @@ class PlainGroup:
         work: Any = zip(self._each, arrays.action[self._own].copy(), strict=False)
         if self._is_masked:
             work = [job for job in work if arrays.valid[job[0][0]]]
+        found = self.runs_users_code and global_generators.set_aside()
         try:
-            for (index, env, row), action in work:
-                obs, reward, terminated, truncated, info = env.step(action)
+            for (index, env, row, stream), action in work:
+                obs, reward, terminated, truncated, info = (
+                    env.step(action) if stream is None else stream.step(env, action)
+                )
                 if type(obs) is ndarray and obs.shape == shape and obs.dtype in dtypes:
                     row[...] = obs
                 else:
@@ -147,51 +144,62 @@ class PlainGroup:
                     restarts[index] = self._restart(index, env, terminated, truncated, info)
         finally:
             self.at = index
+            if found:
+                global_generators.put_back(found)
         return restarts
 
-    def _restart(self, index: int, env: Any, terminated: Any, truncated: Any, info: Any) -> Any:
-        site, arrays = self._site, self._site.arrays
+    def _restart(self, index: int, env: Any, terminated: Any, truncated: Any, info: Any) -> Restart:
+        site, arrays, stream = self._site, self._site.arrays, self._streams[index]
         arrays.terminated[index], arrays.truncated[index] = bool(terminated), bool(truncated)
         arrays.restarted[index], arrays.infos[index] = True, infos.numbers(site.keys, info or {})
-        generator = generator_of(env).state if site.is_recorded else None
-        obs = env.reset()[0]
+        before = Restart(generator_of(env).state, stream.position()) if site.is_recorded else Restart()
+        with stream:
+            obs = env.reset()[0]
         if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype in self._dtypes:
             arrays.fresh[0][index] = obs
         else:
             site.write(arrays.fresh, index, obs)
-        return generator
+        return before
 
     def restart(self, indices: Sequence[int]) -> None:
         for index in indices:
             self.at = index
-            self._site.write(self._site.arrays.obs, index, self._envs[index - self.span.start].reset()[0])
+            with self._streams[index]:
+                self._site.write(self._site.arrays.obs, index, self._envs[index - self.span.start].reset()[0])
 
     def retrace(self, records: Sequence[Record]) -> list[Retraced]:
         """Play each record again. One that ends in another observation or sum of rewards starts anew."""
         found = []
         for index, env, record in zip(self.span, self._envs, records, strict=True):
             self.at = index
-            found.append(self._retraced(env, record))
+            found.append(self._retraced(env, self._streams[index], record))
         return found
 
-    def _retraced(self, env: Any, record: Record) -> Retraced:
-        shown, rewards, ended = self._site.arrays.obs, 0.0, False
-        obs = seeded_reset(env, record["seed"])
-        if record["generator"] is not None:
-            generator_of(env).state = record["generator"]
-            obs = env.reset()[0]
-        for action in np.array(record["actions"], record["dtype"]):
-            obs, reward, terminated, truncated, _ = env.step(action)
-            rewards += as_reward(reward)
-            if ended := terminated or truncated:
-                break
+    def _retraced(self, env: Any, stream: Stream, record: Record) -> Retraced:
+        shown, rewards, ended, seed = self._site.arrays.obs, 0.0, False, record["seed"]
+        stream.seed(seed)
+        with stream:
+            obs = seeded_reset(env, seed)
+        stream.move_to(streams.from_json(record.get("stream", {}), seed))
+        with stream:
+            if record["generator"] is not None:
+                generator_of(env).state = record["generator"]
+                obs = env.reset()[0]
+            for action in np.array(record["actions"], record["dtype"]):
+                obs, reward, terminated, truncated, _ = env.step(action)
+                rewards += as_reward(reward)
+                ended = terminated or truncated
+                if ended:
+                    break
         self._site.write(shown, self.at, obs)
         # Format 1 took its checksum of the observation as the environment gave it.
         forms = ([leaf[self.at] for leaf in shown], obs)
         if not ended and record["checksum"] in (checksum(form, rewards) for form in forms):
             return True, record, rewards
-        fresh = {"generator": generator_of(env).state, "actions": []}
-        self._site.write(shown, self.at, env.reset()[0])
+        position = streams.as_json(stream.position(), seed)
+        fresh = {"generator": generator_of(env).state, "stream": position, "actions": []}
+        with stream:
+            self._site.write(shown, self.at, env.reset()[0])
         return False, fresh, 0.0
 
     def close(self) -> None:
@@ -205,13 +213,9 @@ def autoreset_mode_of(env: Any) -> Any:
     return own or getattr(env, "metadata", {}).get("autoreset_mode")
 
 
-def warn_unless_distinct(seeds: Sequence[int]) -> None:
-    if len(set(seeds)) < len(seeds):
-        warnings.warn(
-            "the simulator's reset takes one seed for all its environments, so members will not play the "
-            "same episodes, as common_episodes, evaluate and population-based training want them to",
-            stacklevel=1,
-        )
+def takes_each_seed(env: Any) -> bool:
+    """Whether a vector environment's `reset` takes a seed for each of its environments."""
+    return isinstance(getattr(env, "unwrapped", None), SyncVectorEnv | AsyncVectorEnv)
 
 
 class VectorGroup:
@@ -223,20 +227,21 @@ class VectorGroup:
         if (mode := autoreset_mode_of(env)) is None:
             raise InputError(f"{env} does not say when it resets; set metadata['autoreset_mode']")
         self._mode = AutoresetMode(mode)
-        self._ended = np.zeros(len(span), bool)
-
-    @property
-    def has_filler(self) -> bool:
-        return self._mode is AutoresetMode.NEXT_STEP
+        self._ended, self._stream = np.zeros(len(span), bool), streams.stream_for(env)
+        self.has_filler = self._mode is AutoresetMode.NEXT_STEP
+        self.may_lose_final_obs = self._mode is AutoresetMode.SAME_STEP
+        self.runs_users_code = not isinstance(self._stream, NoStream)
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._ended[:] = False
-        is_listed = seeds[-1] - seeds[0] != len(seeds) - 1
-        if is_listed and isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-            obs = self._env.reset(seed=list(map(small_seed, seeds)))[0]  # type: ignore[arg-type]
-        else:
-            warn_unless_distinct(seeds)
-            obs = seeded_reset(self._env, seeds[0])
+        streams.seed_each(getattr(self._env, "unwrapped", None), seeds)
+        # Far from the seeds of the environments inside, whose numbers a wrapper must not repeat.
+        self._stream.seed(seeds[0] + _WRAPPERS_SEED)
+        with self._stream:
+            if seeds[-1] - seeds[0] != len(seeds) - 1 and takes_each_seed(self._env):
+                obs = self._env.reset(seed=list(map(small_seed, seeds)))[0]  # type: ignore[arg-type]
+            else:
+                obs = seeded_reset(self._env, seeds[0])
         self._site.write(self._site.arrays.obs, self._own, obs)
 
     def send(self, is_masked: bool) -> None:
@@ -253,26 +258,40 @@ class VectorGroup:
 
     def receive(self) -> Restarts:
         site, out, own = self._site, self._site.arrays, self._own
-        obs, out.reward[own], out.terminated[own], out.truncated[own], info = self._result()
+        with self._stream:
+            obs, out.reward[own], out.terminated[own], out.truncated[own], info = self._result()
         ended = out.terminated[own] | out.truncated[own]
         site.write(out.next_obs, own, obs)
-        last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
-        out.has_success[own.start] |= SUCCESS in info or SUCCESS in last
-        for index in np.flatnonzero(ended):
-            # `_KEY` says which of the environments gave `KEY`.
-            given = {x: last[x][index] for x in site.keys if x in last and last.get(f"_{x}", ended)[index]}
-            out.infos[own.start + index] = infos.numbers(site.keys, given)
-            if self._mode is AutoresetMode.SAME_STEP:
-                site.write(out.next_obs, own.start + index, info["final_obs"][index])
+        out.has_success[own.start] |= infos.mentions_success(info)
+        if self.may_lose_final_obs:
+            out.lost[own] = False
+        for index in np.flatnonzero(ended).tolist():
+            self._note_the_end(index, info)
         if self._mode is AutoresetMode.NEXT_STEP:
             out.valid[own] &= ~self._ended
             ended, self._ended = self._ended, ended
         elif self._mode is AutoresetMode.DISABLED and ended.any():
-            obs = self._env.reset(options={"reset_mask": ended.copy()})[0]
+            with self._stream:
+                obs = self._env.reset(options={"reset_mask": ended.copy()})[0]
         if ended.any():
             out.restarted[own] = ended
             site.write(out.fresh, own, obs)
-        return dict.fromkeys((own.start + np.flatnonzero(ended)).tolist())
+        return dict.fromkeys((own.start + np.flatnonzero(ended)).tolist(), Restart())
+
+    def _note_the_end(self, index: int, info: Any) -> None:
+        site, out, at = self._site, self._site.arrays, self.span.start + index
+        if self._mode is not AutoresetMode.SAME_STEP:
+            out.infos[at] = infos.numbers(site.keys, infos.of_one(info, index, site.keys))
+            return
+        out.infos[at] = infos.numbers(site.keys, infos.before_reset(info, index, site.keys))
+        final = infos.final_obs(info, index)
+        if final is not None:
+            site.write(out.next_obs, at, final)
+            return
+        # After a true end, the last observation is never valued, so the one before it can stand in.
+        out.lost[at] = not out.terminated[at]
+        for last, shown in zip(out.next_obs, out.obs, strict=True):
+            last[at] = shown[at]
 
     def close(self) -> None:
         close(self._env)

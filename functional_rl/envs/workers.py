@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import random
 import select
 import signal
 import threading
@@ -16,11 +15,10 @@ from multiprocessing import util
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
-from functional_rl.envs.groups import PlainGroup, Restarts, Retraced, Site, small_seed
+from functional_rl.envs.groups import PlainGroup, Restarts, Retraced, Site
 from functional_rl.envs.records import Record
 
 # The attribute of an error that says where it was raised, since its traceback stays in the worker.
@@ -36,7 +34,9 @@ _STEP, _MASKED_STEP = b"s", b"m"
 class WorkerGroup:
     """It is forked, so the factory need not pickle. It ignores SIGTERM and Ctrl-C, which are the run's."""
 
-    def __init__(self, site: Site, span: range, make: Callable[[], Any], number: int, count: int) -> None:
+    runs_users_code = False
+
+    def __init__(self, site: Site, span: range, make: Callable[[int], Any], number: int, count: int) -> None:
         self.span, self.at, context = span, span.start, multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
         # A worker learns of its parent's death from its pipe, so no worker may hold the parent's end.
@@ -141,7 +141,7 @@ def _stop(process: Any, pipe: Connection) -> None:
     process.join()
 
 
-def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[], Any]) -> None:
+def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[int], Any]) -> None:
     # A handler, since a program that an environment starts would inherit an ignored signal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
@@ -152,8 +152,7 @@ def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[], Any]) -> N
     envs: list[Any] = []
     group = None
     try:
-        _seed_global_generators(int.from_bytes(os.urandom(4)))
-        envs.extend(make() for _ in span)
+        envs.extend(map(make, span))
         group = PlainGroup(site, span, envs)
         answer = b""
     except Exception as error:
@@ -189,16 +188,7 @@ def _carry_out(group: PlainGroup, message: bytes) -> Any:
         group.send(message == _MASKED_STEP)
         return group.receive()
     method, argument = pickle.loads(message)
-    if method == "reset":
-        _seed_global_generators(small_seed(argument[0]))
     return getattr(group, method)(argument)
-
-
-def _seed_global_generators(seed: int) -> None:
-    """Forked workers would all draw the same numbers from them."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 def _failure(error: Exception, at: int) -> bytes:

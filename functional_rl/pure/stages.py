@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl.errors import InputError
 from functional_rl.pure import acting, ring
 from functional_rl.pure.acting import ACTING_STREAM, SAMPLING_STREAM, Choice
 from functional_rl.pure.environment import Outcome
@@ -109,23 +110,41 @@ class Stages:
         keys, uniform = random.fold_in(carry.keys["acting"], steps), steps < carry.clock.uniform_until
         return acting.choose(self.many, self.actions, carry.state, carry.memory, obs, started, keys, uniform)
 
-    def store(self, carry: Carry, choice: Choice, outcome: Outcome, valid: Tensor | None = None) -> Carry:
-        """`valid` is false on the filler steps of environments that reset on the next step."""
+    def store(
+        self,
+        carry: Carry,
+        choice: Choice,
+        outcome: Outcome,
+        valid: Tensor | None = None,
+        lost: Tensor | None = None,
+    ) -> Carry:
+        """`valid` is false on the filler steps of environments that reset on the next step.
+
+        `lost` is true at a time limit whose last observation is unknown. That step counts for its episode's
+        return, but is not learned from.
+        """
         step, state, clock = _transitions(choice, outcome), carry.state, carry.clock
         counted = torch.ones_like(step.terminated) if valid is None else valid
+        kept = counted if lost is None else counted & ~lost
         if self.is_on_policy:
             at = ring.members_of(clock.steps), clock.steps % self.rollout_steps
-            row = Rollout(*step[:6], extras=step.extras, valid=counted)
+            row = Rollout(*step[:6], extras=step.extras, valid=kept)
             data = tree.map(lambda column, values: ring.put(column, at, values), carry.data, row)
+            data = data if lost is None else _cut_before(data, at, lost)
         else:
-            data = ring.add(carry.data, step, valid)
+            data = ring.add(carry.data, step, None if valid is None and lost is None else kept)
             if self.many.observe:
-                state = self.many.observe(state, step._replace(weight=counted.float()))
+                state = self.many.observe(state, step._replace(weight=kept.float()))
         clock = clock._replace(steps=clock.steps + 1)
-        mask = self.many.action_mask
-        stuck = has_no_choice(self.actions, mask(choice.obs)) if mask else torch.zeros_like(counted)
+        stuck = self.stuck(choice)
         tally = _tallied(carry.tally, choice.obs, outcome, counted, stuck, clock.steps * self.num_envs)
         return carry._replace(state=state, data=data, memory=choice.memory, tally=tally, clock=clock)
+
+    def stuck(self, choice: Choice) -> Tensor:
+        """Where the mask allowed no action, [P, N]."""
+        if self.many.action_mask:
+            return has_no_choice(self.actions, self.many.action_mask(choice.obs))
+        return choice.action.new_zeros(choice.action.shape[:2], dtype=torch.bool)
 
     def learn(self, carry: Carry) -> Carry:
         """One call of `train_step`."""
@@ -161,6 +180,17 @@ class Stages:
 
     def _progress(self, clock: Clock, before: int = 0) -> Tensor:
         return ((clock.steps - before) * self.num_envs).double() / clock.horizon
+
+
+def no_action(member: int, step: int) -> InputError:
+    return InputError(f"the action mask of member {member} allowed no action at step {step}")
+
+
+def _cut_before(rollout: Rollout, at: tuple[Tensor, Tensor], lost: Tensor) -> Rollout:
+    """The step before a lost one becomes the time limit, so that no return reaches across it."""
+    # A rollout's first row has none before it, and is itself truncated where it is lost.
+    before = at[0], (at[1] - 1).clamp(min=0)
+    return rollout._replace(truncated=ring.put(rollout.truncated, before, rollout.truncated[before] | lost))
 
 
 def _transitions(choice: Choice, outcome: Outcome) -> Transition:

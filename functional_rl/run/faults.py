@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Sequence
 
 from functional_rl.envs import Environments
+from functional_rl.envs.environments import POSITION
 from functional_rl.envs.groups import PlainGroup
 from functional_rl.envs.workers import PLACE
 from functional_rl.errors import SUMMARY, InputError
@@ -15,7 +16,9 @@ def blame(error: Exception, envs: Environments, members: Sequence[Member], when:
     group = envs._waiting_for
     assert group is not None
     is_exact = isinstance(group, PlainGroup) or hasattr(error, PLACE)
-    owners = {members[index // envs.shape[1]].number for index in ([group.at] if is_exact else group.span)}
+    suspects = [group.at] if is_exact else group.span
+    suspects = [getattr(error, POSITION)] if hasattr(error, POSITION) else suspects
+    owners = {members[index // envs.shape[1]].number for index in suspects}
     last = traceback.extract_tb(error.__traceback__)[-1]
     place = getattr(error, PLACE, f"{last.filename}, line {last.lineno}")
     cause = f"{type(error).__name__}: {error!s:.500} ({place})"

@@ -51,6 +51,9 @@ class Loop(Protocol):
     def advance(self, stop: int) -> None:
         """Add `stride` to `step`, once or more but not beyond `stop`, and make the updates that come due."""
 
+    def refresh(self) -> None:
+        """Look again at the Python values that the agent closes over. The very next action obeys them."""
+
     def take_episodes(self) -> Episodes | None:
         """Those since the last call."""
 

@@ -65,8 +65,12 @@ class CompiledLoop:
     def _state_changed(self) -> None:
         pass
 
-    def take_episodes(self) -> Episodes:
+    def refresh(self) -> None:
         self._routines.refresh()
+        self._state_changed()
+
+    def take_episodes(self) -> Episodes:
+        self.refresh()
         tally = self._carry.tally
         finished = tally.finished.numpy(force=True).copy()
         tally.finished.zero_()

@@ -66,6 +66,9 @@ class OffPolicyLoop:
         self.store(*self.collect(self.state))
         self.learn_up_to(self.step)
 
+    def refresh(self) -> None:
+        """`jit` looks at every call."""
+
     def take_episodes(self) -> Episodes:
         finished = np.array(list(map(finished_of, self.collector.episodes)))
         for own in self.collector.episodes:
@@ -81,6 +84,8 @@ class OffPolicyLoop:
 
     def store(self, transitions: Transition, valid: Array) -> None:
         self.replay.add(transitions, valid)
+        if self.collector.envs._may_lose_final_obs and not valid.all():
+            self.replay.end_episodes(~valid & transitions.truncated.numpy(force=True))
         if self._observe:
             [counted] = to_device([valid], self._device)
             self.state = self._observe(self.state, transitions._replace(weight=counted.float()))

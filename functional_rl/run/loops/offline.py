@@ -57,6 +57,9 @@ class OfflineLoop:
         if self.step % self._per_call == 0:
             self.state = self._updated()
 
+    def refresh(self) -> None:
+        """`jit` looks at every call."""
+
     def take_episodes(self) -> None:
         return None
 

@@ -49,6 +49,8 @@ class OverlappedLoop(OffPolicyLoop):
             sys.setswitchinterval(_SWITCH_SECONDS)
             try:
                 pending = _in_a_thread(block)
+                if self._must_take_turns():
+                    self._awaited(pending)
                 self.learn_up_to(collected)
                 steps = self._awaited(pending)
             finally:
@@ -56,6 +58,14 @@ class OverlappedLoop(OffPolicyLoop):
         for step in steps:
             self.store(*step)
         self.is_in_a_block = False
+
+    def _must_take_turns(self) -> bool:
+        """The global generators are the environments' during a step, so learning must not touch them then.
+
+        Tracing the first update does, and a user's replay that samples in Python may.
+        """
+        samples_in_python = self.options.replay and not getattr(self.replay, "compiles", True)
+        return self.collector.envs._runs_users_code and bool(samples_in_python or not self.calls)
 
     def _awaited(self, pending: Future[list[Any]]) -> list[Any]:
         while not wait([pending], _SECONDS_TO_FINISH).done:
