@@ -62,16 +62,18 @@ def test_a_simulator_of_tensors_trains_and_is_evaluated(tmp_path, kind, final):
     result = train(tmp_path, env=env, steps=6, save_replay=True, jit=True)
     assert result.returns.tolist() == [6, 3] and result.state.step.tolist() == [2, 2]
     for member, (length, flag) in enumerate([(3, "truncated"), (2, "terminated")]):
-        steps, count = stored(tmp_path, member), torch.arange(6) % length
+        # Without its last observation, the step that reaches a time limit is left out.
+        length -= flag == "truncated" and not final
+        steps = stored(tmp_path, member)
+        count = torch.arange(6 if final or member else 4) % length
         assert steps.obs[:, 0].tolist() == count.tolist() and steps.reward.tolist() == (count + 1).tolist()
         ended = count == length - 1
         assert torch.equal(getattr(steps, flag), ended)
         assert (steps.terminated & steps.truncated).sum() == 0
-        expected = steps.obs + torch.cat([torch.ones(6, 1), steps.action], 1)
-        # Without the last observation, the one before it stands in.
-        torch.testing.assert_close(
-            steps.next_obs, expected if final else torch.where(ended[:, None], steps.obs, expected)
-        )
+        expected = steps.obs + torch.cat([torch.ones(len(count), 1), steps.action], 1)
+        # After a true end, it is never valued, and the one before it stands in.
+        stands_in = steps.terminated[:, None] & (not final)
+        torch.testing.assert_close(steps.next_obs, torch.where(stands_in, steps.obs, expected))
 
 
 def test_a_step_of_a_simulator_of_tensors_never_goes_through_numpy():
@@ -179,6 +181,17 @@ def test_the_rest_of_an_episode_that_was_cut_is_not_scored_as_another(tmp_path):
     assert result.returns.tolist() == [15, 15]
 
 
-def test_a_simulator_that_cannot_repeat_episodes_among_members_says_so(tmp_path):
-    with pytest.warns(UserWarning, match="will not play the same episodes"):
-        train(tmp_path, eval_env=frl.envs.Batched(Belts, *SPACES), common_episodes=True)
+def test_members_play_the_same_episodes_in_a_simulator_that_takes_one_seed(tmp_path):
+    env = frl.envs.Batched(Belts, *SPACES)
+    assert train(tmp_path / "own", eval_env=env).returns.tolist() == [6, 3]
+    assert train(tmp_path / "common", eval_env=env, common_episodes=True).returns.tolist() == [6, 6]
+
+
+def test_a_simulator_that_cannot_be_made_for_each_member_is_refused_with_advice(tmp_path):
+    def scarce(seeds):
+        assert len(seeds) > 1, "no licence left"
+        return Belts(seeds)
+
+    with pytest.raises(frl.InputError, match=r"(?s)no licence left.*leave out common_episodes"):
+        train(tmp_path, env=frl.envs.Batched(scarce, *SPACES), common_episodes=True)
+    assert train(tmp_path, env=frl.envs.Batched(scarce, *SPACES)).returns.tolist() == [6, 3]

@@ -64,10 +64,8 @@ class Lives(Walk):
 
 
 WARNED = {
-    **{f"draws from {name}": rewarded(draw) for name, draw in GLOBALS.items()},
     "two different episodes from one seed": rewarded(np.random.default_rng().random),
     "remembers earlier episodes": Lives,
-    "outside its space": changed(observation_space=Box(-1, 1, (2,))),
 }
 
 
@@ -77,7 +75,14 @@ def test_the_rest_trains_with_a_warning(tmp_path, message):
         assert np.isfinite(train(tmp_path, env=WARNED[message], steps=6).returns).all()
 
 
-def test_a_discrete_observation_that_leaves_its_space_later_is_warned_of(tmp_path):
+@pytest.mark.parametrize(
+    "env", [*map(rewarded, GLOBALS.values()), changed(observation_space=Box(-1, 1, (2,)))]
+)
+def test_global_generators_and_the_bounds_of_a_box_need_no_warning(tmp_path, env):
+    assert np.isfinite(train(tmp_path, env=env, steps=6).returns).all()
+
+
+def test_a_discrete_observation_that_leaves_its_space_later_is_refused(tmp_path):
     class Counting(gym.Env):
         observation_space, action_space = Discrete(9), Discrete(2)
 
@@ -89,8 +94,8 @@ def test_a_discrete_observation_that_leaves_its_space_later_is_warned_of(tmp_pat
             self.steps += 1
             return self.steps, 0.0, self.steps == 9, False, {}
 
-    with pytest.warns(UserWarning, match=r"observation outside Discrete\(9\)"):
-        train(tmp_path, frl.Recipe("dqn", {"hidden": [2]}), Counting, steps=10)
+    with pytest.raises(frl.InputError, match=r"with 9, outside its space Discrete\(9\)"):
+        train(tmp_path, frl.Recipe("dqn", {"hidden": [2]}), Counting, steps=10, warmup=4)
 
 
 @pytest.mark.parametrize("draw", [lambda: 1.0, np.random.random])
