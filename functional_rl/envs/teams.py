@@ -60,7 +60,8 @@ class Team(gym.Env[Any, Any]):
         # Each episode gets a seed from our generator, so that a record can bring the game back to it.
         obs, infos = self.game.reset(seed=int(self.np_random.integers(1 << 31)), options=options)
         self._latest = dict.fromkeys(
-            self.players, Observations(self._own).map(lambda x: np.zeros(x.shape, x.dtype))
+            self.players,
+            Observations(self._own).map(lambda x: np.full(x.shape, getattr(x, "start", 0), x.dtype)),
         )
         return self._observation(obs, infos, np.zeros((len(self.players), 3))), {}
 

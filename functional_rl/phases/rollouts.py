@@ -70,7 +70,7 @@ def assemble_on_policy(
 
     @declare(advantage)
     def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
-        rollout = checked(rollout, Rollout, observations, actions, None)
+        rollout = _cut_before_gaps(checked(rollout, Rollout, observations, actions, None))
         needed = {"action", "log_prob", *["memory"] * has_memory}
         if not isinstance(rollout.extras, dict) or not needed <= rollout.extras.keys():
             raise InputError(
@@ -139,7 +139,7 @@ def assemble_on_returns(
 
     @declare(returns)
     def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
-        rollout = checked(rollout, Rollout, observations, actions, None)
+        rollout = _cut_before_gaps(checked(rollout, Rollout, observations, actions, None))
         rows, shape = _rows(rollout._replace(extras=())), rollout.reward.shape
         wanted = returns(
             state, tree.map(lambda x: x.unflatten(0, shape), encoded(rows, observations, actions))
@@ -172,6 +172,15 @@ def _updates(epochs: int, batch_size: int | None) -> int:
 
 def _rows(steps: tree.T) -> tree.T:
     return tree.map(lambda x: x.flatten(0, 1), steps)
+
+
+def _cut_before_gaps(rollout: Rollout) -> Rollout:
+    """No return may reach across a step that is not valid, as a `Collector` gives for a lost observation."""
+    if not present(rollout.valid):
+        return rollout
+    valid = rollout.valid.bool()
+    is_last = torch.cat([valid[:-1] & ~valid[1:], torch.zeros_like(valid[:1])]) & ~rollout.terminated.bool()
+    return rollout._replace(truncated=rollout.truncated.bool() | is_last)
 
 
 def _without_filler(rows: tree.T, valid: Tensor) -> tree.T:

@@ -51,7 +51,7 @@ def probe(
     found = Probed()
     # A worker has a copy of its own, whatever the factory returns.
     shares = not (has_data or options.get("env_workers") or options.get("workers"))
-    with contextlib.ExitStack() as copies:
+    with checking.watching_global_generators(), contextlib.ExitStack() as copies:
         for source in filter(None, (env, eval_env) if eval_env is not env else (env,)):
             copy = copies.enter_context(_opened(source))
             if source is env:
@@ -118,7 +118,10 @@ def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
 
 def _opened(source: EnvSource) -> contextlib.AbstractContextManager[Any]:
     """A batched simulator may take long to make, and has its spaces already."""
-    return contextlib.nullcontext(source) if isinstance(source, Batched) else contextlib.closing(make(source))
+    if isinstance(source, Batched):
+        return contextlib.nullcontext(source)
+    with checking.watching_global_generators():
+        return contextlib.closing(make(source))
 
 
 def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:

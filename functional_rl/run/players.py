@@ -14,6 +14,7 @@ from functional_rl.envs import Environments, evaluation
 from functional_rl.envs.evaluation import Played
 from functional_rl.envs.scored import Scored
 from functional_rl.pure import worlds
+from functional_rl.pure.outside import DiscreteParts
 from functional_rl.run.plan import Plan
 from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
 from functional_rl.tree import Tree
@@ -70,6 +71,11 @@ class _HostPlayer:
         )
 
 
+def _played(many: Agent, env: pure.Env, parts: DiscreteParts, both: tuple[worlds.Trial, Any]) -> Any:
+    trial, outside = both
+    return _stepped(many, env, trial), parts.noted(outside, trial.world.episodes.obs, trial.playing)
+
+
 class _PurePlayer:
     envs: Environments | None = None
 
@@ -78,6 +84,7 @@ class _PurePlayer:
         self._keys = torch.stack([random.key(seed, plan.options.device) for seed in seeds])
         # An environment of its own has its own constants.
         rows = [member.settings if env is plan.env else {} for member in plan.members]
+        self._parts, self._numbers = DiscreteParts(env.observation_space), [x.number for x in plan.members]
         self._settings = worlds.constants(env, rows, self._keys.device)
 
     def _begun(self, state: Tree, first: int) -> worlds.Trial:
@@ -86,8 +93,9 @@ class _PurePlayer:
 
     def compile(self, state: Tree) -> None:
         self._trial = own_copy(self._begun(state, 0)._replace(state=()))._replace(state=state)
-        step = functools.partial(_played, self._many, self._env)
-        self._routines = InPlace({"play": (step, self._trial)}, {"play": self._identity})
+        self._outside = self._parts.nothing_found(len(self._keys), self._keys.device)
+        step = functools.partial(_played, self._many, self._env, self._parts)
+        self._routines = InPlace({"play": (step, (self._trial, self._outside))}, {"play": self._identity})
 
     def play(self, report: Report) -> Played:
         self._routines.refresh()
@@ -97,6 +105,7 @@ class _PurePlayer:
             trial.playing[:, self._episodes - first :] = False
             while trial.playing.any():
                 steps()
+                self._parts.refuse(self._outside, self._numbers)
                 report(int(trial.steps[0]), first * len(self._keys))
             found.append(trial.returns.numpy(force=True).copy())
         returns = np.concatenate(found, 1)[:, : self._episodes]
@@ -106,7 +115,7 @@ class _PurePlayer:
         return Played(returns, {})
 
 
-def _played(many: Agent, env: pure.Env, before: worlds.Trial) -> worlds.Trial:
+def _stepped(many: Agent, env: pure.Env, before: worlds.Trial) -> worlds.Trial:
     """A choice that was made from NaN looks like any other, so its episode gets no return."""
     after = worlds.played(many, env, before)
     if isinstance(env.action_space, Box):

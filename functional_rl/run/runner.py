@@ -317,6 +317,7 @@ class _Runner:
             # Copies, because the next update overwrites the state.
             copies = tree.map(torch.clone, state), None if self.returns is None else self.returns.copy()
             self.is_told_to_stop = bool(self.on_evaluation(step, *copies))
+            self.loop.refresh()
 
     def _evaluating(self, steps: int, finished: int) -> None:
         self._unless_interrupted()

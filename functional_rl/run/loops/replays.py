@@ -18,6 +18,7 @@ from functional_rl.envs.checking import watching_global_generators
 from functional_rl.envs.sources import make
 from functional_rl.errors import InputError
 from functional_rl.run.loops.common import Start
+from functional_rl.run.loops.episode_ends import with_every_end
 from functional_rl.run.plan import Plan
 from functional_rl.types import Transition
 
@@ -59,8 +60,8 @@ def make_replay(start: Start, example: Transition, capacity: int | None = None) 
         replay = checked_replay(own(example, capacity))
     elif options.her:
         assert start.plan.env
-        spare = make(start.plan.env)
         with watching_global_generators():
+            spare = make(start.plan.env)
             spare.reset(seed=0)
         own = spare.get_wrapper_attr("compute_reward")
         replay = HindsightReplay(
@@ -91,7 +92,7 @@ def save_replay(replay: Replay, plan: Plan, out: Path, step: int, say: Callable[
     for row, member in enumerate(plan.members):
         path = out / f"replay-{member.number}-step-{step}.npz"
         try:
-            dataset = dataset_from_replay(replay, row, *plan.spaces)
+            dataset = with_every_end(dataset_from_replay(replay, row, *plan.spaces))
         except InputError as error:
             say(f"the replay of member {member.number} is not saved: {error}")
             continue
