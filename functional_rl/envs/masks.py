@@ -1,14 +1,16 @@
 """Puts an environment's action mask into its observations, wherever it keeps it."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Dict, MultiBinary
+import optree
+from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
 from functional_rl.errors import InputError
-from functional_rl.spaces import MASK, actions_of, counts_of, with_entries
+from functional_rl.spaces import MASK, actions_of, bounds_of, counts_of, with_entries
 
 
 class MaskReader:
@@ -60,3 +62,31 @@ class WithMasks(gym.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = self._reader.added(obs, info, self.env, bool(terminated or truncated))
         return obs, reward, terminated, truncated, info
+
+
+def allowed_action(env: Any, obs: Any, generator: np.random.Generator) -> Any:
+    """A random action that the mask in `obs` allows, or any action where there is no mask to obey.
+
+    `env` is a plain environment, a `Team` or a vector environment. It never raises for a bad mask: the run
+    reports that.
+    """
+    space = copy.deepcopy(env.action_space)
+    space.seed(int(generator.integers(1 << 31)))
+    action = space.sample()
+    one = getattr(env, "single_action_space", getattr(env, "player_actions", space))
+    is_discrete = isinstance(one, Discrete | MultiDiscrete | MultiBinary)
+    if not is_discrete or not isinstance(obs, Mapping) or MASK not in obs:
+        return action
+    low, high = (np.broadcast_to(x, one.shape).astype(np.int64).ravel() for x in bounds_of(one))
+    counts, chosen = high - low + 1, np.array(action).reshape(-1, len(low))
+    parts = optree.tree_leaves(obs[MASK]) if isinstance(obs[MASK], tuple) else [obs[MASK]]
+    masks = np.concatenate([np.atleast_1d(part) for part in parts], -1)
+    if not masks.size or masks.size % (len(chosen) * counts.sum()):
+        return action
+    # With stacked frames, the last one counts.
+    masks = masks.reshape(len(chosen), -1, counts.sum())[:, -1] > 0
+    for row, mask in zip(chosen, masks, strict=True):
+        for entry, allowed in enumerate(np.split(mask, counts.cumsum()[:-1])):
+            if allowed.any():
+                row[entry] = low[entry] + generator.choice(np.flatnonzero(allowed))
+    return chosen.reshape(np.shape(action))[()]
