@@ -22,6 +22,14 @@ __all__ = ["Actions", "BoxActions", "DiscreteActions", "MultiDiscreteActions", "
 
 # Entries that a run adds to observations: the action mask, and what a team's players need to be told apart.
 MASK, ABSENT, LAST_STEP = "action_mask", "absent", "last_step"
+# In `LAST_STEP`, the `truncated` flag of a player who got no last observation.
+CUT_UNSEEN = 2
+
+# Follows "allows no action". Compiled code cannot raise, so it reads a malformed mask as an empty one.
+MASK_RULE = (
+    "A mask must allow some action until the episode ends. It is 1 for an allowed action and 0 for a "
+    "forbidden one, and never negative, NaN or infinite; for one that is added to logits, give `mask == 0`"
+)
 
 # Some environments write "no bound" as the largest float.
 _NO_BOUND = 1e30
@@ -151,8 +159,9 @@ def _leaf_spaces(space: Space[Any]) -> Tree:
         return space
     raise InputError(
         f"a {type(space).__name__} observation space is not supported, only Box, Discrete, MultiDiscrete, "
-        "MultiBinary, and a Dict or Tuple of those. To leave out a part of a Dict, name the others, as in "
-        "--wrappers FilterObservation 'filter_keys=[\"image\"]'"
+        "MultiBinary, and a Dict or Tuple of those. To leave a part of a Dict out of an ordinary "
+        "environment (--env) and its data set, name the others, as in --wrappers FilterObservation "
+        "'filter_keys=[\"image\"]'"
     )
 
 
@@ -346,7 +355,43 @@ def check_choices(actions: Actions, mask: Tensor) -> None:
     if has_values(mask) and not mask.is_meta and has_values(stuck := has_no_choice(actions, mask)):
         for *member, row in stuck.nonzero().tolist():
             whose = f" of member {member[0]}" if member else ""
-            raise InputError(f"the action mask in row {row}{whose} allows no action")
+            raise InputError(f"the action mask in row {row}{whose} allows no action. {MASK_RULE}")
+
+
+def made_allowed(actions: Actions, action: Tensor, mask: Tensor) -> Tensor:
+    """The environment's actions, [B, ...], with each forbidden choice replaced by the first allowed one.
+
+    Masking a policy's outputs is not enough, since values that have overflowed tie with forbidden ones. An
+    entry whose mask is empty may be any of its choices.
+    """
+    counts = np.array(counts_of(actions))
+    # Each entry gets as many places as the largest has choices.
+    places = np.arange(counts.max())
+    exists = places < counts[:, None]
+    source = np.where(exists, (counts.cumsum() - counts)[:, None] + places, 0)
+    is_choice = torch.tensor(exists, device=mask.device)
+    allowed = mask[:, torch.tensor(source, device=mask.device)] & is_choice
+    allowed = allowed | (is_choice & ~allowed.any(-1, keepdim=True))
+    index = actions.from_env(action)
+    is_taken = index.reshape(-1, len(counts), 1) == torch.arange(len(places), device=mask.device)
+    first = (allowed.long().cumsum(-1) == 0).long().sum(-1)
+    is_allowed = (is_taken & allowed).any(-1)
+    return actions.to_env(torch.where(is_allowed.view_as(index), index, first.view_as(index)))
+
+
+def with_open_masks(obs: Tree, rows: Tensor) -> Tree:
+    """The observations with everything allowed in these `rows`, a condition over their leading axes."""
+
+    def opened(part: Tensor) -> Tensor:
+        return part.masked_fill(rows.view(*rows.shape, *[1] * (part.ndim - rows.ndim)), 1)
+
+    return {**obs, MASK: tree.map(opened, obs[MASK])} if isinstance(obs, Mapping) and MASK in obs else obs
+
+
+def check_mask_parts(sizes: Sequence[int], counts: Sequence[int]) -> None:
+    """Refuse a tuple with one array for each entry of an action, if they are not of those entries' sizes."""
+    if len(sizes) == len(counts) > 1 and list(sizes) != list(counts):
+        raise InputError(f"the parts of an action mask must have {list(counts)} entries, got {list(sizes)}")
 
 
 def any_allowed(key: Tensor, allowed: Tensor) -> Tensor:

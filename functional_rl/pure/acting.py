@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.spaces import Actions, sample_allowed, torch_dtype
+from functional_rl.spaces import Actions, sample_allowed, torch_dtype, with_open_masks
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, present
 
@@ -39,7 +39,8 @@ def choose(
 ) -> Choice:
     """Explore with this step's `keys`, or act at random where `uniform`, [P], is true."""
     memory_keys, noise_keys, uniform_keys = random.split(keys, 3).unbind(1)
-    fresh = many.init_carry(state, obs, memory_keys)
+    # Only new episodes use the result, and the empty mask of a filler row must not be refused.
+    fresh = many.init_carry(state, with_open_masks(obs, ~started) if many.action_mask else obs, memory_keys)
     memory = tree.map(lambda new, old: where(started, new, old), fresh, memory)
     action, extras, memory = many.explore(state, memory, obs, noise_keys)
     if many.action_mask:

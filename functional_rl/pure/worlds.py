@@ -11,6 +11,7 @@ from functional_rl.pure import acting
 from functional_rl.pure.environment import Env, Episode, Outcome
 from functional_rl.pure.stages import Carry, Stages
 from functional_rl.settings import resolve
+from functional_rl.spaces import actions_of, has_no_choice, with_open_masks
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 
@@ -54,7 +55,10 @@ def stepped(stages: Stages, env: Env, carry: Carry) -> Carry:
 
 
 class Trial(NamedTuple):
-    """Greedy episodes, [P, N], that are played once each. `steps` is [P]."""
+    """Greedy episodes, [P, N], that are played once each. `steps` is [P].
+
+    `stuck`, [P], says whose action mask has allowed no action.
+    """
 
     state: Tree
     world: World
@@ -62,6 +66,7 @@ class Trial(NamedTuple):
     playing: Tensor
     steps: Tensor
     memory: Tree
+    stuck: Tensor
 
 
 def trial(
@@ -72,18 +77,23 @@ def trial(
     returns = keys.new_zeros(keys.shape[:2], dtype=torch.float64)
     world = begun(env, keys, settings)
     memory = many.init_memory(state, world.episodes.obs) if many.init_memory else ()
-    return Trial(state, world, returns, returns == 0, keys.new_zeros(len(keys)), memory)
+    steps = keys.new_zeros(len(keys))
+    return Trial(state, world, returns, returns == 0, steps, memory, steps != 0)
 
 
 def played(many: Agent, env: Env, before: Trial) -> Trial:
-    """One more step. A member that gives a NaN action gets NaN returns."""
+    """One more step. A member that gives a NaN action, or is allowed no action, gets NaN returns."""
     _, obs, age = before.world.episodes
+    stuck = before.stuck
+    if many.action_mask:
+        is_empty = has_no_choice(actions_of(env.action_space), many.action_mask(obs))
+        # The step is taken in any case, so its action must at least lie in the space.
+        obs, stuck = with_open_masks(obs, is_empty), stuck | (is_empty & before.playing).any(1)
     action, memory = acting.greedy(many.act, before.state, obs, before.memory, age == 0)
     usable = acting.usable(action, env.action_space)
     world, outcome = advanced(env, before.world, usable, before.steps)
-    reward = acting.where(
-        action.flatten(1).isfinite().all(1), outcome.reward, torch.full_like(outcome.reward, torch.nan)
-    )
+    is_sound = action.flatten(1).isfinite().all(1) & ~stuck
+    reward = acting.where(is_sound, outcome.reward, torch.full_like(outcome.reward, torch.nan))
     returns = before.returns + torch.where(before.playing, reward.double(), 0.0)
     playing = before.playing & ~(outcome.terminated | outcome.truncated)
-    return Trial(before.state, world, returns, playing, before.steps + 1, memory)
+    return Trial(before.state, world, returns, playing, before.steps + 1, memory, stuck)

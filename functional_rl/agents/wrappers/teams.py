@@ -1,7 +1,8 @@
 """An on-policy agent for one player, as an agent for all the players of one environment.
 
 Their observations and actions lead with [N, players]. The entry `ABSENT` says who is out of the game, and
-`LAST_STEP` holds each player's reward and its two flags, from the step that led to the observation.
+`LAST_STEP` holds each player's reward and its two flags, from the step that led to the observation. The
+second flag is `CUT_UNSEEN` where a player's time ran out and the game gave it no last observation.
 """
 
 import dataclasses
@@ -15,7 +16,15 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import ensembles
-from functional_rl.spaces import ABSENT, LAST_STEP, MASK, without_entries
+from functional_rl.spaces import (
+    ABSENT,
+    CUT_UNSEEN,
+    LAST_STEP,
+    actions_of,
+    has_no_choice,
+    with_open_masks,
+    without_entries,
+)
 from functional_rl.tree import Tree
 from functional_rl.types import Acting, Agent, Cycle, Rollout, TrainState, Transition, present
 
@@ -45,10 +54,10 @@ def as_team(agent: Agent, space: Space[Any], actions: Space[Any], players: int, 
     def seen(obs: Tree) -> Tree:
         obs = tree.map(torch.as_tensor, obs)
         own = without_entries(obs, space)
-        if agent.action_mask:
+        if agent.action_mask and agent.action_space:
             # One who is out of the game may have nothing to choose.
-            absent = obs[ABSENT].bool()
-            own[MASK] = own[MASK].masked_fill(absent.view(*absent.shape, *[1] * (own[MASK].ndim - 2)), 1)
+            is_empty = has_no_choice(actions_of(agent.action_space), agent.action_mask(own))
+            own = with_open_masks(own, obs[ABSENT].bool() & is_empty)
         return own
 
     def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
@@ -75,7 +84,7 @@ def as_team(agent: Agent, space: Space[Any], actions: Space[Any], players: int, 
         return new._replace(settings=state.settings, key=keys[0], step=new.step[0], metrics=metrics), others
 
     def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
-        steps = _of_players(rollout, space)
+        steps = _without_unseen_ends(_of_players(rollout, space), rollout.next_obs[LAST_STEP])
         state, minibatches = learning(
             cycle.prepare, state, _first(steps, 2) if separate else _joined(steps, 1)
         )
@@ -131,6 +140,13 @@ def _unless_absent(remembered: Tree, obs: Tree) -> Tree:
     """A player who joins later starts with nothing in mind."""
     absent = torch.as_tensor(obs[ABSENT]).bool()
     return tree.map(lambda x: x.masked_fill(absent.view(*absent.shape, *[1] * (x.ndim - 2)), 0), remembered)
+
+
+def _without_unseen_ends(steps: Rollout, outcomes: Tensor) -> Rollout:
+    """Such a step has no next value, so its episode is cut one step earlier."""
+    unseen = outcomes[..., 2] == CUT_UNSEEN
+    is_before = torch.cat([unseen[1:], torch.zeros_like(unseen[:1])])
+    return steps._replace(truncated=steps.truncated | is_before, valid=steps.valid & ~unseen)
 
 
 def _of_players(steps: Rollout, space: Space[Any]) -> Rollout:
