@@ -13,6 +13,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl._memory import check_fits
 from functional_rl.data import files, notes
+from functional_rl.data.keys import NOTES
 from functional_rl.errors import InputError
 from functional_rl.pure.ring import take_rows
 from functional_rl.types import Transition
@@ -69,7 +70,11 @@ class Dataset:
         """Write a new .npz, .h5 or .hdf5 file in the D4RL layout, which loads back the same."""
         rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), self.transitions)
         known = notes.Notes(
-            self.observation_space, self.action_space, self.episode_returns.tolist(), self.reference_scores
+            self.observation_space,
+            self.action_space,
+            self.episode_returns.tolist(),
+            self.reference_scores,
+            notes.checksum(rows.reward, rows.terminated, rows.truncated),
         )
         columns = {
             "observations": rows.obs,
@@ -78,7 +83,7 @@ class Dataset:
             "next_observations": rows.next_obs,
             "terminals": rows.terminated,
             "timeouts": rows.truncated,
-            files.NOTES: notes.encode(known),
+            NOTES: notes.encode(known),
         }
         files.write_file(Path(path).expanduser(), columns)
 

@@ -12,14 +12,13 @@ from urllib.parse import unquote
 import numpy as np
 import optree
 import torch
+from gymnasium import Space
 
 from functional_rl._memory import check_fits
+from functional_rl.data import keys
 from functional_rl.errors import InputError
 from functional_rl.tree import Tree
 
-REQUIRED = ("observations", "actions", "rewards", "terminals")
-NOTES = "functional_rl"
-_KNOWN = (*REQUIRED, "next_observations", "timeouts", "episode_terminals", "discrete_action", NOTES)
 _HDF5 = (".h5", ".hdf5")
 # How Minari names the parts of a tuple.
 _PART = "_index_{}"
@@ -54,28 +53,28 @@ def join(episodes: list[Columns]) -> Columns:
     return optree.tree_map(lambda *parts: np.concatenate(parts), *episodes)  # type: ignore[arg-type, return-value]
 
 
-def read_file(path: Path) -> Columns:
-    """The columns of a file in the D4RL or either d3rlpy layout."""
+def read_file(path: Path, space: Space[Any] | None) -> Columns:
+    """The columns of a file in the D4RL or either d3rlpy layout, as `read_mapping` gives them."""
     if path.suffix not in (".npz", *_HDF5):
         raise InputError("the file's name must end in .h5, .hdf5 or .npz")
     try:
         if path.suffix == ".npz":
             with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
-                _check_sizes(file.zip)  # type: ignore[arg-type]
-                return read_mapping(file)
+                _check_sizes(file.zip, _wanted(file, space))  # type: ignore[arg-type]
+                return read_mapping(file, space)
         with offline_package("h5py").File(path, "r") as file:
             if "episode_0" in file and "rewards" not in file:
                 raise InputError(f"it is the inner file of a Minari data set; pass its folder, {path.parent}")
-            return _read_episodes(file) if "num_episodes" in file else read_mapping(file)
+            return _read_episodes(file) if "num_episodes" in file else read_mapping(file, space)
     except InputError:
         raise
     except (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"the file is cut short, damaged or not what its name says: {error}") from error
 
 
-def _check_sizes(archive: zipfile.ZipFile) -> None:
+def _check_sizes(archive: zipfile.ZipFile, wanted: list[str]) -> None:
     """NumPy allocates what an array's header declares, before it reads any of it."""
-    parts = [x for x in archive.infolist() if _is_known(x.filename.removesuffix(".npy"))]
+    parts = [x for x in archive.infolist() if x.filename.removesuffix(".npy") in wanted]
     check_room(sum(x.file_size for x in parts))
     for part in parts:
         with archive.open(part) as stream:
@@ -88,10 +87,14 @@ def _check_sizes(archive: zipfile.ZipFile) -> None:
             )
 
 
-def read_mapping(source: Mapping[str, Any]) -> Columns:
-    """The known columns as trees of arrays. A name such as `observations/image` is a path in a tree."""
+def read_mapping(source: Mapping[str, Any], space: Space[Any] | None) -> Columns:
+    """The known columns as trees of arrays, with only those entries of observations that `space` names.
+
+    A name such as `observations/image` is a path in a tree. A column that is one of D4RL's under another
+    name gets D4RL's.
+    """
     nested: dict[str, Any] = {}
-    for name in filter(_is_known, source):
+    for name in _wanted(source, space):
         *parents, last = map(unquote, name.split("/"))
         branch = nested
         for parent in parents:
@@ -100,13 +103,52 @@ def read_mapping(source: Mapping[str, Any]) -> Columns:
             branch[last] = source[name]
         except ValueError as error:
             raise InputError(f"{name} cannot be read as a plain array: {error}") from error
-    if missing := [key for key in REQUIRED if key not in nested]:
+    meanings = keys.meanings(list(source))
+    missing = [key for key in keys.REQUIRED if key not in meanings.values()]
+    if missing:
         raise InputError(f"the key {missing[0]} is missing; found {sorted(map(str, source))!s:.300}")
-    return _read({key: _as_tree(value) for key, value in nested.items()})
+    trees = {key: _as_tree(value) for key, value in nested.items()}
+    for key, meaning in meanings.items():
+        if meaning in keys.OBSERVED:
+            trees[key] = keys.named_entries(trees.get(key, {}), space)
+    return _renamed(_read(trees), meanings)
 
 
-def _is_known(name: object) -> bool:
-    return str(name).split("/")[0] in _KNOWN
+def _wanted(source: Mapping[str, Any], space: Space[Any] | None) -> list[str]:
+    meanings, wanted = keys.meanings(list(source)), []
+    for name in source:
+        key, *path = str(name).split("/")
+        is_left_out = meanings.get(key) in keys.OBSERVED and not keys.is_named(
+            list(map(unquote, path)), space
+        )
+        if key in meanings and not is_left_out:
+            wanted.append(name)
+    return wanted
+
+
+def _renamed(columns: Columns, meanings: Mapping[str, str]) -> Columns:
+    renamed: Columns = {}
+    sources: dict[str, str] = {}
+    for key, column in columns.items():
+        meaning = meanings[key]
+        if meaning == keys.GOES_ON and not _is_one_per_row(column):
+            continue  # Such as the masks of actions, or one discount for all.
+        name = key if meaning in (keys.ENDS, keys.STARTS, keys.GOES_ON) else meaning
+        if name in renamed and not _are_equal(renamed[name], column):
+            raise InputError(f"{sources[name]} and {key} mean the same but differ; remove the wrong one")
+        renamed[name], sources[name] = column, key
+    return renamed
+
+
+def _is_one_per_row(column: Tree) -> bool:
+    return isinstance(column, np.ndarray) and column.ndim > 0 and column.size == len(column) > 1
+
+
+def _are_equal(one: Tree, other: Tree) -> bool:
+    left, right = optree.tree_leaves(one), optree.tree_leaves(other)
+    return len(left) == len(right) and all(
+        np.array_equal(a.ravel(), b.ravel()) for a, b in zip(left, right, strict=True)
+    )
 
 
 def _as_tree(value: Any) -> Tree:

@@ -1,6 +1,5 @@
 """`HindsightReplay`: hindsight experience replay (Andrychowicz et al., 2017), with goals from the future."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl.data.goal_rewards import Rewards, agrees, check_step, computed
 from functional_rl.data.journal import Files
 from functional_rl.data.replay import Replay
 from functional_rl.errors import InputError
@@ -18,7 +18,6 @@ from functional_rl.pure.ring import take_rows
 from functional_rl.types import Transition, present
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-_TRIALS = 8
 
 
 class HindsightReplay(Replay):
@@ -27,6 +26,7 @@ class HindsightReplay(Replay):
     Observations are dicts with `achieved_goal` and `desired_goal`. Both of a row's observations take the new
     goal, its reward is `compute_reward(achieved, goal, info)` for an empty `info`, and its flags stay. A row
     of an unfinished episode keeps its goal. `compute_reward` takes NumPy, so sampling cannot be jitted.
+    `add` refuses a step whose reward is not the one that `compute_reward` gives for its own goal.
     """
 
     compiles = False
@@ -47,7 +47,9 @@ class HindsightReplay(Replay):
         if not 0 <= share <= 1:
             raise InputError(f"the share of new goals must be in [0, 1], got {share}")
         super().__init__(example, capacity, directory=directory)
-        self._rewards, self._share = _Rewards(compute_reward), share
+        self._rewards, self._share = Rewards(compute_reward), share
+        # Another caller, since the few rows of a step cannot show that whole batches are understood.
+        self._compute_reward, self._own_rewards = compute_reward, Rewards(compute_reward)
         # Finished episodes' rows, side by side in a ring that outlasts them. For each row: its slot there,
         # and how many steps its episode has from it on, or 0 while that runs.
         self._episodes = np.zeros((self.members, 2 * capacity), np.int32)
@@ -60,12 +62,34 @@ class HindsightReplay(Replay):
 
     def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
         """As `Replay.add`."""
+        self._check_rewards(transitions, valid)
         numbers, rows = self.added.copy(), super().add(transitions, valid)
         ended = torch.logical_or(transitions.terminated, transitions.truncated).numpy(force=True)
         for member, env in np.argwhere(np.ones_like(ended) if valid is None else valid).tolist():
             self._note(member, env, int(numbers[member]), ended[member, env])
             numbers[member] += 1
         return rows
+
+    def _check_rewards(self, steps: Transition, valid: NDArray[Any] | None) -> None:
+        def rows(leaf: Tensor) -> Any:
+            return leaf.numpy(force=True)[kept]
+
+        kept = np.ones((self.members, self.num_envs), bool) if valid is None else np.asarray(valid, bool)
+        # `Replay.add` names a wrong shape.
+        if kept.shape != steps.reward.shape or not kept.any():
+            return
+        paid = rows(steps.reward)
+        achieved, goals = (
+            rows(x) if isinstance(x, Tensor) else tree.map(rows, x)
+            for x in (steps.next_obs[ACHIEVED], steps.next_obs[DESIRED])
+        )
+        found = computed(self._own_rewards, achieved, goals)
+        if paid.tolist() == found.tolist():
+            return
+        # An environment may show a new goal as soon as it has paid for the last one.
+        earlier = tree.map(rows, steps.obs[DESIRED])
+        for row in np.flatnonzero(~agrees(paid, found)).tolist():
+            check_step(self._compute_reward, paid[row], *tree.take((achieved, goals, earlier), row))
 
     def _note(self, member: int, env: int, number: int, has_ended: bool) -> None:
         self._left[member * self.capacity + number % self.capacity] = 0
@@ -128,50 +152,8 @@ class HindsightReplay(Replay):
                 self._note(member, envs[place], number, flags[place] or number in cuts)
 
 
-class _Rewards:
-    """Calls `compute_reward` on whole batches, unless its first answers show that it takes single rows."""
-
-    def __init__(self, compute: Callable[..., Any]) -> None:
-        self._compute, self._takes_batches, self._trials = compute, True, _TRIALS
-
-    def __call__(self, achieved: Any, goals: Any) -> NDArray[Any]:
-        count, together = len(tree.leaves(goals)[0]), None
-        if self._takes_batches:
-            with contextlib.suppress(Exception):
-                together = np.asarray(
-                    self._compute(achieved, goals, np.array([{}] * count)), np.float32
-                ).reshape(count)
-        if together is not None and not self._trials:
-            return together
-        try:
-            apart = np.array(
-                [self._compute(*tree.take((achieved, goals), i), {}) for i in range(count)], np.float32
-            )
-        except Exception:
-            if together is None:
-                raise
-            apart = together
-        if together is not None and np.allclose(together, apart.reshape(count), 1e-5, 1e-6):
-            self._trials -= 1
-            return together
-        self._takes_batches = False
-        return apart.reshape(count)
-
-
 def check_goal_rewards(compute_reward: Callable[..., Any], steps: Sequence[tuple[Any, ...]]) -> None:
     """Each step starts with its observation and its reward, which `compute_reward` must give too."""
-    for obs, reward, *_ in steps:
-        try:
-            [computed] = _Rewards(compute_reward)(
-                *tree.map(lambda x: np.asarray(x)[None], (obs[ACHIEVED], obs[DESIRED]))
-            )
-        except Exception as error:
-            raise InputError(
-                f"her calls compute_reward with an empty info, which raised {error!r}"
-            ) from error
-        if not np.isclose(computed, reward, 1e-4, 1e-6):
-            raise InputError(
-                f"a step paid {reward:g}, but in a later episode compute_reward gives {computed:g} for "
-                "its goals, so her would mix two kinds of reward. It must depend on the goals alone, and "
-                "no wrapper may change it"
-            )
+    for index, (obs, reward, *_) in enumerate(steps):
+        earlier = steps[max(index - 1, 0)][0]
+        check_step(compute_reward, reward, obs[ACHIEVED], obs[DESIRED], earlier[DESIRED])

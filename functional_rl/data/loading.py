@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from gymnasium.spaces import Box
 
 from functional_rl import tree
 from functional_rl.data import columns as checks
-from functional_rl.data import files, notes
-from functional_rl.data.columns import Array
+from functional_rl.data import files, keys, notes
 from functional_rl.data.dataset import Dataset
+from functional_rl.data.endings import endings
 from functional_rl.data.files import Columns
 from functional_rl.data.minari_sets import read_minari
 from functional_rl.data.replay import Replay
@@ -33,23 +32,27 @@ def load_dataset(
     reference_scores: tuple[float, float] | None = None,
     *,
     clip_actions: bool = False,
+    ends_at_terminals: bool = False,
 ) -> Dataset:
     """Load and check an HDF5 or .npz file, a local Minari id or folder, or a mapping of arrays.
 
-    The keys are `observations`, `actions`, `rewards` and `terminals`, and optionally
-    `next_observations` and `timeouts` (D4RL) or `episode_terminals` (d3rlpy). An argument that is
-    left out is taken from the source; a space that the source lacks too is inferred from the rows. Actions
-    outside their space are refused, or with `clip_actions` are moved to its bounds.
+    The keys are `observations`, `actions`, `rewards` and `terminals`, with `next_observations` or `timeouts`
+    (D4RL) or `episode_terminals` (d3rlpy) to show where time ran out. A source that does not show it is
+    refused, unless `ends_at_terminals` says that time never did. An argument that is left out is taken from
+    the source; a space that the source lacks too is inferred from the rows. Only the entries that
+    `observation_space` names are read. Actions outside their space are refused, or with `clip_actions` are
+    moved to its bounds.
     """
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"a data set is a path, a Minari id or a mapping of arrays, got {type(source)}")
     given = notes.Notes(observation_space, action_space, None, reference_scores)
     try:
-        columns, known = _read(source)
+        columns, known = _read(source, observation_space)
         return _assemble(
             columns,
             known._replace(**{k: v for k, v in given._asdict().items() if v is not None}),
             clip_actions,
+            ends_at_terminals,
         )
     except InputError as error:
         name = "" if isinstance(source, Mapping) else f" {source}"
@@ -90,19 +93,21 @@ def dataset_from_replay(
     return load_dataset(columns, observation_space, action_space)
 
 
-def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Columns, notes.Notes]:
+def _read(
+    source: str | os.PathLike[str] | Mapping[str, Any], space: Space[Any] | None
+) -> tuple[Columns, notes.Notes]:
     if isinstance(source, Mapping):
-        columns = files.read_mapping(source)
+        columns = files.read_mapping(source, space)
     elif (path := Path(source).expanduser()).is_file():
-        columns = files.read_file(path)
+        columns = files.read_file(path, space)
     elif path.suffix and not path.is_dir():
         raise InputError("there is no such file")
     else:
-        return read_minari(str(source))
-    return columns, notes.decode(columns.pop(files.NOTES)) if files.NOTES in columns else notes.Notes()
+        return read_minari(str(source), space)
+    return columns, notes.decode(columns.pop(keys.NOTES)) if keys.NOTES in columns else notes.Notes()
 
 
-def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool) -> Dataset:
+def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool, ends_at_terminals: bool) -> Dataset:
     discrete = bool(np.any(columns.pop("discrete_action", False)))
     checks.check_numbers(columns)
     observation_space, action_space = known.observation_space, known.action_space
@@ -113,13 +118,15 @@ def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool) -> Datas
     Observations(observation_space)
     if not isinstance(action_space, Box):
         actions_of(action_space)
-    for key in ("observations", "next_observations"):
+    for key in keys.OBSERVED:
         if key in columns:
             columns[key] = checks.fitted(key, columns[key], observation_space)
     rewards = checks.shaped("rewards", columns["rewards"], ()).astype(np.float32)
-    terminated, truncated = _endings(columns)
+    terminated, truncated = endings(columns, ends_at_terminals)
     starts = np.flatnonzero(np.roll(terminated | truncated, 1))
-    returns = known.episode_returns or np.add.reduceat(rewards.astype(np.float64), starts)
+    # Saved returns include rows that were dropped, but no longer hold if the file has been edited.
+    is_edited = known.checksum not in (None, notes.checksum(rewards, terminated, truncated))
+    returns = (not is_edited and known.episode_returns) or np.add.reduceat(rewards.astype(np.float64), starts)
     actions = checks.fitted_actions(columns["actions"], action_space, clip_actions)
     obs, next_obs = columns["observations"], columns.get("next_observations", ())
     rows = Transition(obs, actions, rewards, terminated, next_obs, truncated)  # type: ignore[arg-type]
@@ -130,37 +137,6 @@ def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool) -> Datas
         np.asarray(returns),
         _checked_scores(known.reference_scores),
     )
-
-
-def _endings(columns: Columns) -> tuple[Array, Array]:
-    """Where an episode terminated, and where one was cut off."""
-    terminated, timeouts, ends = (
-        checks.flags(key, columns[key]) if key in columns else None
-        for key in ("terminals", "timeouts", "episode_terminals")
-    )
-    assert terminated is not None
-    truncated = np.zeros_like(terminated) if timeouts is None else timeouts
-    if ends is not None:
-        for key, flag in (("terminals", terminated), ("timeouts", truncated)):
-            checks.refuse(key, flag, flag & ~ends, "but episode_terminals says that the episode goes on")
-        unexplained = ends & ~terminated & ~truncated
-        if timeouts is not None:
-            checks.refuse("episode_terminals", ends, unexplained, "but neither terminals nor timeouts is set")
-        truncated |= unexplained
-    elif timeouts is None and "next_observations" in columns:
-        pairs = zip(
-            tree.leaves(columns["observations"]), tree.leaves(columns["next_observations"]), strict=True
-        )
-        for obs, next_obs in pairs:
-            truncated[:-1] |= (obs[1:] != next_obs[:-1]).any(tuple(range(1, obs.ndim))) & ~terminated[:-1]
-    elif timeouts is None:
-        warnings.warn(
-            "the data set has no timeouts, episode_terminals or next_observations, so its episodes are "
-            "taken to end only at terminals; add timeouts if any ended at a time limit",
-            stacklevel=4,
-        )
-    truncated[-1] |= not terminated[-1]
-    return terminated, truncated
 
 
 def _with_next_obs(rows: Any) -> Transition:

@@ -4,18 +4,21 @@ import math
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from functional_rl import tree
 from functional_rl.data.files import Columns, check_room, join, offline_package
+from functional_rl.data.keys import named_entries
 from functional_rl.data.notes import Notes
 from functional_rl.errors import InputError
 from functional_rl.spaces import Observations
 
 
-def read_minari(source: str) -> tuple[Columns, Notes]:
-    """The columns and notes of a Minari id, or of a data set's folder."""
+def read_minari(source: str, space: Space[Any] | None) -> tuple[Columns, Notes]:
+    """The columns and notes of a Minari id, or folder, with the entries that `space` names."""
     minari = offline_package("minari")
     folder = Path(source).expanduser()
     if not folder.is_dir():
@@ -29,24 +32,12 @@ def read_minari(source: str) -> tuple[Columns, Notes]:
         )
     try:
         found = minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
-        spaces = [
-            *tree.leaves(Observations(found.observation_space).map(lambda x: x)) * 2,
-            found.action_space,
-        ]
+        space = found.observation_space if space is None else space
+        spaces = [*tree.leaves(Observations(space).map(lambda x: x)) * 2, found.action_space]
         check_room(
             found.total_steps * sum(math.prod(x.shape or ()) * np.dtype(x.dtype).itemsize for x in spaces)
         )
-        episodes = [
-            {
-                "observations": tree.map(lambda x: x[:-1], episode.observations),
-                "next_observations": tree.map(lambda x: x[1:], episode.observations),
-                "actions": episode.actions,
-                "rewards": episode.rewards,
-                "terminals": episode.terminations,
-                "timeouts": episode.truncations,
-            }
-            for episode in found.iterate_episodes()
-        ]
+        episodes = [_columns_of(episode, space) for episode in found.iterate_episodes()]
         columns = join(episodes)
     except InputError:
         raise
@@ -60,3 +51,15 @@ def read_minari(source: str) -> tuple[Columns, Notes]:
     scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
     notes = Notes(found.observation_space, found.action_space, None, None if None in scores else scores)
     return {**columns, "episode_terminals": ends}, notes
+
+
+def _columns_of(episode: Any, space: Space[Any]) -> Columns:
+    observations = named_entries(episode.observations, space)
+    return {
+        "observations": tree.map(lambda x: x[:-1], observations),
+        "next_observations": tree.map(lambda x: x[1:], observations),
+        "actions": episode.actions,
+        "rewards": episode.rewards,
+        "terminals": episode.terminations,
+        "timeouts": episode.truncations,
+    }

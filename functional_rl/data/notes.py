@@ -1,6 +1,7 @@
 """What a source says beyond its rows, and how a saved file keeps it."""
 
 import json
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,12 @@ class Notes(NamedTuple):
     action_space: Space[Any] | None = None
     episode_returns: list[float] | None = None
     reference_scores: tuple[float, float] | None = None
+    # Of the rows that `episode_returns` belong to.
+    checksum: int | None = None
+
+
+def checksum(rewards: NDArray[Any], terminated: NDArray[Any], truncated: NDArray[Any]) -> int:
+    return zlib.crc32(np.concatenate([rewards, terminated, truncated]).astype("<f4").data)
 
 
 def encode(notes: Notes) -> NDArray[np.uint8]:

@@ -45,8 +45,7 @@ def test_next_observations_are_never_borrowed_from_the_next_episode(columns):
 def test_five_steps_without_a_last_observation_give_four_transitions(columns):
     five = {key: value[:5] for key, value in without(columns, "next_observations").items()}
     assert len(load_dataset(five)) == 4
-    with pytest.warns(UserWarning, match="add timeouts"):
-        assert len(load_dataset(without(five, "timeouts"))) == 4
+    assert len(load_dataset(without(five, "timeouts"), ends_at_terminals=True)) == 4
 
 
 def test_a_step_with_both_flags_is_a_termination(columns):

@@ -57,7 +57,8 @@ def make_replay(start: Start, example: Transition, capacity: int | None = None) 
     if options.replay:
         own = options.replay if callable(options.replay) else naming.function(options.replay)
         replay = checked_replay(own(example, capacity))
-    elif options.her:
+    # A rehearsal's replay holds made-up rows, whose rewards hindsight would refuse.
+    elif options.her and is_the_runs:
         assert start.plan.env
         spare = make(start.plan.env)
         with watching_global_generators():
