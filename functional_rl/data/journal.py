@@ -70,7 +70,7 @@ class Journal:
         self._entries, columns = list(saved["entries"]), _columns(replay)
         for entry in self._entries:
             for part in map(files.read, entry["parts"]):
-                for index, name in enumerate(saved["columns"], 1):
+                for index, name in enumerate(_in_stored_order(saved["columns"], part), 1):
                     columns[name][moved(part["0"])] = part[str(index)].to(replay.device)
             replay._apply(files.read(entry["changes"]) if entry["changes"] else {}, moved)
         if present(latest := replay._rest.latest):
@@ -84,6 +84,15 @@ class Journal:
     def _mark_saved(self, replay: "Replay") -> None:
         rows = _open_rows(replay)
         self._added, self._open_rows = replay.added.copy(), rows[rows != NO_ROW]
+
+
+def _in_stored_order(names: list[str], part: dict[str, Tensor]) -> list[str]:
+    """Format 1 wrote the origins last, and its parts stay beside later ones after a resume."""
+    others = [name for name in names if name != "origins"]
+    if len(others) == len(names):
+        return names
+    is_first = (part["1"].dtype, part["1"].ndim) == (torch.int32, 1)
+    return ["origins", *others] if is_first else [*others, "origins"]
 
 
 def _open_rows(replay: "Replay") -> Any:

@@ -16,6 +16,7 @@ from functional_rl.envs import infos
 from functional_rl.envs.buffers import Array, Link
 from functional_rl.envs.cuts import Cuts
 from functional_rl.envs.environments import SEEDS_PER_STREAM, Environments
+from functional_rl.envs.mask_guard import MaskGuard
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure import acting
 from functional_rl.transforms.in_place import overwrite, own_copy
@@ -97,6 +98,7 @@ def play(
     beneath = unwrapped_rewards and _Unwrapped(unwrapped_rewards, envs.shape, episodes)
     envs._reset()
     view.diverged.zero_()
+    masks = MaskGuard(envs)
     cuts, steps = Cuts(LONGEST_EPISODE if cap is None else cap, envs._time_limit, envs.shape, cap is None), 0
     # Slots whose episode was cut, and which can start another only with all the others.
     waiting, rounds, spoiled = np.zeros(envs.shape, bool), 0, np.zeros(envs.shape, bool)
@@ -107,9 +109,11 @@ def play(
             envs._reset(rounds * slots % (SEEDS_PER_STREAM - slots + 1))
         for leaf in (x for x in floats if not np.isfinite(x).all()):
             spoiled |= wanted & ~np.isfinite(leaf).reshape(members, slots, -1).all(2)
+        masks.open_filler_rows()
         link.read()
         choose()
         link.write_action()
+        masks.check_actions()
         if (diverged := view.diverged.numpy(force=True)).any():
             episode[diverged], wanted[diverged] = episodes, False
         envs._advance(wanted)

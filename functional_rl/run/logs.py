@@ -21,6 +21,7 @@ from functional_rl.run.store import folder, tables
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.run.store.states import finite_members
 from functional_rl.run.tensorboard import Boards
+from functional_rl.spaces import MASK_RULE
 from functional_rl.tree import Tree
 
 Columns = dict[str, Sequence[Any]]
@@ -64,7 +65,9 @@ class Logs:
         for row, column in np.argwhere(spoiled).tolist():
             if column == 2:
                 number, step = self._members[row].number, spoiled[row, column]
-                raise InputError(f"the action mask of member {number} allowed no action at step {step}")
+                raise InputError(
+                    f"the action mask of member {number} allowed no action at step {step}. {MASK_RULE}"
+                )
             if (row, column) not in self._blamed:
                 self._blamed.add((row, column))
                 member, what = self._members[row], ("an observation", "a reward")[column]

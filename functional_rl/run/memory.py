@@ -21,6 +21,7 @@ from functional_rl.run.loops.replays import capacity_of, keeps_frames
 from functional_rl.run.members import root_keys
 from functional_rl.run.plan import Plan
 from functional_rl.run.store.folder import FORMAT
+from functional_rl.spaces import with_open_masks
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -94,6 +95,7 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
             update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size, guess)
             return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
         stages, obs, count = one.stages(many, keys.device), one.blank_obs("cpu"), plan.num_envs
+        obs = with_open_masks(obs, torch.ones(1, count, dtype=torch.bool))
         carry = stages.start(state, keys, obs, warmup=0, horizon=1)
         step = stages.example(stages.choose(carry, obs, carry.tally.lengths == 0))
         if plan.agent.learns_from == "rollouts":

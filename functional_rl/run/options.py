@@ -132,6 +132,9 @@ class RunOptions:
     clip_actions: bool = _option(
         False, "move a data set's actions that lie outside their bounds onto them", _REPLAY + _DATASET
     )
+    ends_at_terminals: bool = _option(
+        False, "say that no episode of a data set without timeouts ended at a time limit", _REPLAY + _DATASET
+    )
     action_masks: bool = _option(False, "take only the actions that the environment's mask allows", _ONLINE)
     her: bool = _option(False, "replay steps with goals that were reached later in their episode", _REPLAY)
     her_share: float = _option(0.8, "the share of a batch that gets such a goal", _REPLAY, needs="her")

@@ -218,10 +218,13 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     if isinstance(dataset, str | Path):
         sources["dataset"] = located(dataset)
     if dataset is not None:
+        reading = {name: True for name in ("clip_actions", "ends_at_terminals") if defaults.get(name)}
         if not isinstance(dataset, Dataset):
-            dataset = load_dataset(dataset, *spaces, clip_actions=bool(defaults.get("clip_actions")))
-        elif defaults.get("clip_actions"):
-            raise InputError("this data set is already loaded; pass clip_actions to frl.data.load_dataset")
+            # A stored run has settled where its episodes end, and its checksum holds it to that.
+            settled = {"ends_at_terminals": True} if members is not None else {}
+            dataset = load_dataset(dataset, spaces[0], spaces[1], None, **reading | settled)
+        elif reading and members is None:
+            raise InputError(f"this data set is already loaded; pass {min(reading)} to frl.data.load_dataset")
         elif env is not None:
             fit.check_dataset(dataset, *spaces)
         spaces = (dataset.observation_space, dataset.action_space) if env is None else spaces

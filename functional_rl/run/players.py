@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from functional_rl import pure, random, tree
 from functional_rl.envs import Environments, evaluation
 from functional_rl.envs.evaluation import Played
+from functional_rl.envs.mask_guard import refuse_stuck
 from functional_rl.envs.scored import Scored
 from functional_rl.pure import worlds
 from functional_rl.pure.outside import DiscreteParts
@@ -106,6 +107,7 @@ class _PurePlayer:
             while trial.playing.any():
                 steps()
                 self._parts.refuse(self._outside, self._numbers)
+                refuse_stuck(trial.stuck.numpy(force=True))
                 report(int(trial.steps[0]), first * len(self._keys))
             found.append(trial.returns.numpy(force=True).copy())
         returns = np.concatenate(found, 1)[:, : self._episodes]

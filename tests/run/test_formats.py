@@ -64,6 +64,12 @@ def test_each_kind_of_format_1_loads_reports_exports_and_resumes(tmp_path, kind,
     assert (run / "eval.csv").read_bytes().startswith(before) and rows(out / "eval.csv")[-1]["step"] == "20"
 
 
+def test_format_1_resumes_twice_as_it_does_once(out, tmp_path):
+    once = frl.resume(shutil.copytree(STORED, tmp_path / "once"), steps=24, trust=True, quiet=True)
+    frl.resume(out, steps=18, quiet=True)
+    frl.testing.assert_trees_close(frl.resume(out, steps=24, quiet=True).state, once.state, rtol=0, atol=0)
+
+
 def test_an_argument_from_a_later_release_is_no_change_of_a_sweep(tmp_path):
     arguments = {"steps": 4, "warmup": 2, "batch_size": 2, "jit": False, "eval_episodes": 1, "quiet": True}
     frl.sweep(frl.Recipe("sac", {"hidden": [2]}), WALK, out=tmp_path, **arguments)

@@ -15,6 +15,7 @@ from functional_rl.run.loops import rehearsal
 from functional_rl.run.loops.common import Episodes, Start
 from functional_rl.run.loops.replays import make_replay
 from functional_rl.run.store.checkpoints import Checkpoints
+from functional_rl.spaces import check_choices
 from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
 from functional_rl.transforms.jit import jit_is_disabled
 from functional_rl.tree import Tree
@@ -27,6 +28,8 @@ class CompiledLoop:
         plan, options = start.plan, start.plan.options
         self.step, self.stride, self.replay, self._plan = 0, plan.num_envs, None, plan
         self._stages, self._schedule = plan.stages(start.many, start.keys.device), plan.schedule
+        if start.many.action_mask:
+            check_choices(self._stages.actions, start.many.action_mask(obs))
         # Trained weights fill the replay better than chance does.
         warmup = 0 if options.init_from else self._schedule.warmup
         timing: Any = {"warmup": warmup, "horizon": start.first_steps, "anneal_lr": options.anneal_lr}
