@@ -1,6 +1,7 @@
 """`export`: one member's greedy policy as a module or a file that needs nothing of this package."""
 
 import contextlib
+import copy
 import importlib.util
 import io
 import logging
@@ -11,18 +12,22 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import optree
 import torch
 from gymnasium import Space
 from torch import Tensor, fx, nn
 
-from functional_rl import _torch, checkpoint, tree
+from functional_rl import _torch, checkpoint, random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import ensembles
 from functional_rl.run.store import folder
 from functional_rl.spaces import Observations, torch_dtype
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
+
+# A tracer takes a batch for one of at least two, and cannot see code that treats a single row apart.
+_TRIAL_BATCHES = (1, 1, 1, 1, 1, 1, 5, 5)
 
 
 def export(
@@ -33,20 +38,29 @@ def export(
     `state` is one member's, such as `frl.tree.take(states, 3)`. The module holds copies of the tensors
     that acting reads, and no others. `to` also writes it to a new `.pt2` or `.onnx` file. It takes no entry
     that is `critic_only`. With memory, it maps `(obs, memory)` to `(action, memory)`; an episode starts from
-    zeros.
+    zeros. A member whose weights are not finite is refused, and so is a policy that tracing changes.
     """
     if to is not None:
         check_destination(to := Path(to).expanduser())
     if isinstance(state, TrainState) and state.key.ndim > 1:
         raise InputError("this is a population's state; export one member, as in frl.tree.take(state, 0)")
     given = example(agent, state, observation_space)
-    policy = _standalone(_traced(_Acting(agent, state, observation_space), given), given)
-    if broken := [name for name, x in policy.named_buffers() if x.isnan().any()]:
-        raise InputError(f"this member has diverged: {broken[0]} holds NaN")
+    if "memory" in given and given["memory"].any():
+        raise InputError(
+            "an exported policy starts each episode from zeros, but this agent's init_memory gives other "
+            "values; return zeros there, and add the first memory in act"
+        )
+    acting = _Acting(agent, state, observation_space)
+    program = _traced(acting, given)
+    _check_finite(program, acting, agent)
+    policy = _standalone(program, given)
+    _check_faithful(policy, acting, Observations(observation_space).without(agent.critic_only), given)
     if to is not None:
         encode = _onnx if to.suffix.lower() == ".onnx" else _pt2
         with _without_torch_notices():
-            checkpoint.write_atomically(to, encode(_program(policy, given), given))
+            content = encode(_program(policy, given), given)
+        check_destination(to)  # Tracing takes seconds, in which another export may have taken the name.
+        checkpoint.write_atomically(to, content)
     return policy
 
 
@@ -93,10 +107,12 @@ class _Acting(nn.Module):
         super().__init__()
         self._act, self._unseen = agent.act, {name: Observations(space[name]) for name in agent.critic_only}
         self._trees = optree.tree_structure(state), optree.tree_structure(example(agent, state, space))  # type: ignore[arg-type]
+        self.paths: dict[str, str] = {}  # Of each buffer, in the state.
         for path, leaf in tree.named_leaves(state).items():
             name = "state_" + re.sub(r"\W", "_", path, flags=re.ASCII)
             while hasattr(self, name):
                 name += "_"
+            self.paths[name] = path
             # A copy, because a member's row is a view that would bring the whole population with it.
             self.register_buffer(name, leaf.detach().to("cpu", copy=True).contiguous())
 
@@ -128,6 +144,53 @@ def _traced(acting: _Acting, given: dict[str, Tree]) -> torch.export.ExportedPro
         # This turns in-place writes into values, so that what is unused can be told by the graph alone.
         functional: torch.export.ExportedProgram = program.run_decompositions({})
     return functional
+
+
+def _check_finite(program: torch.export.ExportedProgram, acting: _Acting, agent: Agent) -> None:
+    """Refuse NaN in what acting reads, and infinity that a new state lacks: a mask may hold it by design."""
+    used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+    tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
+    for spec in program.graph_signature.input_specs:
+        if spec.target is None or spec.arg.name not in used or tensors[spec.target].isfinite().all():
+            continue
+        tensor, path = tensors[spec.target], acting.paths.get(spec.target)
+        if tensor.isnan().any():
+            raise InputError(f"this member has diverged: {path or 'a constant of its policy'} holds NaN")
+        if path and not path.startswith("settings/"):
+            first = tree.named_leaves(agent.init(random.key(0)) if callable(agent.init) else {}).get(path)
+            if first is None or first.shape != tensor.shape or (tensor != first.cpu())[tensor.isinf()].any():
+                raise InputError(f"this member has diverged: {path} holds an infinite number")
+
+
+def _check_faithful(policy: nn.Module, acting: _Acting, seen: Observations, given: dict[str, Tree]) -> None:
+    """A trace keeps one path through the code, and whatever Python or NumPy worked out on the way."""
+    differing = 0
+    for seed, rows in enumerate(_TRIAL_BATCHES):
+        trial = tree.map(lambda x, rows=rows: x[:1].repeat_interleave(rows, 0), given)
+        trial["obs"] = _drawn(seen, rows, seed)
+        results = []
+        for act, arguments in ((acting, [tree.leaves(trial)]), (policy, [trial[name] for name in given])):
+            with torch.random.fork_rng([]), torch.no_grad():  # Both get the same draws from torch.
+                results.append(tree.leaves(act(*tree.map(torch.clone, arguments))))
+        differing += not all(
+            x.shape == y.shape and torch.allclose(x.double(), y.double(), 1e-3, 1e-3, equal_nan=True)
+            for x, y in zip(*results, strict=True)
+        )
+    # Rounding may tip one tie between discrete actions.
+    if differing > 1:
+        raise InputError(
+            "the traced policy acts otherwise than the agent. act must treat a batch of one like any other, "
+            "keep nothing between calls, and draw nothing from NumPy's or Python's generator"
+        )
+
+
+def _drawn(seen: Observations, rows: int, seed: int) -> Tree:
+    def draw(leaf: Space[Any]) -> Tensor:
+        own = copy.deepcopy(leaf)  # Drawing moves a space's generator.
+        own.seed(seed)
+        return torch.tensor(np.array([own.sample() for _ in range(rows)]), dtype=torch_dtype(leaf))
+
+    return seen.map(draw)
 
 
 def _looping_over_members() -> contextlib.AbstractContextManager[Any]:
