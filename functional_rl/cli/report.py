@@ -6,6 +6,7 @@ from pathlib import Path
 
 from functional_rl.errors import InputError
 from functional_rl.reports import report
+from functional_rl.reports.files import default_plot
 
 
 def run(argv: Sequence[str]) -> int:
@@ -27,7 +28,7 @@ def run(argv: Sequence[str]) -> int:
         action="append",
         default=[],
         metavar=("TASK", "LOW", "HIGH"),
-        help="the returns that count as 0 and 1; give it for every task",
+        help="the returns that count as 0 and 1; a score across tasks needs it for every task",
     )
     parser.add_argument("--names", nargs="+", metavar="NAME", help="a name for the algorithm of each DIR")
     parser.add_argument("--tasks", nargs="+", metavar="NAME", help="a name for the task of each DIR")
@@ -48,7 +49,7 @@ def run(argv: Sequence[str]) -> int:
         ranges = {task: (float(low), float(high)) for task, low, high in given.pop("range")}
     except ValueError as error:
         raise InputError(f"--range takes a task and two numbers: {error}") from None
-    given["plot"] = given["plot"] or Path(folders[0]) / "report.png"
+    given["plot"] = given["plot"] or default_plot(Path(folders[0]).expanduser())
     result = report(*folders, ranges=ranges, **given)
     for path in filter(None, (given["plot"], given["profile"])):
         print(f"Wrote {path}")

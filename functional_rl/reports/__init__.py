@@ -1,18 +1,15 @@
 """`report`: compares runs by interquartile mean, in a table, a plot and arrays."""
 
 import importlib.util
-import io
-import json
 import math
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from functional_rl import checkpoint
 from functional_rl.errors import InputError, check_count
-from functional_rl.reports.comparison import ALL_TASKS, HIGHER_IS_BETTER, Choices, Report, compare
+from functional_rl.reports import files
+from functional_rl.reports.comparison import ALL_TASKS, Choices, Report, check_same_step, compare
+from functional_rl.reports.evaluations import HIGHER_IS_BETTER
 from functional_rl.reports.figures import encoded
 from functional_rl.reports.populations import find_runs
 from functional_rl.reports.samples import read_samples
@@ -46,7 +43,8 @@ def report(
     labels to colours. `versus` adds each label's probability of improvement over that one.
     `step` ignores later evaluations. `ranges` maps each task to the returns that count as 0 and 1.
     `names` and `tasks` have one entry per folder, which replaces the name of its algorithm or task.
-    A run of population-based training is one sample: the mean of its members.
+    A run of population-based training is one sample: the mean of its members. A diverged member's score is
+    minus infinity. A file is replaced only if an earlier report wrote it.
     """
     if not all(map(importlib.util.find_spec, ("scipy", "matplotlib"))):
         raise InputError("a report needs the report extra: pip install '.[report]'")
@@ -62,12 +60,13 @@ def report(
     notes: list[str] = []
     runs = find_runs([Path(each).expanduser() for each in folders], notes)
     images = {kind: Path(x).expanduser() for kind, x in ((False, plot), (True, profile)) if x is not None}
+    archive = None if scores is None else Path(scores).expanduser()
     for path in images.values():
-        _check_file(path, (".png", ".svg", ".pdf"))
-    if scores is not None:
-        _check_file(scores := Path(scores).expanduser(), (".npz",))
-        if scores.exists() and not _holds_scores(scores):
-            raise InputError(f"{scores} exists and is not a report's scores; choose another name")
+        files.check_destination(path, files.IMAGES)
+    if len({path.resolve() for path in images.values()}) < len(images):
+        raise InputError(f"plot and profile are both {plot}; give each a file of its own")
+    if archive:
+        files.check_destination(archive, files.SCORES)
     metric = None if metric == "return" else metric
     if (best or versus) and metric not in (None, *HIGHER_IS_BETTER):
         raise InputError(
@@ -79,41 +78,16 @@ def report(
     )
     result = compare(read_samples(runs, names, tasks, metric, notes), choices, notes)
     check_names("label", [] if versus is None else [versus], result.scores)
-    drawn = {path: encoded(result.figure(colors, profile=kind), path.suffix) for kind, path in images.items()}
+    if archive or versus is not None:
+        check_same_step(result.estimates, result.scores)
+    contents = {
+        path: files.sealed(encoded(result.figure(colors, profile=kind), path.suffix), path.suffix)
+        for kind, path in images.items()
+    }
+    if archive:
+        contents[archive] = files.archived(result.scores, result.tasks)
     if not quiet:
         print_table(result, versus)
-    for path, content in drawn.items():
+    for path, content in contents.items():
         checkpoint.write_atomically(path, content)
-    if scores is not None:
-        checkpoint.write_atomically(scores, _archive(result))
     return result
-
-
-def _check_file(path: Path, suffixes: Sequence[str]) -> None:
-    if path.suffix.lower() not in suffixes:
-        raise InputError(f"{path} must end in {' or '.join(suffixes)}")
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-
-
-def _archive(result: Report) -> bytes:
-    if not result.scores:
-        raise InputError("there are no scores to save: no label has runs on every task")
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        # In the comment, so that every array in the file is a score matrix.
-        archive.comment = json.dumps({"tasks": result.tasks}).encode()
-        for label, matrix in result.scores.items():
-            with archive.open(f"{label}.npy", "w") as entry:
-                np.save(entry, matrix)
-    return file.getvalue()
-
-
-def _holds_scores(path: Path) -> bool:
-    """Data sets are .npz files too, and must not be overwritten."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.comment.startswith(b'{"tasks":')
-    except zipfile.BadZipFile:
-        return False

@@ -16,6 +16,8 @@ class Estimate(NamedTuple):
     """The final IQM of `runs` runs per task, its 95% interval, and the same three along `steps`.
 
     The interval of a single run is NaN. `step` is None where tasks end at different steps.
+    A diverged run counts as minus infinity. `unfinished` says that a run ends before the report would.
+    Where wrappers shape the rewards, `unwrapped` is the IQM of the task's own returns.
     """
 
     iqm: float
@@ -26,6 +28,8 @@ class Estimate(NamedTuple):
     step: int | None
     steps: list[int]
     curve: Array
+    unfinished: bool = False
+    unwrapped: float | None = None
 
 
 def iqm(*tasks: Array, axis: int = -1) -> Array:
@@ -54,8 +58,9 @@ def chance_of_improvement(scores: Array, others: Array) -> Array:
 
     def chance(*tasks: Array, axis: int = -1) -> Array:
         half = len(tasks) // 2
-        gaps = (x[..., :, None] - y[..., None, :] for x, y in zip(tasks[:half], tasks[half:], strict=True))
-        value: Array = np.mean([(1 + np.sign(gap).mean((-2, -1))) / 2 for gap in gaps], 0)
+        pairs = ((x[..., :, None], y[..., None, :]) for x, y in zip(tasks[:half], tasks[half:], strict=True))
+        # Compared, since two diverged runs have no difference.
+        value: Array = np.mean([((x > y).mean((-2, -1)) + (x >= y).mean((-2, -1))) / 2 for x, y in pairs], 0)
         return value
 
     return _with_interval(chance, [*scores.T, *others.T], _RESAMPLES, pairs=len(others))
@@ -65,21 +70,22 @@ def _with_interval(
     statistic: Callable[..., Array], tasks: Iterable[Array], resamples: int, pairs: int = 1
 ) -> Array:
     """Each of `tasks` has its runs along the last axis."""
-    from scipy import stats
-
-    point = statistic(*(tasks := tuple(tasks)))
-    if any(x.shape[-1] < 2 or np.isnan(x).any() for x in tasks):
-        return np.array([point, point * np.nan, point * np.nan])
-    result = stats.bootstrap(
-        tasks,
-        statistic,
-        n_resamples=resamples,
-        batch=max(1, _NUMBERS_AT_ONCE // (pairs * sum(x.size for x in tasks))),
-        axis=-1,
-        method="percentile",
-        random_state=np.random.default_rng(0),
-    )
-    return np.array([point, *result.confidence_interval])
+    tasks = tuple(tasks)
+    point = statistic(*tasks)
+    if any(x.shape[-1] < 2 for x in tasks):
+        return np.array([point, np.full_like(point, np.nan), np.full_like(point, np.nan)])
+    generator, redrawn = np.random.default_rng(0), []
+    batch = max(1, _NUMBERS_AT_ONCE // (pairs * sum(x.size for x in tasks)))
+    for start in range(0, resamples, batch):
+        size = min(batch, resamples - start)
+        redrawn.append(
+            statistic(*(x[..., generator.integers(x.shape[-1], size=(size, x.shape[-1]))] for x in tasks))
+        )
+    values = np.concatenate(redrawn, -1)
+    with np.errstate(invalid="ignore"):
+        bounds = np.quantile(values, [0.025, 0.975], axis=-1)
+    # NumPy gives NaN for a quantile that lies next to minus infinity, as SciPy's bootstrap would.
+    return np.array([point, *np.where(np.isnan(bounds) & ~np.isnan(values).any(-1), -np.inf, bounds)])
 
 
 def final_scores(tasks: Sequence[Runs]) -> Array:
@@ -96,4 +102,6 @@ def estimate(tasks: Sequence[Runs]) -> Estimate:
     curve = iqm_with_interval(history, _CURVE_RESAMPLES) if steps else np.empty((3, 0))
     diverged = sum(int(runs.diverged[:count].sum()) for runs in tasks)
     middle, low, high = iqm_with_interval(scores).tolist()
-    return Estimate(middle, low, high, count, diverged, ends.pop() if len(ends) == 1 else None, steps, curve)
+    step, unfinished = ends.pop() if len(ends) == 1 else None, any(runs.unfinished for runs in tasks)
+    unwrapped = float(iqm(tasks[0].unwrapped)) if len(tasks) == 1 and tasks[0].unwrapped is not None else None
+    return Estimate(middle, low, high, count, diverged, step, steps, curve, unfinished, unwrapped)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from functional_rl.errors import InputError
 from functional_rl.run.store import folder
 
 _REQUIRED = ("member", "seed", "step", "return")
-_VALUES = ("return", "score")
+UNWRAPPED = "unwrapped_return"
+HIGHER_IS_BETTER = ("return", "score", "is_success", "episode_return", UNWRAPPED)
+_VALUES = ("return", "score", UNWRAPPED)
 
-# For each step, the return and perhaps the score.
+# For each step, the return, and perhaps the score and the return before any wrapper.
 History = dict[int, dict[str, float]]
 
 
@@ -25,8 +28,17 @@ def read_evaluations(path: Path, seeds: Mapping[int, int], notes: list[str]) -> 
             raise InputError(f"{where}: this run has no member {member} with seed {seed}")
         if step in histories[member]:
             raise InputError(f"{where}: a second row for member {member} at step {step}")
+        # The column starts when a wrapper first changes a reward. Until then the two returns were one.
+        if row.get(UNWRAPPED) == "":
+            row[UNWRAPPED] = row["return"]
         histories[member][step] = {name: _number(row, name, where) for name in _VALUES if name in row}
     return histories
+
+
+def diverged_for_good(history: History) -> float:
+    """The step from which no return is finite. It is infinity for a member whose last return is."""
+    last_sound = max((step for step, row in history.items() if math.isfinite(row["return"])), default=-1)
+    return min((step for step in history if step > last_sound), default=math.inf)
 
 
 def read_metric(
@@ -40,17 +52,18 @@ def read_metric(
             for line, row in rows:
                 where = f"{path}, line {line}"
                 member, step = (_whole(row, key, where) for key in ("member", "step"))
-                # A cell is empty where no episode has ended since the row before.
-                latest |= {member: _number(row, name, where)} if row[name] else {}
-                if member in latest:
+                if row[name]:
+                    latest[member] = _number(row, name, where)
+                # In metrics.csv, a cell is empty where no episode has ended since the row before.
+                if member in latest and (row[name] or path.name == folder.METRICS):
                     histories.get(member, {})[step] = {name: latest[member]}
             return histories
     return None
 
 
-def logged_names(run: Path) -> set[str]:
-    paths = (run / folder.EVALUATIONS, run / folder.METRICS)
-    return {name for path in paths for _, row in _rows(path, [], ())[:1] for name in row} - {*_REQUIRED[:3]}
+def logged_names(run: Path, logs: Sequence[str] = (folder.EVALUATIONS, folder.METRICS)) -> set[str]:
+    firsts = [row for name in logs for _, row in _rows(run / name, [], _REQUIRED[:3])[:1]]
+    return {name for row in firsts for name in row} - {*_REQUIRED[:3]}
 
 
 def _rows(

@@ -4,11 +4,12 @@ import contextlib
 import io
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from functional_rl.envs.buffers import Array
 from functional_rl.errors import InputError
 from functional_rl.settings import check_names
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from functional_rl.reports.comparison import Report
 
 _PANELS_ACROSS, _LONGEST_LINE, _THRESHOLDS = 3, 70, 101
+_BANDS = "Bands are 95% bootstrap intervals over runs"
 _DASHES = ("-", "--", ":", "-.")
 # Labels are the user's text, never mathematics. The salt makes an SVG repeat byte for byte, and
 # publishers refuse Matplotlib's usual kind of PDF font.
@@ -43,19 +45,30 @@ def draw_curves(report: "Report", colors: Mapping[str, str]) -> Any:
         sheet = _Sheet(report, colors, across, math.ceil(len(panels) / across))
         for task, estimates in panels.items():
             axes = sheet.panel(title=textwrap.fill(task, 45), xlabel="step", ylabel=f"IQM {report.measure}")
+            floor = _floor([estimate.curve for estimate in estimates.values()])
             for label, estimate in estimates.items():
-                sheet.draw(axes, label, estimate.steps, estimate.curve)
+                sheet.draw(axes, label, estimate.steps, estimate.curve, floor)
+            axes.set_ylim(bottom=floor)
             axes.set_xlim(left=0)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         return sheet.finished()
 
 
+def _floor(curves: Sequence[Array]) -> float | None:
+    """A panel's lower edge, if it has to stand for minus infinity."""
+    values = np.concatenate([curve.ravel() for curve in curves])
+    if not np.isneginf(values).any():
+        return None
+    finite = values[np.isfinite(values)]
+    return float(finite.min() - (0.15 * np.ptp(finite) or 1.0)) if len(finite) else 0.0
+
+
 def draw_profiles(report: "Report", colors: Mapping[str, str]) -> Any:
     """For each label, the share of its runs that end above each threshold."""
-    finite = [x for scores in report.scores.values() for x in scores.flat if math.isfinite(x)]
-    if not finite:
+    if not report.scores:
         raise InputError("there is no profile to draw: no label has scores on every task")
+    finite = [x for scores in report.scores.values() for x in scores.flat if math.isfinite(x)] or [0.0]
     margin = 0.05 * (max(finite) - min(finite)) or 1.0
     thresholds = np.linspace(min(finite) - margin, max(finite) + margin, _THRESHOLDS)
     with _styled():
@@ -90,6 +103,7 @@ class _Sheet:
             raise InputError(f"{color!r} is no colour; give a name such as tab:red, or #rrggbb")
         self._colors, self._grid = colors, (down, across)
         self._lines: dict[str, Any] = {}
+        self._title = _BANDS
         self._figure = Figure((max(6.4, 4.6 * across), 0.6 + 3.4 * down), layout="constrained")
 
     def panel(self, **properties: Any) -> Any:
@@ -98,15 +112,24 @@ class _Sheet:
         axes.grid(alpha=0.25)
         return axes
 
-    def draw(self, axes: Any, label: str, xs: Any, values: Any) -> None:
+    def draw(self, axes: Any, label: str, xs: Any, values: Any, floor: float | None = None) -> None:
         (middle, low, high), index = values, self._labels.index(label)
         color, dashes = self._colors.get(label, f"C{index % 10}"), _DASHES[index // 10 % len(_DASHES)]
-        if single := len(xs) == 1:
+        if floor is not None:
+            # Matplotlib leaves out what is infinite, which would hide just the runs that went worst.
+            low, high = np.maximum(low, floor), np.maximum(high, floor)
+            lost = np.asarray(xs)[np.isneginf(middle)]
+            axes.scatter(lost, np.full(len(lost), floor), color=color, marker="v", clip_on=False, zorder=3)
+            self._title = f"{_BANDS}. The lower edge stands for diverged runs"
+        # A line needs two points in a row.
+        is_drawn = np.isfinite(middle)
+        alone = is_drawn & ~np.r_[False, is_drawn[:-1]] & ~np.r_[is_drawn[1:], False]
+        if len(xs) == 1:
             axes.vlines(xs, low, high, color=color, alpha=0.3, linewidth=6)
         else:
             axes.fill_between(xs, low, high, color=color, alpha=0.18, linewidth=0)
-        style = {"color": color, "linestyle": dashes, "marker": "o" if single else "", "label": label}
-        [self._lines[label]] = axes.plot(xs, middle, **style)
+        style = {"color": color, "linestyle": dashes, "marker": "o" if alone.any() else "", "label": label}
+        [self._lines[label]] = axes.plot(xs, middle, markevery=alone.tolist(), **style)
 
     def finished(self) -> Any:
         labels = [label for label in self._labels if label in self._lines]
@@ -122,7 +145,7 @@ class _Sheet:
             loc="outside lower center",
             ncols=columns,
             frameon=False,
-            title="Bands are 95% bootstrap intervals over runs",
+            title=self._title,
             title_fontsize="small",
         )
         return self._figure

@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +11,23 @@ import numpy as np
 
 from functional_rl.envs.buffers import Array
 from functional_rl.errors import InputError
+from functional_rl.reports.evaluations import HIGHER_IS_BETTER, UNWRAPPED
 from functional_rl.reports.samples import Sample
 from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
 
 
 class Runs(NamedTuple):
-    """The runs of one label on one task, by seed. `values` is [runs, steps], and `diverged` is [runs]."""
+    """The runs of one label on one task, by seed. `values` is [runs, steps], and `diverged` is [runs].
+
+    `unwrapped` holds the last returns of the task itself, if the values are shaped ones.
+    """
 
     steps: list[int]
     values: Array
     diverged: Array
+    unfinished: bool
+    unwrapped: Array | None
 
 
 def grouped(samples: Sequence[Sample], notes: list[str]) -> dict[str, dict[str, list[Sample]]]:
@@ -70,7 +76,7 @@ def _distinct(label: str, samples: Sequence[Sample], notes: list[str]) -> list[S
     kept: list[Sample] = []
     owners: dict[int, Sample] = {}
     copies: dict[tuple[Path, Path], list[int]] = collections.defaultdict(list)
-    for sample in sorted(samples, key=lambda x: (-max(x.steps), -len(x.steps))):
+    for sample in sorted(samples, key=lambda x: (-max(x.steps, default=0), -len(x.steps))):
         shared = [seed for seed in sample.seeds if seed in owners]
         if not shared:
             kept.append(sample)
@@ -97,39 +103,44 @@ def _is_copy(a: Sample, b: Sample) -> bool:
 
 
 def _values(sample: Sample, column: str, steps: Sequence[int]) -> Array:
-    return np.array([[history[step][column] for step in steps] for history in sample.histories])
+    """[members, steps], with NaN where a member has diverged."""
+    return np.array(
+        [[history.get(step, {}).get(column, math.nan) for step in steps] for history in sample.histories]
+    )
 
 
-def lowest(samples: Sequence[Sample], column: str) -> dict[str, float]:
-    """The lowest finite value on each task, which stands in for a diverged member."""
-    found: dict[str, list[float]] = {sample.task: [] for sample in samples}
-    for sample in samples:
-        found[sample.task] += [row[column] for history in sample.histories for row in history.values()]
-    return {task: min(filter(math.isfinite, values), default=math.nan) for task, values in found.items()}
+def _ranked(samples: Sequence[Sample], column: str, steps: Sequence[int]) -> Array:
+    """[runs, steps]. Any finite stand-in for a diverged member could be more than it would have earned."""
+    last = -math.inf if column in HIGHER_IS_BETTER else math.nan  # A loss has no worst end that we know of.
+    found = (_values(sample, column, steps) for sample in samples)
+    return np.array([np.where(np.isfinite(x), x, last).mean(0) for x in found])
+
+
+def _shared_steps(samples: Sequence[Sample], until: float) -> list[int]:
+    """A run that has diverged for good needs no later rows, so its stopping cuts no other run short."""
+    steps = {step for sample in samples for step in sample.steps if step <= until}
+    return sorted(step for step in steps if all(step >= x.lost_at or step in x.steps for x in samples))
 
 
 def aligned(
-    label: str,
-    samples: Sequence[Sample],
-    column: str,
-    floors: Mapping[str, float],
-    until: float,
-    notes: list[str],
+    label: str, samples: Sequence[Sample], column: str, until: float, notes: list[str]
 ) -> Runs | None:
     """The values at the steps, up to `until`, that all samples share. Nothing is interpolated."""
-    task, own = samples[0].task, [{step for step in x.steps if step <= until} for x in samples]
-    if not (steps := sorted(set.intersection(*own))):
+    task, steps = samples[0].task, _shared_steps(samples, until)
+    if not steps:
         paths = ", ".join(dict.fromkeys(str(sample.path) for sample in samples))
         limit = f" up to {until}" if math.isfinite(until) else ""
         notes.append(f"{label} on {task} is left out: its runs share no evaluation step{limit} ({paths}).")
         return None
-    if any(len(each) > len(steps) for each in own):
+    if any(step <= until and step < x.lost_at for x in samples for step in x.steps.difference(steps)):
         notes.append(
             f"{label} on {task}: the runs were evaluated at different steps. Only the steps that all "
             f"share are used, and the last is {steps[-1]}."
         )
-    raw = [_values(sample, column, steps) for sample in samples]
-    if not all(np.isfinite(x).all() for x in raw) and math.isfinite(floors[task]):
-        notes.append(f"On {task}, a diverged member counts as the lowest {column} seen, {floors[task]:.6g}.")
-    values = np.array([np.where(np.isfinite(x), x, floors[task]).mean(0) for x in raw])
-    return Runs(steps, values, np.array([not np.isfinite(x[:, -1]).any() for x in raw]))
+    values = _ranked(samples, column, steps)
+    if np.isneginf(values).any():
+        notes.append(f"A diverged member ranks below every other: its {column} counts as -inf.")
+    unfinished = any(x.lost_at == math.inf and max(x.steps) < min(x.planned, until) for x in samples)
+    has_both = column == "return" and all(UNWRAPPED in row for x in samples for row in x.rows)
+    unwrapped = _ranked(samples, UNWRAPPED, steps[-1:])[:, 0] if has_both and samples[0].is_shaped else None
+    return Runs(steps, values, ~np.isfinite(values[:, -1]), unfinished, unwrapped)

@@ -1,16 +1,28 @@
 """`Sample`: one independent run of one configuration on one task, as read from its folder."""
 
 import collections
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.agents import RECIPES
 from functional_rl.errors import InputError
-from functional_rl.reports.evaluations import History, logged_names, read_evaluations, read_metric
+from functional_rl.reports import tasks as task_of
+from functional_rl.reports.evaluations import (
+    HIGHER_IS_BETTER,
+    UNWRAPPED,
+    History,
+    diverged_for_good,
+    logged_names,
+    read_evaluations,
+    read_metric,
+)
+from functional_rl.reports.likeness import short_names, variants
 from functional_rl.reports.populations import Found
 from functional_rl.run import recipes
+from functional_rl.run.credentials import hidden
 from functional_rl.run.fields import fits, label
 from functional_rl.run.members import Member, counted
 from functional_rl.run.options import OPTIONS
@@ -20,11 +32,15 @@ from functional_rl.settings import check_names
 _NEUTRAL = {name for name, field in OPTIONS.items() if field.neutral}
 # These follow from the task, unless one task was run with several values.
 _PER_TASK = ("steps", "target_entropy")
-_UNNAMED = "unnamed environment"
+# The columns that a wrapper of rewards changes, and what a task is called where one has.
+_SHAPEABLE, _SHAPED = (None, "score", "episode_return"), " (shaped return)"
 
 
 class Sample(NamedTuple):
-    """One member or, under population-based training, all members of a run."""
+    """One member or, under population-based training, all members of a run.
+
+    It was to take `planned` steps. From the step `lost_at` on, which may be infinity, all of it has diverged.
+    """
 
     path: Path
     algorithm: str
@@ -32,6 +48,13 @@ class Sample(NamedTuple):
     task: str
     members: list[Member]
     histories: list[History]
+    planned: int
+    lost_at: float
+    is_shaped: bool
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        return [row for history in self.histories for row in history.values()]
 
     @property
     def seeds(self) -> list[int]:
@@ -51,84 +74,172 @@ def read_samples(
     notes: list[str],
 ) -> list[Sample]:
     """Every sample with an evaluation. What is absent, unfinished or diverged goes into `notes`."""
-    descriptions = [folder.read_json(run.path / folder.DESCRIPTION) for run in runs]
-    families = _short_names({run.family.resolve(): run.family for run in runs})
-    datasets = _short_names(
-        {
-            each["dataset_checksum"]: Path(str(each.get("dataset") or "data set"))
-            for each in descriptions
-            if "dataset_checksum" in each
-        }
-    )
-    # Environments that were Python objects are one task, unless their outlines differ.
-    are_alike = len({each["env_outline"] for each in descriptions if "env_outline" in each}) < 2
+    paths = [run.path for run in runs]
+    descriptions = list(map(_described, paths))
     if metric:
-        check_names("metric", [metric], set().union(*(logged_names(run.path) for run in runs)))
-    samples = []
-    for run, described in zip(runs, descriptions, strict=True):
-        try:
+        check_names("metric", [metric], set().union(*map(logged_names, paths)))
+    families = short_names({run.family.resolve(): run.family for run in runs})
+    scored_on = task_of.task_names(paths, descriptions)
+    trained_in = _training_differences(paths, descriptions, scored_on)
+    shaped = _shaped(paths, descriptions, scored_on, metric)
+    samples, origins = [], []
+    for i, (run, described) in enumerate(zip(runs, descriptions, strict=True)):
+        with _blaming(run.path):
             recipe, options = described["recipe"], described["options"]
             members = [Member(**member) for member in described["members"]]
             algorithm = recipe["algorithm"] if recipe else families[run.family.resolve()]
-            task = _task(described, _UNNAMED if are_alike else described.get("env_outline", _UNNAMED))
-            if "dataset_checksum" in described:
-                task = f"{task} ({datasets[described['dataset_checksum']]})"
-            swept = {name: x for name, x in run.static.items() if name not in {*_NEUTRAL, "env", "dataset"}}
-            static = _learning_options(options, described["first_steps"])
-            static |= _arguments(recipe) if recipe else swept
-            if options.get("eval_env", "") == "":
-                static |= dict.fromkeys(("env_kwargs", "wrappers"), "none")  # They belong to the task.
-            elif described["env"] not in (None, options["eval_env"]):
-                static["trained_on"] = described["env"]
+            static = _static(run, described) | trained_in[i]
             groups = [members] if options.get("pbt_every") else [[member] for member in members]
             configurations = [_configuration(static, group) for group in groups]
+            constants = [_take_constants(each, described) for each in configurations]
             seeds, planned = {m.number: m.seed for m in members}, int(options["steps"])
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{run.path / folder.DESCRIPTION} is damaged: {error!r}") from None
         if not (is_evaluated := described.get("evaluated", True)) and not metric:
             notes.append(f"{run.path} was trained without an environment, so it has no returns.")
             continue
-        histories = read_evaluations(run.path / folder.EVALUATIONS, seeds, notes)
-        notes += _troubles(run.path, histories, seeds, planned) if is_evaluated else []
-        if metric:
-            if (found := read_metric(run.path, metric, seeds, notes)) is None:
-                notes.append(f"{run.path} is left out: it logs no {metric}.")
-                continue
-            histories = found
+        returns = read_evaluations(run.path / folder.EVALUATIONS, seeds, notes)
+        lost_at = {member: diverged_for_good(own) for member, own in returns.items()}
+        notes += _troubles(run.path, returns, seeds, planned) if is_evaluated else []
+        histories = _measured(run.path, metric, returns, seeds, notes) if metric else returns
         if options.get("pbt_every"):
             notes.append(f"{run.path} used PBT, so it is one run: the mean of its {len(members)} members.")
         algorithm = _printable(names[run.argument] if names else algorithm)
-        task = _printable(tasks[run.argument] if tasks else task)
-        for group, configuration in zip(groups, configurations, strict=True):
-            own, own_task = [histories[member.number] for member in group], task
-            # A pure environment's constants belong to the task, if that is where the member was scored.
-            for name, usual in (
-                described.get("env_settings", {}).items() if options.get("eval_env") == "" else ()
-            ):
-                if (value := configuration.pop(name)) != _text(float(usual)):
-                    own_task += f" {name}={value}"
-            samples.append(Sample(run.path, algorithm, configuration, own_task, group, own))
-    if len({sample.path for sample in samples if sample.task == _UNNAMED}) > 1:
+        for group, configuration, own_constants in zip(groups, configurations, constants, strict=True):
+            task = (tasks[run.argument] if tasks else scored_on[i]) + own_constants + _SHAPED * shaped[i]
+            own = [histories[member.number] for member in group]
+            lost = max(lost_at[member.number] for member in group)
+            sample = Sample(
+                run.path, algorithm, configuration, _printable(task), group, own, planned, lost, shaped[i]
+            )
+            # A member may lack a success just because it had none, so its label must not go on without it.
+            must_count = metric in HIGHER_IS_BETTER and any(returns[m.number] for m in group)
+            if sample.steps or must_count or lost < math.inf:
+                samples.append(sample)
+                origins.append((scored_on[i], task_of.record(described, "agent")))
+    unknown = [
+        path
+        for path, each, task in zip(paths, descriptions, scored_on, strict=True)
+        if task == task_of.UNNAMED and "behaviour" not in each
+    ]
+    if unknown and not tasks and scored_on.count(task_of.UNNAMED) > 1:
         notes.append("Environments that were Python objects are taken to be one task; name them with tasks.")
     for name in _PER_TASK:
         _forget_unless_varied(name, samples)
-    return [sample for sample in samples if sample.steps]
+    _label_changed_code(samples, origins)
+    return samples
+
+
+@contextlib.contextmanager
+def _blaming(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{run / folder.DESCRIPTION} is damaged: {error!r}") from None
+
+
+def _described(run: Path) -> dict[str, Any]:
+    """run.json without the credentials that earlier formats kept."""
+    stored = folder.read_json(run / folder.DESCRIPTION)
+    with _blaming(run):
+        named = {name: x for name, x in stored.items() if name not in ("behaviour", "members")}
+        described: dict[str, Any] = stored | hidden(named)
+        # Alone first, so that damage is blamed on its own folder.
+        task_of.task_names([run], [described])
+        task_of.has_reward_wrapper(described, in_evaluation=False)
+    return described
+
+
+def _static(run: Found, described: Mapping[str, Any]) -> dict[str, Any]:
+    """What all members of a run share, and bears on learning."""
+    swept = {name: x for name, x in hidden(run.static).items() if name not in {*_NEUTRAL, "env", "dataset"}}
+    static = _learning_options(described["options"], described["first_steps"])
+    static |= _arguments(described["recipe"]) if described["recipe"] else swept
+    if not task_of.has_eval_env(described):
+        static |= dict.fromkeys(("env_kwargs", "wrappers"), "none")  # They belong to the task.
+    return static
+
+
+def _training_differences(
+    paths: Sequence[Path], descriptions: Sequence[Mapping[str, Any]], scored_on: Sequence[str]
+) -> list[dict[str, str]]:
+    """For the label of a run that was scored in another environment, the one that it trained in."""
+    found: list[dict[str, str]] = []
+    keys, records = [], []
+    for each, env, task in zip(descriptions, task_of.training_envs(descriptions), scored_on, strict=True):
+        options, is_apart = each["options"], task_of.has_eval_env(each)
+        is_named = is_apart and env not in (task_of.UNNAMED, options["eval_env"])
+        found.append({"trained_on": env} if is_named else {})
+        keys.append((task, env, label([options.get(name) for name in ("env_kwargs", "wrappers")])))
+        records.append(task_of.record(each, "env") if is_apart else None)
+    return [
+        own | ({"trained_as_in": like} if like else {})
+        for own, like in zip(found, variants(keys, records, paths), strict=True)
+    ]
+
+
+def _label_changed_code(samples: Sequence[Sample], origins: Sequence[tuple[str, Any]]) -> None:
+    """`origins` has each one's task and the record of its agent, which compares only within a task."""
+    keys = [
+        (x.algorithm, frozenset(x.configuration.items()), task)
+        for x, (task, _) in zip(samples, origins, strict=True)
+    ]
+    likes = variants(keys, [record for _, record in origins], [x.path for x in samples])
+    for sample, like in zip(samples, likes, strict=True):
+        if like:
+            sample.configuration["code_as_in"] = _printable(like)
+
+
+def _take_constants(configuration: dict[str, str], described: Mapping[str, Any]) -> str:
+    """A pure environment's constants belong to the task, if that is where the member was scored."""
+    usual = {} if task_of.has_eval_env(described) else described.get("env_settings", {})
+    values = {name: configuration.pop(name) for name in usual}
+    return "".join(f" {name}={x}" for name, x in values.items() if x != _text(float(usual[name])))
+
+
+def _shaped(
+    paths: Sequence[Path],
+    descriptions: Sequence[Mapping[str, Any]],
+    scored_on: Sequence[str],
+    metric: str | None,
+) -> list[bool]:
+    """Whether each run's values are sums of other rewards than the task's own."""
+    if metric not in _SHAPEABLE:
+        return [False] * len(paths)
+    is_training = metric == "episode_return"
+    logs = [folder.EVALUATIONS, *[folder.METRICS] * is_training]
+    # A wrapper may have changed rewards in only some of a task's runs so far.
+    seen = {task for x, task in zip(paths, scored_on, strict=True) if UNWRAPPED in logged_names(x, logs)}
+    # Up to format 2, evaluation kept every wrapper, and no column said so.
+    return [
+        task in seen
+        or (
+            (is_training or each["format"] <= 2)
+            and task_of.has_reward_wrapper(each, in_evaluation=not is_training)
+        )
+        for each, task in zip(descriptions, scored_on, strict=True)
+    ]
+
+
+def _measured(
+    run: Path, metric: str, returns: Mapping[int, History], seeds: Mapping[int, int], notes: list[str]
+) -> dict[int, History]:
+    """The history of another column than the return. It is NaN once a member has diverged."""
+    if metric == UNWRAPPED and any(UNWRAPPED in row for own in returns.values() for row in own.values()):
+        found = {m: {step: {metric: row[metric]} for step, row in own.items()} for m, own in returns.items()}
+    else:
+        found = read_metric(run, metric, seeds, notes) or {member: {} for member in seeds}
+    if lacking := [member for member, own in found.items() if not own]:
+        notes.append(f"{run} logs no {metric} for {counted('member', lacking)}.")
+    for member, own in found.items():
+        lost_at = diverged_for_good(returns[member])
+        spoiled = {step for step, row in returns[member].items() if not math.isfinite(row["return"])}
+        own |= {step: {metric: math.nan} for step in own if step >= lost_at or step in spoiled}
+    return found
 
 
 def _arguments(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """An argument that is newer than the folder had its default there. No user's module is imported."""
     known = recipes.arguments(recipe["algorithm"]) if recipe["algorithm"] in RECIPES else {}
     return {**{name: x.default for name, x in known.items() if x.default is not None}, **recipe["arguments"]}
-
-
-def _task(described: Mapping[str, Any], unnamed: str) -> str:
-    """The environment that was evaluated in, with its arguments and wrappers."""
-    options = described["options"]
-    prefix = "" if options.get("eval_env", "") == "" else "eval_"
-    name = options["eval_env"] or _UNNAMED if prefix else described["env"] or unnamed
-    return " ".join(
-        filter(None, (name, *(label(options.get(prefix + x, ())) for x in ("env_kwargs", "wrappers"))))
-    )
 
 
 def _forget_unless_varied(name: str, samples: Sequence[Sample]) -> None:
@@ -138,15 +249,6 @@ def _forget_unless_varied(name: str, samples: Sequence[Sample]) -> None:
     for sample in samples:
         if sample.algorithm not in varied:
             sample.configuration.pop(name, None)
-
-
-def _short_names(paths: Mapping[Any, Path]) -> dict[Any, str]:
-    """The last part of each path, or as much more as tells them apart."""
-    names = {key: path.resolve().name for key, path in paths.items()}
-    for longer in (lambda key: str(paths[key]), lambda key: f"{paths[key]} #{key}"):
-        counts = collections.Counter(names.values())
-        names = {key: name if counts[name] == 1 else longer(key) for key, name in names.items()}  # type: ignore[no-untyped-call]
-    return names
 
 
 def _printable(name: str) -> str:
@@ -184,7 +286,8 @@ def _troubles(
 ) -> Iterable[str]:
     reached = collections.defaultdict(list)
     for member, history in histories.items():
-        reached[max(history, default=0)].append(member)
+        if diverged_for_good(history) == math.inf:
+            reached[max(history, default=0)].append(member)
         if lost := [step for step, row in history.items() if not math.isfinite(row["return"])]:
             yield f"{path}: member {member} (seed {seeds[member]}) diverged by step {min(lost)}."
     for step, members in sorted(reached.items()):

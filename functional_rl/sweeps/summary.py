@@ -7,6 +7,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from functional_rl.run.credentials import hidden
 from functional_rl.run.fields import is_object, label
 from functional_rl.run.members import names_in
 from functional_rl.run.recipes import Recipe
@@ -27,7 +28,7 @@ def show_plan(console: Console, groups: Sequence[Group], jobs: Sequence[Job], ow
         **{name: definition[name] for name in names_in(request.settings)},
         **varied_settings(populations),
     }
-    lines = [f"{name} {label(x)}" for name, x in sorted(shared.items()) if x is not None]
+    lines = [f"{name} {label(x)}" for name, x in sorted(hidden(shared).items()) if x is not None]
     console.print("Sweep: " + ", ".join(lines), soft_wrap=True)
     names = ("population", *groups[0].static, "members", "memory", "status")
     table = Table(*(Column(Text(name), overflow="fold") for name in names))
@@ -37,7 +38,7 @@ def show_plan(console: Console, groups: Sequence[Group], jobs: Sequence[Job], ow
         status = "started" if job.path.exists() else "to run"
         cells = (
             population.folder,
-            *map(label, population.static.values()),
+            *map(label, hidden(population.static).values()),
             str(first) if first == last else f"{first}-{last}",
             decimal(population.memory),
             "finished" if job.finished() else status if population.folder in mine else "other shard",

@@ -7,7 +7,7 @@ from matplotlib.colors import to_hex
 
 import functional_rl as frl
 from functional_rl import cli
-from tests.reports.test_reports import SCORES, write
+from tests.reports.test_reports import AS_THEY_ARE, SCORES, write
 from tests.run.toys import Walk, columns, rows, toy, train
 
 OTHERS = np.array(
@@ -32,7 +32,7 @@ def folders(tmp_path):
 
 
 def test_improvement_and_profiles_agree_with_rliable(folders):
-    result = frl.report(*folders, quiet=True)
+    result = frl.report(*folders, ranges=AS_THEY_ARE, quiet=True)
     found, profile = result.improvement("td3", "sac"), result.profile([0.2, 1, 2])["td3"]
     assert found[0] == pytest.approx(IMPROVEMENT[0], abs=1e-12) == 1 - result.improvement("sac", "td3")[0]
     np.testing.assert_allclose(found, IMPROVEMENT, atol=0.01)
@@ -42,7 +42,8 @@ def test_improvement_and_profiles_agree_with_rliable(folders):
 
 @pytest.mark.parametrize("profile", [False, True])
 def test_the_figure_has_the_chosen_order_and_colours(folders, profile):
-    figure = frl.report(*folders, order=["td3"], quiet=True).figure({"sac": "#123456"}, profile=profile)
+    result = frl.report(*folders, order=["td3"], ranges=AS_THEY_ARE, quiet=True)
+    figure = result.figure({"sac": "#123456"}, profile=profile)
     assert [x.get_text() for x in figure.legends[0].get_texts()] == ["td3", "sac"]
     assert to_hex(figure.axes[0].lines[1].get_color()) == "#123456"
 
@@ -51,6 +52,7 @@ def test_the_command_writes_a_pdf_that_repeats_and_prints_the_improvement(folder
     flags = (
         f"--plot {tmp_path}/a.pdf --profile {tmp_path}/b.svg --versus sac --order td3 --colors sac=tab:red"
     )
+    flags += " --range A 0 1 --range B 0 1 --range C 0 1"
     contents = set()
     for _ in range(2):
         assert cli.main(["report", *map(str, folders), *flags.split()]) == 0

@@ -20,6 +20,7 @@ SCORES = np.array(
         [0.06, 0.91, 0.93],
     ]
 )
+AS_THEY_ARE = dict.fromkeys("ABC", (0, 1))
 RLIABLE = {"all tasks": (0.9372727272727271, 0.76454545, 1.31818182), "A": (0.194, 0.12, 0.306)}
 
 
@@ -65,7 +66,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 def test_it_agrees_with_rliable_and_repeats(tmp_path):
     folders = [write(tmp_path / env, column, env=env) for env, column in zip("ABC", SCORES.T, strict=True)]
-    result, again = frl.report(*folders, quiet=True), frl.report(*reversed(folders), quiet=True)
+    result, again = (frl.report(*x, ranges=AS_THEY_ARE, quiet=True) for x in (folders, folders[::-1]))
     np.testing.assert_array_equal(result.scores["td3"], SCORES)
     for task, (iqm, low, high) in RLIABLE.items():
         found = result.estimates[task]["td3"]
@@ -78,8 +79,8 @@ def test_it_agrees_with_rliable_and_repeats(tmp_path):
 
 def test_runs_are_redrawn_within_each_task(tmp_path):
     folders = write(tmp_path / "a", [0] * 4), write(tmp_path / "b", [100] * 4, env="B")
-    assert frl.report(*folders, quiet=True).estimates["all tasks"]["td3"][:3] == (50, 50, 50)
-    assert "pools raw returns" in report(*folders)[1]
+    pooled = frl.report(*folders, ranges=dict.fromkeys("AB", (0, 1)), quiet=True).estimates["all tasks"]
+    assert pooled["td3"][:3] == (50, 50, 50)
     assert report(*folders, ranges={"A": (-1, 1), "B": (0, 400)})[0] == {"td3": [[0.5, 0.25]] * 4}
 
 
@@ -144,12 +145,12 @@ def test_a_pbt_run_is_one_sample(tmp_path):
 def test_a_diverged_member_is_named_and_counts_as_the_worst(tmp_path, capsys):
     write(tmp_path / "a", [[-7, 1], [0, math.nan], 3, math.nan], seeds=[0, 1, 2, 0], lrs=[1, 1, 1, 9])
     result = frl.report("a", plot="a.png")
-    assert result.scores["lr=1"].tolist() == [[1], [-7], [3]]
+    assert result.scores["lr=1"].tolist() == [[1], [-math.inf], [3]]
     assert "a: member 1 (seed 1) diverged by step 20." in result.notes
     [row] = [line for line in capsys.readouterr().out.splitlines() if "lr=9" in line]
     assert "-7" not in row
     write(tmp_path / "b", [math.nan] * 2)
-    assert math.isnan(frl.report("b", plot="b.png").estimates["A"]["td3"].iqm)
+    assert frl.report("b", plot="b.png").estimates["A"]["td3"].iqm == -math.inf
 
 
 def test_unequal_steps_are_compared_where_they_meet(tmp_path):
