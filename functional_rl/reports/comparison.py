@@ -121,9 +121,7 @@ def compare(samples: Sequence[Sample], choices: Choices, notes: list[str]) -> Re
     )
 
 
-def check_same_step(
-    estimates: Mapping[str, Mapping[str, Estimate | Runs]], labels: Collection[str]
-) -> None:
+def check_same_step(estimates: Mapping[str, Mapping[str, Estimate | Runs]], labels: Collection[str]) -> None:
     """Refuse to rank labels by their final scores where one of them has yet to earn its own."""
     for task, own in estimates.items():
         ends = {label: own[label].steps[-1] for label in labels if label in own and task != ALL_TASKS}

@@ -1,15 +1,14 @@
 """`Sample`: one independent run of one configuration on one task, as read from its folder."""
 
 import collections
-import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl.agents import RECIPES
-from functional_rl.errors import InputError
 from functional_rl.reports import tasks as task_of
+from functional_rl.reports.descriptions import blaming_description, read_described
 from functional_rl.reports.evaluations import (
     HIGHER_IS_BETTER,
     UNWRAPPED,
@@ -19,7 +18,7 @@ from functional_rl.reports.evaluations import (
     read_evaluations,
     read_metric,
 )
-from functional_rl.reports.likeness import short_names, variants
+from functional_rl.reports.likeness import Recorded, short_names, variants
 from functional_rl.reports.populations import Found
 from functional_rl.run import recipes
 from functional_rl.run.credentials import hidden
@@ -32,8 +31,7 @@ from functional_rl.settings import check_names
 _NEUTRAL = {name for name, field in OPTIONS.items() if field.neutral}
 # These follow from the task, unless one task was run with several values.
 _PER_TASK = ("steps", "target_entropy")
-# The columns that a wrapper of rewards changes, and what a task is called where one has.
-_SHAPEABLE, _SHAPED = (None, "score", "episode_return"), " (shaped return)"
+_SHAPED = " (shaped return)"
 
 
 class Sample(NamedTuple):
@@ -75,16 +73,16 @@ def read_samples(
 ) -> list[Sample]:
     """Every sample with an evaluation. What is absent, unfinished or diverged goes into `notes`."""
     paths = [run.path for run in runs]
-    descriptions = list(map(_described, paths))
+    descriptions = list(map(read_described, runs))
     if metric:
         check_names("metric", [metric], set().union(*map(logged_names, paths)))
     families = short_names({run.family.resolve(): run.family for run in runs})
-    scored_on = task_of.task_names(paths, descriptions)
-    trained_in = _training_differences(paths, descriptions, scored_on)
-    shaped = _shaped(paths, descriptions, scored_on, metric)
-    samples, origins = [], []
+    scored_on = task_of.task_names(runs, descriptions)
+    trained_in = task_of.training_differences(runs, descriptions, scored_on)
+    shaped = task_of.are_shaped(paths, descriptions, scored_on, metric)
+    samples, agents = [], []
     for i, (run, described) in enumerate(zip(runs, descriptions, strict=True)):
-        with _blaming(run.path):
+        with blaming_description(run.path):
             recipe, options = described["recipe"], described["options"]
             members = [Member(**member) for member in described["members"]]
             algorithm = recipe["algorithm"] if recipe else families[run.family.resolve()]
@@ -114,7 +112,7 @@ def read_samples(
             must_count = metric in HIGHER_IS_BETTER and any(returns[m.number] for m in group)
             if sample.steps or must_count or lost < math.inf:
                 samples.append(sample)
-                origins.append((scored_on[i], task_of.record(described, "agent")))
+                agents.append(Recorded(run, scored_on[i], task_of.record(described, "agent")))
     unknown = [
         path
         for path, each, task in zip(paths, descriptions, scored_on, strict=True)
@@ -124,28 +122,8 @@ def read_samples(
         notes.append("Environments that were Python objects are taken to be one task; name them with tasks.")
     for name in _PER_TASK:
         _forget_unless_varied(name, samples)
-    _label_changed_code(samples, origins)
+    _label_changed_code(samples, agents)
     return samples
-
-
-@contextlib.contextmanager
-def _blaming(run: Path) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{run / folder.DESCRIPTION} is damaged: {error!r}") from None
-
-
-def _described(run: Path) -> dict[str, Any]:
-    """run.json without the credentials that earlier formats kept."""
-    stored = folder.read_json(run / folder.DESCRIPTION)
-    with _blaming(run):
-        named = {name: x for name, x in stored.items() if name not in ("behaviour", "members")}
-        described: dict[str, Any] = stored | hidden(named)
-        # Alone first, so that damage is blamed on its own folder.
-        task_of.task_names([run], [described])
-        task_of.has_reward_wrapper(described, in_evaluation=False)
-    return described
 
 
 def _static(run: Found, described: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,31 +136,10 @@ def _static(run: Found, described: Mapping[str, Any]) -> dict[str, Any]:
     return static
 
 
-def _training_differences(
-    paths: Sequence[Path], descriptions: Sequence[Mapping[str, Any]], scored_on: Sequence[str]
-) -> list[dict[str, str]]:
-    """For the label of a run that was scored in another environment, the one that it trained in."""
-    found: list[dict[str, str]] = []
-    keys, records = [], []
-    for each, env, task in zip(descriptions, task_of.training_envs(descriptions), scored_on, strict=True):
-        options, is_apart = each["options"], task_of.has_eval_env(each)
-        is_named = is_apart and env not in (task_of.UNNAMED, options["eval_env"])
-        found.append({"trained_on": env} if is_named else {})
-        keys.append((task, env, label([options.get(name) for name in ("env_kwargs", "wrappers")])))
-        records.append(task_of.record(each, "env") if is_apart else None)
-    return [
-        own | ({"trained_as_in": like} if like else {})
-        for own, like in zip(found, variants(keys, records, paths), strict=True)
-    ]
-
-
-def _label_changed_code(samples: Sequence[Sample], origins: Sequence[tuple[str, Any]]) -> None:
-    """`origins` has each one's task and the record of its agent, which compares only within a task."""
-    keys = [
-        (x.algorithm, frozenset(x.configuration.items()), task)
-        for x, (task, _) in zip(samples, origins, strict=True)
-    ]
-    likes = variants(keys, [record for _, record in origins], [x.path for x in samples])
+def _label_changed_code(samples: Sequence[Sample], agents: Sequence[Recorded]) -> None:
+    """An agent's record depends on its arguments and its task's spaces, so it compares only within those."""
+    keys = ((x.algorithm, frozenset(x.configuration.items())) for x in samples)
+    likes = variants([x._replace(key=(x.key, key)) for x, key in zip(agents, keys, strict=True)])
     for sample, like in zip(samples, likes, strict=True):
         if like:
             sample.configuration["code_as_in"] = _printable(like)
@@ -193,30 +150,6 @@ def _take_constants(configuration: dict[str, str], described: Mapping[str, Any])
     usual = {} if task_of.has_eval_env(described) else described.get("env_settings", {})
     values = {name: configuration.pop(name) for name in usual}
     return "".join(f" {name}={x}" for name, x in values.items() if x != _text(float(usual[name])))
-
-
-def _shaped(
-    paths: Sequence[Path],
-    descriptions: Sequence[Mapping[str, Any]],
-    scored_on: Sequence[str],
-    metric: str | None,
-) -> list[bool]:
-    """Whether each run's values are sums of other rewards than the task's own."""
-    if metric not in _SHAPEABLE:
-        return [False] * len(paths)
-    is_training = metric == "episode_return"
-    logs = [folder.EVALUATIONS, *[folder.METRICS] * is_training]
-    # A wrapper may have changed rewards in only some of a task's runs so far.
-    seen = {task for x, task in zip(paths, scored_on, strict=True) if UNWRAPPED in logged_names(x, logs)}
-    # Up to format 2, evaluation kept every wrapper, and no column said so.
-    return [
-        task in seen
-        or (
-            (is_training or each["format"] <= 2)
-            and task_of.has_reward_wrapper(each, in_evaluation=not is_training)
-        )
-        for each, task in zip(descriptions, scored_on, strict=True)
-    ]
 
 
 def _measured(

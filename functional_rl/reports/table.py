@@ -38,9 +38,7 @@ def print_table(report: Report, versus: str | None) -> None:
         console.print(task, style="bold", soft_wrap=True)
         console.print(table)
     if versus is not None:
-        table = Table(
-            Column("label", overflow="fold"), Column("probability", justify="right"), _INTERVAL
-        )
+        table = Table(Column("label", overflow="fold"), Column("probability", justify="right"), _INTERVAL)
         for label in (label for label in report.scores if label != versus):
             chance, low, high = report.improvement(label, versus)
             table.add_row(label, f"{chance:.2f}", f"{low:.2f} to {high:.2f}" if math.isfinite(low) else "-")

@@ -42,7 +42,13 @@ def test_no_figure_rises_when_members_diverge(tmp_path, lost):
         rival = write(tmp_path / f"{name}-rival", [-8, -3, 0], recipe=("sac", {}))
         result = frl.report(write(tmp_path / name, returns), rival, ranges={"A": (-2, 2)}, quiet=True)
         found, scores = result.estimates["A"]["td3"], result.scores["td3"]
-        parts = found[:3], found.curve, scores, result.improvement("td3", "sac"), result.profile([-9, 0])["td3"]
+        parts = (
+            found[:3],
+            found.curve,
+            scores,
+            result.improvement("td3", "sac"),
+            result.profile([-9, 0])["td3"],
+        )
         return np.concatenate([np.ravel(x) for x in (*parts, scores.mean(), np.median(scores))])
 
     sound = [-9, -7, -5, -1, 1]
@@ -140,7 +146,9 @@ def test_a_label_that_wins_every_task_is_the_best_without_ranges(tmp_path):
 
 @pytest.mark.parametrize(("column", "is_pooled"), [("is_success", True), ("score", True), ("cost", False)])
 def test_only_a_measure_with_one_scale_is_pooled_without_ranges(tmp_path, column, is_pooled):
-    runs = [edit(x, lambda text: text.replace("return_std", column)) for x in two_tasks(tmp_path, [0, 1], [2, 3])]
+    runs = [
+        edit(x, lambda text: text.replace("return_std", column)) for x in two_tasks(tmp_path, [0, 1], [2, 3])
+    ]
     assert ("all tasks" in frl.report(*runs, metric=column, quiet=True).estimates) == is_pooled
 
 
