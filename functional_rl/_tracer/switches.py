@@ -15,7 +15,7 @@ def for_tracing() -> Iterator[None]:
     with (
         torch.autograd.set_multithreading_enabled(False),
         _without_cached_casts(),
-        _gradients_without_dynamo(),
+        gradients_without_dynamo(),
     ):
         yield
 
@@ -37,7 +37,7 @@ def _without_cached_casts() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def _gradients_without_dynamo() -> contextlib.AbstractContextManager[Any]:
+def gradients_without_dynamo() -> contextlib.AbstractContextManager[Any]:
     """`torch.func.grad` imports Dynamo, for seconds, only to switch off a feature that is off until then."""
     from torch._functorch import eager_transforms
 

@@ -15,7 +15,7 @@ from functional_rl.pure import acting, ring
 from functional_rl.pure.acting import ACTING_STREAM, SAMPLING_STREAM, Choice
 from functional_rl.pure.environment import Outcome
 from functional_rl.pure.prior import Prior
-from functional_rl.spaces import Actions, check_shape, has_no_choice
+from functional_rl.spaces import MASK_RULE, Actions, check_shape, has_no_choice
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition, present
 
@@ -183,7 +183,7 @@ class Stages:
 
 
 def no_action(member: int, step: int) -> InputError:
-    return InputError(f"the action mask of member {member} allowed no action at step {step}")
+    return InputError(f"the action mask of member {member} allowed no action at step {step}. {MASK_RULE}")
 
 
 def _cut_before(rollout: Rollout, at: tuple[Tensor, Tensor], lost: Tensor) -> Rollout:

@@ -11,6 +11,9 @@ from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder
 from functional_rl.run.store import trust as trusting
 
+# What a run did before each of these options came. Its logs must keep their meaning when it goes on.
+FORMER_DEFAULTS = {"eval_max_steps": 200_000, "score_wrapped": True}
+
 
 class Description(NamedTuple):
     """It is plain data, unless the user gave a Python object. `make_plan` builds what it describes.
@@ -51,7 +54,7 @@ def read_description(
         parts |= {"env": stored["env"]} if stored["evaluated"] or "dataset_checksum" not in stored else {}
         parts |= {"dataset": stored["dataset"]} if "dataset_checksum" in stored else {}
         first, *others = (Member(**member) for member in stored["members"])
-        options = stored_options(stored)
+        options = {**FORMER_DEFAULTS, **stored["options"]}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{out / folder.DESCRIPTION} is damaged: {error!r}") from None
     if changes.get("eval_env") == "":
@@ -72,11 +75,6 @@ def read_description(
         parts["agent"] = Recipe(**parts["agent"])
     found = Description(None, None, None, {}, options | changes, [first, *others])
     return found._replace(**parts, **given), stored
-
-
-def stored_options(stored: Mapping[str, Any]) -> dict[str, Any]:
-    # Format 1 let an episode run for this long.
-    return {"eval_max_steps": 200_000, **stored["options"]}
 
 
 def located(dataset: str | Path) -> str:

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from functional_rl.envs.buffers import Array
+from functional_rl.envs.evaluation import UNWRAPPED_RETURN
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
 from functional_rl.transforms.jit import compile_listeners
@@ -86,7 +87,7 @@ class Display:
             due = now + 3 * _SILENT_SECONDS
         self._evaluating = steps, due
 
-    def evaluated(self, step: int, returns: Array | None) -> None:
+    def evaluated(self, step: int, returns: Array | None, unwrapped: Array | None) -> None:
         """Report the mean return of each member that has not diverged."""
         self._evaluating = math.inf, 0.0
         if returns is not None:
@@ -94,14 +95,17 @@ class Display:
             self._returns = "no returns"
             if len(finite):
                 self._returns = f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})"
+                if unwrapped is not None:
+                    self._returns += f"  unwrapped {unwrapped[np.isfinite(returns)].mean():.1f}"
         self.say("  ".join(filter(None, (f"step {step}/{self._total}", self._returns, self._pace(step)))))
 
-    def summary(self, plan: Plan, state: Tree, returns: Array | None) -> None:
+    def summary(self, plan: Plan, state: Tree, returns: Array | None, unwrapped: Array | None) -> None:
         """Print the final table: returns or, where nothing was evaluated, the last metrics."""
         members = plan.members
         settings = {name: [m.settings[name] for m in members] for name in varied(members)}
         settings |= {name: state.settings[name].tolist() for name in plan.evolved}
         outcomes = {"return": returns, "score": None if returns is None else plan.normalized(returns)}
+        outcomes[UNWRAPPED_RETURN] = unwrapped
         shown = {name: x for name, x in outcomes.items() if x is not None}
         style = ".1f" if shown else ".4g"
         shown = shown or {name: x.cpu().numpy() for name, x in getattr(state, "metrics", {}).items()}

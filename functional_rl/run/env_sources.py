@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -127,8 +126,7 @@ def check_stored(env: EnvSource | None, eval_env: EnvSource) -> None:
             check_same_interface(trained, other)
         name = _keeper_of_statistics(trained)
     if name:
-        warnings.warn(
-            f"this run trained behind the wrapper {name}, whose running statistics no folder holds, so these "
-            "returns are not those of the trained policy; train again with normalize_observations",
-            stacklevel=2,
+        raise InputError(
+            f"this run trained behind the wrapper {name}, whose running statistics no folder holds, so no "
+            f"score would be the trained policy's; train again with normalize_observations. {AS_IS}"
         )

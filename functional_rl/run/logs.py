@@ -14,6 +14,7 @@ from functional_rl import checkpoint
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.evaluation import CUT_EPISODES, UNWRAPPED_RETURN, Played
 from functional_rl.errors import InputError
+from functional_rl.pure.stages import no_action
 from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
@@ -21,7 +22,6 @@ from functional_rl.run.store import folder, tables
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.run.store.states import finite_members
 from functional_rl.run.tensorboard import Boards
-from functional_rl.spaces import MASK_RULE
 from functional_rl.tree import Tree
 
 Columns = dict[str, Sequence[Any]]
@@ -64,10 +64,7 @@ class Logs:
     def _blame(self, spoiled: Array) -> None:
         for row, column in np.argwhere(spoiled).tolist():
             if column == 2:
-                number, step = self._members[row].number, spoiled[row, column]
-                raise InputError(
-                    f"the action mask of member {number} allowed no action at step {step}. {MASK_RULE}"
-                )
+                raise no_action(self._members[row].number, spoiled[row, column])
             if (row, column) not in self._blamed:
                 self._blamed.add((row, column))
                 member, what = self._members[row], ("an observation", "a reward")[column]

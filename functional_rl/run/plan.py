@@ -221,9 +221,9 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
         reading = {name: True for name in ("clip_actions", "ends_at_terminals") if defaults.get(name)}
         if not isinstance(dataset, Dataset):
             # A stored run has settled where its episodes end, and its checksum holds it to that.
-            settled = {"ends_at_terminals": True} if members is not None else {}
+            settled = {} if is_new else {"ends_at_terminals": True}
             dataset = load_dataset(dataset, spaces[0], spaces[1], None, **reading | settled)
-        elif reading and members is None:
+        elif reading and is_new:
             raise InputError(f"this data set is already loaded; pass {min(reading)} to frl.data.load_dataset")
         elif env is not None:
             fit.check_dataset(dataset, *spaces)
@@ -288,13 +288,10 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     )
 
 
-def stored_plan(
-    out: Path, changes: Mapping[str, Any], resumes: bool = False, **given: Any
-) -> tuple[Plan, dict[str, Any]]:
+def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
     description, stored = read_description(out, changes, **given)
-    # A run from before this option scored its training aids, and a column must keep its meaning.
-    plan = make_plan(description._replace(options={"score_wrapped": resumes, **description.options}))
+    plan = make_plan(description)
     if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
     for name, member in itertools.product(plan.agent.settings, plan.members):

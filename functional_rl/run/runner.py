@@ -82,7 +82,7 @@ def execute(
     with credentials.scrubbing([plan.sources, plan.options.stored()]), contextlib.ExitStack() as stack:
         runner = _Runner(plan, out, stack, quiet, described, records)
         result = runner.run(on_evaluation)
-    runner.display.summary(plan, result.state, result.returns)
+    runner.display.summary(plan, result.state, result.returns, runner.logs.unwrapped)
     return result
 
 
@@ -312,7 +312,7 @@ class _Runner:
             self.returns = self.logs.evaluation(step, state, played)
             if self.options.keep_best:
                 self.evaluator.keep_best(step, state, self.returns)
-        self.display.evaluated(step, self.returns)
+        self.display.evaluated(step, self.returns, self.logs.unwrapped)
         if self.on_evaluation:
             # Copies, because the next update overwrites the state.
             copies = tree.map(torch.clone, state), None if self.returns is None else self.returns.copy()

@@ -86,7 +86,7 @@ def resume(
     if trust:
         trusting.grant(out)
     given = {"agent": agent, "env": env, "dataset": dataset, "env_kwargs": env_kwargs}
-    plan, described = stored_plan(out, changes, resumes=True, trust=trust, **given)
+    plan, described = stored_plan(out, changes, trust=trust, **given)
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
     if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
@@ -157,10 +157,12 @@ def stored_state(
 ) -> tuple[Plan, Tree]:
     """Unless it `evaluates`, the plan does without the evaluation environment."""
     changes = {"device": "cpu", "replay": "", "eval_env": eval_env if evaluates else "", **options}
+    if "score_wrapped" not in folder.read_json(out / folder.DESCRIPTION).get("options", ()):
+        changes["score_wrapped"] = False  # A new score need not match the old log.
     plan, stored = stored_plan(out, changes, **given)
     # Whoever names an environment to evaluate in means that one.
     is_chosen = eval_env is not None or (isinstance(given["env"], str) and given["env"] != stored["env"])
-    is_chosen = is_chosen or bool(options.get("eval_as_is"))
+    is_chosen = is_chosen or bool(options.get("eval_as_is") and plan.options.eval_env)
     use: behaviour.Use = "score" if evaluates and not is_chosen else "act"
     if not allow_changes:
         behaviour.checked(plan, stored, use, out, allow_changes=False)

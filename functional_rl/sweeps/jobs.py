@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from functional_rl.errors import InputError
 from functional_rl.run import behaviour
-from functional_rl.run.description import stored_options
 from functional_rl.run.runner import Result, execute
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import Checkpoints
@@ -66,11 +65,8 @@ class Job(NamedTuple):
 
     def _reach(self, steps: int, quiet: bool) -> Result:
         described = self._described()
-        kept = {"steps": steps}
-        if described:
-            options = stored_options(described)
-            kept = {"steps": max(steps, options["steps"]), "eval_max_steps": options["eval_max_steps"]}
-        plan = self.request.plan(self.population.static, **kept)
+        steps = max(steps, described["options"]["steps"]) if described else steps
+        plan = self.request.plan(self.population.static, steps=steps)
         sources = {**plan.sources, "sweep": {"identity": self.identity, "folder": self.population.folder}}
         plan = dataclasses.replace(plan, members=self.population.members, sources=sources)
         # Without checkpoints, it starts over.

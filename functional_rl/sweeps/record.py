@@ -11,6 +11,7 @@ from typing import Any
 from functional_rl import checkpoint
 from functional_rl.errors import InputError
 from functional_rl.run import behaviour, credentials, recipes
+from functional_rl.run.description import FORMER_DEFAULTS
 from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
@@ -72,6 +73,12 @@ def describe(
     }
 
 
+def former_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """The options that a sweep of an earlier format has, unless it names others."""
+    first = stored["definitions"][0]
+    return {name: first.get(name, x) for name, x in FORMER_DEFAULTS.items() if stored["format"] < 3}
+
+
 def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> None:
     """Refuse to mix two sweeps, and name a difference."""
     refusal = f"{out} holds a different sweep: {{}}. Choose another output folder"
@@ -82,7 +89,7 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
         fields = {**OPTIONS, **(recipes.arguments(algorithm) if algorithm else {})}
         for name in {**old, **group.definition}:
             # An option or argument that is newer than the folder had its default there.
-            default = as_json(fields[name].default) if name in fields else None
+            default = FORMER_DEFAULTS.get(name, as_json(fields[name].default) if name in fields else None)
             if (was := old.get(name, default)) != (now := group.definition.get(name)):
                 raise InputError(refusal.format(f"its {name} is {was!r}, not {now!r}"))
 

@@ -30,7 +30,8 @@ class Request(NamedTuple):
 
     shared: Description
     static: Mapping[str, Sequence[Any]]
-    has_begun: bool = False
+    # For a sweep that has begun, the options whose defaults were others then.
+    defaults: Mapping[str, Any] | None = None
 
     @property
     def device(self) -> str:
@@ -97,11 +98,13 @@ class Request(NamedTuple):
             agent = agent(**arguments)
         if isinstance(settings := self.shared.settings, Mapping):
             settings = dict(sorted(settings.items()))
-        return Description(agent, **sources, settings=settings, options=options | changes)
+        return Description(
+            agent, **sources, settings=settings, options={**(self.defaults or {}), **options, **changes}
+        )
 
     def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
         names = [*self._agent_arguments(), *OPTIONS, *SOURCES]
-        return make_plan(self.description(chosen, **changes), names, has_begun=self.has_begun)
+        return make_plan(self.description(chosen, **changes), names, has_begun=self.defaults is not None)
 
     def stored(self) -> dict[str, Any] | None:
         """The request as JSON values, or None if a part of it is a Python object."""

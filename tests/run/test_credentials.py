@@ -41,9 +41,11 @@ def leaks(out, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["api_key", "apiKey", "APIKEY", "X-Api-Key", "token", "hf_token", "client_secret", "secret_key", "db_password",
-     "Authorization", "aws_access_key_id", "api_key_2", "credentials"],
-)  # fmt: skip
+    [
+        *("api_key", "apiKey", "APIKEY", "X-Api-Key", "api_key_2", "aws_access_key_id", "Authorization"),
+        *("token", "hf_token", "client_secret", "secret_key", "db_password", "credentials"),
+    ],
+)
 def test_a_name_like_a_credentials_is_hidden_at_any_depth(name):
     value = {"env_kwargs": {name: KEY, "inner": [{name: {"a": OTHER}}], "g": 9.8}}
     vault = Vault()
@@ -85,7 +87,8 @@ WAYS = {
         f"api_key={KEY} api_key_2={OTHER}",
     ),
     "wrapper": (
-        f'ddpg --hidden 2 --env tests.run.toys:Walk --wrappers {HERE}:signed config={{"accessToken":"{KEY}"}}',
+        f"ddpg --hidden 2 --env tests.run.toys:Walk --wrappers {HERE}:signed "
+        f'config={{"accessToken":"{KEY}"}}',
         f'config={{"accessToken":"{KEY}"}}',
     ),
     "recipe": (f"{HERE}:recipe --env tests.run.toys:Walk", f"password={KEY}"),

@@ -10,7 +10,7 @@ import pytest
 import functional_rl as frl
 from functional_rl import cli
 
-TINY = {"steps": 4, "warmup": 2, "batch_size": 2, "eval_episodes": 1, "jit": False, "quiet": True}
+TINY = {"steps": 4, "warmup": 2, "batch_size": 2, "utd": 1.0, "eval_episodes": 1, "jit": False, "quiet": True}
 DQN = frl.Recipe("dqn", {"hidden": [2]})
 MODULE = """
 import pathlib

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import platform
 import zlib
 from collections.abc import Mapping
@@ -106,9 +107,9 @@ def _with_fixed_weights(agent: Agent, state: Tree) -> Tree:
         if leaf.numel() and bool((leaf == leaf.flatten()[0]).all()) and leaf.any():
             values = float(leaf.flatten()[0]) * (1 + values / 10)  # Such as a norm's gains.
         else:
-            values /= (
-                max(*leaf.shape[-3:], leaf.numel() // max(*leaf.shape[:1], 1) * (leaf.ndim == 4), 4) ** 0.5
-            )
+            # About the inputs of one unit, without knowing the kind of layer.
+            inputs = max([4, *leaf.shape[-2:], math.prod(leaf.shape[-3:]) * (leaf.ndim > 3)])
+            values = values / inputs**0.5
         return torch.from_numpy(np.asarray(values)).to(leaf.dtype)
 
     replaced = iter([fixed(name, leaf) for name, leaf in leaves.items()])

@@ -1,15 +1,14 @@
 """The records of a whole run, and their comparison."""
 
 import contextlib
-import random
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from functional_rl import pure
+from functional_rl._tracer.switches import gradients_without_dynamo
 from functional_rl.envs import Batched
 from functional_rl.envs.batched import ENVPOOL
 from functional_rl.envs.checking import watching_global_generators
@@ -119,10 +118,12 @@ def _refusal(out: object, cause: str) -> InputError:
 
 @contextlib.contextmanager
 def _repeatably() -> Iterator[None]:
-    """The run gives its own warnings."""
-    with watching_global_generators(), disable_jit(), warnings.catch_warnings(action="ignore"):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        with np.errstate(all="ignore"):
-            yield
+    """The global generators are seeded. The run gives its own warnings."""
+    with (
+        watching_global_generators(),
+        disable_jit(),
+        gradients_without_dynamo(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
+        yield
