@@ -45,6 +45,8 @@ class Logs:
 
     def __init__(self, out: Path, plan: Plan, say: Callable[[str], None], boards: Boards | None) -> None:
         self.diverged: dict[int, int] = {}
+        # Each member's last mean return beneath the wrappers, if one of them changed it.
+        self.unwrapped: Array | None = None
         self._blamed: set[tuple[int, int]] = set()
         self._out, self._plan, self._members, self._say, self._boards = out, plan, plan.members, say, boards
 
@@ -129,7 +131,9 @@ class Logs:
         columns: Columns = {"return": means.tolist(), "return_std": returns.std(1).tolist()}
         if (scores := self._plan.normalized(means)) is not None:
             columns["score"] = scores.tolist()
-        columns = _with_infos(columns | self._settings(state), self._unless_diverged(played.infos))
+        infos = self._unless_diverged(played.infos)
+        self.unwrapped = np.array(infos[UNWRAPPED_RETURN], float) if UNWRAPPED_RETURN in infos else None
+        columns = _with_infos(columns | self._settings(state), infos)
         self._write(folder.EVALUATIONS, step, columns)
         return means
 

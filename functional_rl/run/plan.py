@@ -173,7 +173,7 @@ class Plan:
         members = [member._asdict() for member in self.members]
         run = {"options": self.options.stored(), "members": members}
         described = {**self.sources, **run, "threads": torch.get_num_threads(), "versions": versions()}
-        return described | credentials.hidden({name: described[name] for name in ("recipe", "options")})
+        return {**described, **credentials.hidden({name: described[name] for name in ("recipe", "options")})}
 
 
 def versions() -> dict[str, str]:
@@ -254,7 +254,7 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     if is_new and recipe and ":" in recipe["algorithm"]:
         _check_keywords_are_passed_on(recipe, built, run, chosen)
     bare = built, getattr(first, "player_space", spaces[0]) if built.action_mask else own[0]
-    remarks = _remarks(sources["env"], recipe, built, run, offers_mask)
+    remarks = _remarks(sources["env"] or "", recipe, built, run, offers_mask)
     built = wrapping.wrapped(built, run, first, own[0], num_envs or run.num_envs)
     if isinstance(env, pure.Env):
         check_apart(built, env)
@@ -319,7 +319,7 @@ def _check_keywords_are_passed_on(
 
 
 def _remarks(
-    env: str | None, recipe: Mapping[str, Any] | None, agent: Agent, run: RunOptions, offers_mask: bool
+    env: str, recipe: Mapping[str, Any] | None, agent: Agent, run: RunOptions, offers_mask: bool
 ) -> list[str]:
     found = []
     if (

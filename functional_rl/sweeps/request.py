@@ -128,7 +128,7 @@ class Request(NamedTuple):
         }
         content |= {"settings": settings, "options": options, "static": static}
         content, vault = json.loads(json.dumps(content, sort_keys=True, default=_plain)), Vault()
-        return content | {name: vault.hide(content[name]) for name in ("static", "options", "agent")}
+        return {**content, **{name: vault.hide(content[name]) for name in ("static", "options", "agent")}}
 
 
 def _plain(value: Any) -> Any:

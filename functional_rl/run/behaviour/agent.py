@@ -120,8 +120,8 @@ def _sizes(state: Tree) -> str:
     weights = (
         tree.leaves([x.params for x in state.variables.values()]) if isinstance(state, TrainState) else []
     )
-    large = [numbers.flat(x) for x in weights if x.numel() >= _SMALLEST_MEASURED_LEAF]
-    return numbers.to_text(numbers.length(x) / len(x) ** 0.5 for x in large)
+    large = [x for x in weights if x.numel() >= _SMALLEST_MEASURED_LEAF]
+    return numbers.to_text(float(x.float().square().mean().sqrt()) for x in large)
 
 
 def _observations(space: Space[Any]) -> Tree:

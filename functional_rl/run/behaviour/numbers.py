@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from functional_rl import tree
 from functional_rl.envs.buffers import Array
 
-_TABLE_SIZE, _PROJECTIONS = 100_003, 4
+# Primes, so that neither lines up with the rows of a matrix.
+_TABLE_SIZE, _FOLDED_SIZE = 100_003, 50_021
+_PROJECTIONS = 4
 
 
 @functools.cache
@@ -21,14 +24,27 @@ def _table() -> Array:
 def fixed(count: int, stream: int) -> Array:
     """Numbers of mean 0 and variance 1, the same on every machine."""
     start = stream * 7919 % _TABLE_SIZE
-    return _table().take(np.arange(start, start + count), mode="wrap")
+    return (
+        _table()[start : start + count]
+        if start + count <= _TABLE_SIZE
+        else np.resize(np.roll(_table(), -start), count)
+    )
 
 
 def flat(values: Any) -> Array:
-    """All entries of a tree of tensors or arrays. One that is not finite counts as 0."""
-    leaves = [x.double().numpy(force=True) if hasattr(x, "numpy") else x for x in tree.leaves(values)]
-    joined = np.concatenate([np.zeros(0), *(np.ravel(x) for x in leaves)])
-    return np.nan_to_num(joined, posinf=0, neginf=0)
+    """The entries of a tree of tensors or arrays. What is not finite counts as 0.
+
+    Very many are folded onto each other, which keeps about the length of any difference.
+    """
+    leaves = [x.float().numpy(force=True) if isinstance(x, Tensor) else x for x in tree.leaves(values)]
+    joined = np.concatenate([np.zeros(0, np.float32), *(np.ravel(x) for x in leaves)])
+    whole = len(joined) // _FOLDED_SIZE * _FOLDED_SIZE
+    found: Array = joined[whole:].astype(float)
+    if whole:
+        rest, found = found, joined[:whole].reshape(-1, _FOLDED_SIZE).sum(0, dtype=float)
+        found[: len(rest)] += rest
+    found[~np.isfinite(found)] = 0
+    return found
 
 
 def length(values: Array) -> float:
