@@ -67,10 +67,9 @@ def declared(*parts: object) -> Declared:
         old, merged[name] = merged.get(name, new), new
         if (old.default, old.low, old.high) != (new.default, new.low, new.high):
             was, now = (f"{x.default:g} in [{x.low:g}, {x.high:g}]" for x in (old, new))
-            warnings.warn(
-                f"two parts declare the setting {name}, as {was} and as {now}. They will share one value, "
-                "and the second counts; rename one, or declare them alike",
-                stacklevel=3,
+            raise InputError(
+                f"two parts declare the setting {name}, as {was} and as {now}, but an agent keeps one value "
+                "under a name. Rename one or, if they are to share the value, declare them alike"
             )
     return Declared(merged, tuple(dict.fromkeys(name for part in found for name in part.metrics)))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl._layout import ChangedStateError
 from functional_rl._loops import trees as loops
+from functional_rl.assumptions import Assumptions
 from functional_rl.errors import InputError, check_count
 from functional_rl.settings import Setting
 from functional_rl.tree import Tree
@@ -173,6 +174,7 @@ class Agent:
     `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults. With an
     `action_space`, training refuses an environment that has another. With a `sequence_length`, each row of
     a batch is that many consecutive steps. `act` never reads the entries of a Dict that are `critic_only`.
+    `assumes` holds what a recipe's defaults take for granted, such as a range of rewards, for a run to check.
     """
 
     init: Callable[..., Any]
@@ -192,6 +194,7 @@ class Agent:
     action_mask: Callable[[Tree], Tensor] | None = None
     sequence_length: int = 0
     critic_only: tuple[str, ...] = ()
+    assumes: Assumptions = field(default_factory=Assumptions)
 
     def __post_init__(self) -> None:
         if isinstance(self.act, Acting):

@@ -11,6 +11,8 @@ from functional_rl.agents.residual import flash_sac, simba
 from functional_rl.agents.soft import crossq, droq, redq, rlpd, sac, tqc
 from functional_rl.agents.uncertain import oac, pbac
 from functional_rl.agents.value_based import bootstrapped_dqn, c51, dqn, qr_dqn
+from functional_rl.agents.wrappers.arguments import checked_recipe
+from functional_rl.agents.wrappers.assuming import with_assumptions
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.masking import with_action_masks
 from functional_rl.agents.wrappers.normalization import normalize_observations, normalize_rewards
@@ -37,6 +39,7 @@ __all__ = [
     "bc",
     "bootstrapped_dqn",
     "c51",
+    "checked_recipe",
     "cql",
     "crossq",
     "ddpg",
@@ -66,6 +69,7 @@ __all__ = [
     "tqc",
     "variant",
     "with_action_masks",
+    "with_assumptions",
     "with_bfloat16",
     "with_defaults",
 ]

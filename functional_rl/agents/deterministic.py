@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
+from functional_rl.agents.wrappers.arguments import checked_recipe
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import check_count
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from functional_rl.phases.targets import TargetRule
 
 
+@checked_recipe
 def td3(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -89,7 +91,7 @@ def td3(
         update=[phases.critic_update(critics, target, critic_loss), *extra_phases],
         finish=[
             phases.actor_update(policy, critics, actor_objective),
-            phases.target_update(policy.learner, critics, rule=target_rule),
+            phases.target_update(policy.learner, critics, rule=target_rule, every=policy_delay),
         ],
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, target),

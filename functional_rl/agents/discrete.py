@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases, random, tree
+from functional_rl.agents.wrappers.arguments import checked_recipe
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.exploration import Exploration, epsilon_greedy, sampled
 from functional_rl.nets import Network
@@ -85,6 +87,22 @@ def pqn(
     )
 
 
+def _unless_running_away(name: str, before: TrainState, after: TrainState, reward: Tensor) -> TrainState:
+    """Take back a rise of the temperature beyond both its first value and the largest return.
+
+    Where episodes can end, the values' gaps grow with the temperature, since an end forfeits later entropy.
+    The target entropy may then be out of reach at every temperature, which would rise until it overflows.
+    """
+    largest_return = reward.abs().max() / (1 - after.settings["gamma"]).clamp(min=1e-6)
+    ceiling = torch.maximum(largest_return, after.settings["alpha"]).maximum(phases.temperature(before))
+    is_too_high = phases.temperature(after) > ceiling
+    kept = tree.map(
+        lambda old, new: torch.where(is_too_high, old, new), before.variables[name], after.variables[name]
+    )
+    return after._replace(variables={**after.variables, name: kept})
+
+
+@checked_recipe
 def discrete_sac(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -135,9 +153,10 @@ def discrete_sac(
         # A mask lowers the most entropy that a policy can have, so the target falls with it.
         uniform = policy.read(total.new_zeros(len(batch.reward), actions.size), batch.obs)
         share = uniform.entropy().mean() / math.log(max(actions.size, 2))
-        return tune(
+        tuned = tune(
             stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample, share
         )
+        return _unless_running_away(temperature.name, stepped, tuned, batch.reward)
 
     agent = assemble(
         observations,

@@ -13,6 +13,8 @@ from torch import Tensor
 from functional_rl import ops, optim, phases, random, schedules
 from functional_rl.agents.deterministic import td3
 from functional_rl.agents.soft import sac
+from functional_rl.agents.wrappers.arguments import checked_recipe
+from functional_rl.agents.wrappers.assuming import with_assumptions
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.normalization import normalize_observations
 from functional_rl.agents.wrappers.variants import variant
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.targets import TargetRule
     from functional_rl.tree import Tree
+
+_DECAY_UPDATES = 1_000_000
 
 
 def _offline(agent: Agent) -> Agent:
@@ -105,6 +109,7 @@ def bc(
     return _standardized(agent, observation_space)
 
 
+@checked_recipe
 def iql(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -114,7 +119,7 @@ def iql(
     critic: Network | None = None,
     value: Network | None = None,
     num_critics: int = 2,
-    decay_updates: int = 1_000_000,
+    decay_updates: int = _DECAY_UPDATES,
     optimizer: Optimizer = optim.adam(),
     critic_loss: CriticLoss = ops.mse,
     reduction: Reduction = ops.minimum,
@@ -126,7 +131,7 @@ def iql(
     """Implicit Q-learning (Kostrikov et al., 2022), on observations standardised by the data's.
 
     `actor` and `critic` are as in `td3`, and `value` maps observations to [B] or [B, 1]. The actor's
-    rate falls to 0 along a cosine over `decay_updates`.
+    rate falls to 0 along a cosine over `decay_updates`, which a longer run must raise.
     """
     check_count("decay_updates", decay_updates)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
@@ -152,6 +157,8 @@ def iql(
         value=phases.mean_value(critics),
         critic_only=critic_only,
     )
+    is_chosen = decay_updates != _DECAY_UPDATES
+    agent = with_assumptions(agent, decay_updates=decay_updates, is_decay_chosen=is_chosen)
     return _standardized(agent, observation_space)
 
 

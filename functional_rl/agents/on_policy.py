@@ -99,6 +99,8 @@ def ppo(
     updates on one of 2048 rows. The entries of a Dict that are `critic_only` are shown to the value alone.
     """
     observations, actions = Observations(observation_space), actions_of(action_space)
+    # A value of its own shares nothing with the policy, so its dropout leaves the ratio alone.
+    value_dropout = value is not None
     if network is None:
         actor = _actor(actor, observations.without(critic_only), actions, hidden, exploration)
         parts = {
@@ -119,7 +121,11 @@ def ppo(
     head = phases.head_for(actions)
     policy = Policy(learner, lambda output: head(output[0]))
     step = phases.policy_gradient_update(
-        policy, actor_objective, critic_loss, normalize_advantages=normalize_advantages
+        policy,
+        actor_objective,
+        critic_loss,
+        normalize_advantages=normalize_advantages,
+        value_dropout=value_dropout,
     )
     agent = assemble_on_policy(
         observations,

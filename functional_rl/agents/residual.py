@@ -11,6 +11,8 @@ from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases, schedules
 from functional_rl.agents.soft import sac
+from functional_rl.agents.wrappers.arguments import checked_recipe
+from functional_rl.agents.wrappers.assuming import with_assumptions
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.normalization import normalize_observations
 from functional_rl.agents.wrappers.variants import variant
@@ -77,6 +79,7 @@ def simba(
     return normalize_observations(agent, observation_space, clip=None)
 
 
+@checked_recipe
 def flash_sac(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -138,6 +141,8 @@ def flash_sac(
         value=phases.mean_value(critics),
         critic_only=critic_only,
     )
-    return with_defaults(
+    agent = with_defaults(
         agent, alpha=0.01, tau=0.01, run={"batch_size": 512, "warmup": 10_000, "normalize_rewards": True}
     )
+    advice = "Turn on normalize_rewards (--normalize-rewards), which keeps returns within them"
+    return with_assumptions(agent, rewards=(-5.0, 5.0), advice=advice)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
+from torch import Tensor
 
 from functional_rl import ops, optim, phases
+from functional_rl.agents.wrappers.arguments import checked_recipe
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import check_count
+from functional_rl.errors import InputError, check_count
 from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import (
     Ensemble,
@@ -23,6 +25,7 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.settings import declare
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.types import Agent
 
@@ -33,6 +36,9 @@ if TYPE_CHECKING:
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.policies import NextAction
     from functional_rl.phases.targets import TargetRule
+
+# These shape the default networks alone, so beside a user's own, any other value is refused.
+_DROPOUT, _QUANTILES, _RENORM_WARMUP = 0.01, 25, 100_000
 
 
 def _actor(
@@ -55,6 +61,7 @@ def _outputs(options: dict[str, Any]) -> int:
     return int(options["value_head"].size) if options["value_head"] else 1
 
 
+@checked_recipe
 def sac(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -154,14 +161,28 @@ def rlpd(observation_space: Space[Any], action_space: Space[Any], **options: Any
 
 @variant(sac, **_MANY_UPDATES)
 def droq(
-    observation_space: Space[Any], action_space: Space[Any], *, dropout: float = 0.01, **options: Any
+    observation_space: Space[Any], action_space: Space[Any], *, dropout: float = _DROPOUT, **options: Any
 ) -> Agent:
     """DroQ (Hiraoka et al., 2022): REDQ's schedule, on 2 critics with dropout and LayerNorm."""
+    if options["critic"] and dropout != _DROPOUT:
+        raise InputError("dropout is for the default critic; leave it out, and put nn.Dropout in your own")
     spaces = observation_space, action_space
     options["critic"] = options["critic"] or _critic(
         spaces, options["hidden"], _outputs(options), dropout=dropout, layer_norm=True
     )
     return with_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
+
+
+def _expecting(count: int, loss: CriticLoss) -> CriticLoss:
+    @declare(loss)
+    def checked(quantiles: Tensor, target: Tensor) -> Any:
+        if quantiles.shape[-1] != count:
+            raise InputError(
+                f"num_quantiles is {count}, but the critic has {quantiles.shape[-1]} outputs; leave it out"
+            )
+        return loss(quantiles, target)
+
+    return checked
 
 
 @variant(
@@ -176,7 +197,7 @@ def tqc(
     action_space: Space[Any],
     *,
     hidden: Sequence[int] | None = None,
-    num_quantiles: int = 25,
+    num_quantiles: int = _QUANTILES,
     dropped_quantiles: int = 2,
     **options: Any,
 ) -> Agent:
@@ -188,13 +209,16 @@ def tqc(
     check_count("dropped_quantiles", dropped_quantiles, 0)
     if options["critic"] is None:
         check_count("num_quantiles", num_quantiles, max(2, dropped_quantiles + 1))
+    elif num_quantiles != _QUANTILES:
+        options["critic_loss"] = _expecting(num_quantiles, options["critic_loss"])
     spaces = observation_space, action_space
     actor_hidden, critic_hidden = ((256, 256), (512, 512, 512)) if hidden is None else (hidden, hidden)
-    options["critic"] = options["critic"] or _critic(spaces, critic_hidden, num_quantiles)
     options["value_head"] = phases.quantile_values(max(num_quantiles, 2), options["critic_loss"])
+    options["critic"] = options["critic"] or _critic(spaces, critic_hidden, num_quantiles)
     return sac(*spaces, hidden=actor_hidden, reduction=ops.truncated_atoms(dropped_quantiles), **options)
 
 
+@checked_recipe
 def crossq(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -204,7 +228,7 @@ def crossq(
     critic: Network | None = None,
     num_critics: int = 2,
     policy_delay: int = 3,
-    renorm_warmup: int = 100_000,
+    renorm_warmup: int = _RENORM_WARMUP,
     learn_temperature: bool = True,
     optimizer: Optimizer = optim.adam(betas=(0.5, 0.999)),
     critic_loss: CriticLoss = ops.half_mse,
@@ -223,6 +247,10 @@ def crossq(
     """
     check_count("policy_delay", policy_delay)
     check_count("renorm_warmup", renorm_warmup, 0)
+    if actor and critic and renorm_warmup != _RENORM_WARMUP:
+        raise InputError(
+            "renorm_warmup is for the default networks; leave it out, or give it to frl.nets.mlp"
+        )
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
     actor_hidden, critic_hidden = ((256, 256), (2048, 2048)) if hidden is None else (hidden, hidden)
     actor = actor or _actor(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases, random, tree
 from functional_rl.agents.soft import sac
+from functional_rl.agents.wrappers.arguments import checked_recipe
 from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import check_count
 from functional_rl.exploration import Exploration
@@ -149,6 +150,7 @@ def _paired_phases(policy: Policy, critics: Learner, tune: Any) -> tuple[Phase, 
     return critic_step, actor_step, td_error
 
 
+@checked_recipe
 def pbac(
     observation_space: Space[Any],
     action_space: Space[Any],

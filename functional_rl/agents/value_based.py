@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases
+from functional_rl.agents.wrappers.arguments import checked_recipe
+from functional_rl.agents.wrappers.assuming import with_assumptions
 from functional_rl.agents.wrappers.defaults import with_defaults
 from functional_rl.agents.wrappers.variants import variant
 from functional_rl.errors import InputError
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from functional_rl.tree import Tree
 
 
+@checked_recipe
 def dqn(
     observation_space: Space[Any],
     action_space: Space[Any],
@@ -102,16 +106,24 @@ def c51(
     action_space: Space[Any],
     *,
     num_atoms: int = 101,
-    lowest_return: float = -100.0,
-    highest_return: float = 100.0,
+    lowest_return: float | None = None,
+    highest_return: float | None = None,
     **options: Any,
 ) -> Agent:
     """Categorical DQN (Bellemare et al., 2017), with CleanRL's defaults for classic control.
 
-    It learns the chance of each of `num_atoms` discounted returns, whose range must suit the task.
+    It learns the chance of each of `num_atoms` discounted returns, whose range must suit the task. Left out,
+    its ends are -100 and 100, and a single reward beyond such an end is refused.
     """
-    head = phases.categorical_values(num_atoms, lowest_return, highest_return)
+    low, least = (-100.0, -100.0) if lowest_return is None else (lowest_return, -math.inf)
+    high, most = (100.0, 100.0) if highest_return is None else (highest_return, math.inf)
+    head = phases.categorical_values(num_atoms, low, high)
+    advice = (
+        "Set lowest_return and highest_return (--lowest-return, --highest-return) to the range of the "
+        "task's discounted returns"
+    )
     agent = dqn(observation_space, action_space, value_head=head, **options)
+    agent = with_assumptions(agent, rewards=(least, most), advice=advice)
     run = {"batch_size": 128, "utd": 0.1, "warmup": 10_000, "replay_size": 10_000}
     return _unclipped(agent, run, lr=2.5e-4, target_period=50, epsilon_updates=24_000)
 

@@ -8,6 +8,7 @@ from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp, orthogonal_init
 from functional_rl.nets.recurrence import Recurrent, lstm, recurrent
 from functional_rl.nets.residual import flash_mlp, simba_mlp
+from functional_rl.nets.scrambling import bounded
 from functional_rl.nets.unstacking import to_module, to_modules
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Recurrent",
     "as_ensemble",
     "blind",
+    "bounded",
     "combine",
     "default_network",
     "dueling",

@@ -13,6 +13,7 @@ from functional_rl.nets.combinators import combine, parameter
 from functional_rl.nets.convolution import image_encoder
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import mlp
+from functional_rl.nets.scrambling import ending_linearly, ends_linearly
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
@@ -49,7 +50,8 @@ def default_network(
         leaves = enumerate(tree.leaves(inputs))
         return calls["mlp"](*(calls.get(f"encoder{index}", _flatten)(leaf) for index, leaf in leaves))
 
-    return combine({**encoders, "mlp": head}, encoded) if encoders else Network(head.init, flat)
+    network = combine({**encoders, "mlp": head}, encoded) if encoders else Network(head.init, flat)
+    return ending_linearly(network) if ends_linearly(head) else network
 
 
 def as_features(value: Tree) -> tuple[Tensor, ...]:

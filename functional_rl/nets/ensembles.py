@@ -12,6 +12,7 @@ from functional_rl._memory import check_copies
 from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.nets.modules import from_module, from_trained
 from functional_rl.nets.network import Network, unmasked
+from functional_rl.nets.scrambling import ending_linearly, ends_linearly
 from functional_rl.tree import T, Tree
 from functional_rl.types import Variables
 
@@ -77,7 +78,10 @@ def ensemble(
         check_copies(f"an ensemble of {size:,}", size, tree.leaves(first), "lower its size or its width")
         return tree.stack([first, *map(member.init, keys[1:])])
 
-    return Ensemble(init, functools.partial(_forward, member, sequential, None), member, size, sequential)
+    members = Ensemble(init, functools.partial(_forward, member, sequential, None), member, size, sequential)
+    if ends_linearly(member):
+        ending_linearly(members)
+    return members
 
 
 def as_ensemble(network: Network, size: int) -> Ensemble:

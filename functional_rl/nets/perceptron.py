@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._memory import SMALL_BYTES, check_fits
 from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.noise import next_noise_key
 from functional_rl.nets.renormalization import STATISTICS, initial_statistics, renormalize
+from functional_rl.nets.scrambling import ending_linearly
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
 LayerInit = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
 
-_WIDEST = 1_000_000
+_WIDEST, _DEEPEST = 1_000_000, 1000
+# Drawing a weight takes several whole numbers of 8 bytes for a moment.
+_BYTES_TO_DRAW = 32
 
 
 def uniform_init(key: Tensor, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
@@ -52,6 +56,17 @@ def check_widths(inputs: int, hidden: Sequence[int], outputs: int) -> None:
         check_count("a layer's width", width)
     for width in hidden:
         check_limit("a hidden layer's width", width, _WIDEST)
+    check_limit("the number of hidden layers", len(hidden), _DEEPEST)
+    for width in (inputs, outputs):
+        check_limit("a network's inputs or outputs", width, 100 * _WIDEST)
+    check_weights([int(a) * int(b) for a, b in itertools.pairwise((inputs, *hidden, outputs))])
+
+
+def check_weights(counts: Sequence[int]) -> None:
+    """Refuse layers with these numbers of weights, if they could not be made."""
+    size = 4 * sum(counts) + _BYTES_TO_DRAW * max(counts)
+    if size > 16 * SMALL_BYTES:
+        check_fits(f"a network of {sum(counts):,} weights", size, torch.device("cpu"), "lower its widths")
 
 
 def joined(given: tuple[Tree, ...], features: int) -> Tensor:
@@ -153,4 +168,4 @@ def mlp(
             x = activation(x)
         return linear(last, x), buffers
 
-    return Network(init, forward)
+    return ending_linearly(Network(init, forward))

@@ -10,8 +10,9 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets.network import Network
-from functional_rl.nets.perceptron import check_widths, joined, orthogonal_init
+from functional_rl.nets.perceptron import check_weights, check_widths, joined, orthogonal_init
 from functional_rl.nets.pure_layers import batch_norm
+from functional_rl.nets.scrambling import ending_linearly
 from functional_rl.tree import Tree
 from functional_rl.types import Variables
 
@@ -26,6 +27,7 @@ def _width(inputs: int, hidden: Sequence[int], outputs: int) -> int:
         raise InputError(
             f"hidden lists one width for each residual block, and all must be equal; got {hidden}"
         )
+    check_weights([_EXPANSION * int(hidden[0]) ** 2] * 2 * len(hidden))
     return hidden[0]
 
 
@@ -74,7 +76,7 @@ def simba_mlp(inputs: int, hidden: Sequence[int], outputs: int) -> Network:
             x = x + linear(f"{i}.narrow", linear(f"{i}.wide", normed(f"{i}.norm", x)).relu())
         return linear("last", normed("norm", x)), {}
 
-    return Network(init, forward)
+    return ending_linearly(Network(init, forward))
 
 
 def flash_mlp(inputs: int, hidden: Sequence[int], outputs: int) -> Network:
@@ -123,7 +125,7 @@ def flash_mlp(inputs: int, hidden: Sequence[int], outputs: int) -> Network:
         x = x * (x.square().mean(-1, keepdim=True) + _EPSILON).rsqrt() * params["norm"]["scale"]
         return x @ params["last"]["weight"] + variables.params["bias"], buffers
 
-    return Network(init, forward)
+    return ending_linearly(Network(init, forward))
 
 
 def constrained(params: Tree) -> Any:

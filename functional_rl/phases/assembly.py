@@ -14,11 +14,14 @@ from functional_rl.nets.modules import refusing_shared_modules
 from functional_rl.phases.batches import checked, encoded
 from functional_rl.phases.choosing import Choosing, Value
 from functional_rl.phases.learner import Learner, Phase, own_clip
+from functional_rl.phases.misreading import check_networks
 from functional_rl.phases.policies import Policy
 from functional_rl.spaces import Actions, Observations
 from functional_rl.types import Acting, Agent, Cycle, TrainState, Transition
 
 _LONGEST_SEQUENCE = 10_000
+# The minibatches of one call are all drawn at once.
+_MOST_UPDATES = 10_000
 
 
 def assemble(
@@ -60,8 +63,11 @@ def assemble(
         return td_error(state, encode(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
 
     check_count("updates_per_call", updates_per_call)
+    check_limit("the updates in one call, such as policy_delay,", updates_per_call, _MOST_UPDATES)
     check_count("sequence_length", sequence_length, 0)
-    check_limit("the steps of a sequence", sequence_length, _LONGEST_SEQUENCE)
+    check_limit(
+        "the steps of a sequence, sequence_length with any burn_in,", sequence_length, _LONGEST_SEQUENCE
+    )
     observations.without(critic_only)
     cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0))
     agent = from_cycle(observations, actions, learners, policy, exploration, cycle, updates_per_call, value)
@@ -100,13 +106,16 @@ def from_cycle(
     cycle: Cycle,
     updates_per_call: int,
     value: Value | None,
+    *,
+    has_ratio: bool = False,
 ) -> Agent:
-    """Add `init` and acting to a `train_step`."""
+    """Add `init` and acting to a `train_step`. With `has_ratio`, that compares old and new probabilities."""
     if len({learner.name for learner in learners}) < len(learners):
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
     declared = settings.declared(
         *_with_own_clips(learners), cycle.prepare, cycle.update, cycle.finish, exploration
     )
+    check_networks(observations, actions, learners, policy, has_ratio=has_ratio)
 
     def init(key: Tensor, **given: Any) -> TrainState:
         values = settings.resolve(declared.settings, given)

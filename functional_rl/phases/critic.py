@@ -1,6 +1,5 @@
 """The critic phase: an ensemble of action values regresses on a shared target."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -69,7 +68,9 @@ def head_of(critics: Learner, outputs: Tensor) -> ValueHead:
 def loss_of(critics: Learner, loss: CriticLoss) -> CriticLoss:
     """A value head brings its own loss, in the place of a recipe's usual one."""
     head = critics.value_head
-    if head is not None and loss not in (head.loss, mse, half_mse, huber, quantile_huber):
+    # A loss between single numbers is no request where the head has several. `mse` is the phases' default.
+    usual = (mse,) if head is None or head.size == 1 else (mse, half_mse, huber, quantile_huber)
+    if head is not None and loss not in (head.loss, *usual):
         raise InputError("a critic with a value head learns by the head's loss; give yours to the head")
     return loss if head is None else head.loss
 
@@ -181,11 +182,10 @@ def fitted(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The `regression` of every member on one target, with their mean value as the metric `q`."""
     if critics.value_head is None and outputs.ndim == 3 and loss is not quantile_huber:
-        warnings.warn(
-            f"the {critics.name} has {outputs.shape[2]} outputs and no value_head, so they are read as "
-            "quantiles, and averaged. Say what they are, as with frl.phases.quantile_values or "
-            "categorical_values",
-            stacklevel=1,
+        raise InputError(
+            f"the {critics.name} has {outputs.shape[2]} outputs for each row, and nothing says what they "
+            f"are. Return one, or give it a value_head: frl.phases.quantile_values({outputs.shape[2]}, loss) "
+            "for quantiles, or categorical_values for logits"
         )
     total, metrics = regression(loss, outputs, wanted.expand(len(outputs), *wanted.shape), weight)
     return total, {"q": head_of(critics, outputs).expectation(outputs).mean(), **metrics}

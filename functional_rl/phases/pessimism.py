@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
+from functional_rl.errors import InputError, check_limit
 from functional_rl.nets import Ensemble
 from functional_rl.ops.distributions import Sample
 from functional_rl.ops.losses import mse
@@ -16,6 +16,9 @@ from functional_rl.phases.learner import Learner
 from functional_rl.phases.policies import Policy
 from functional_rl.settings import Setting, declare
 from functional_rl.types import TrainState, Transition, Variables
+
+# The critics value three times as many actions for each row.
+_MOST_SAMPLES = 10_000
 
 
 @declare(q_weight=Setting(2.5, help="the weight of the value against cloning the data; the paper's alpha"))
@@ -32,6 +35,7 @@ def conservative_penalty(policy: Policy, critics: Learner, num_samples: int = 10
     The maximum is importance-sampled from `num_samples` actions each of the uniform distribution, the
     policy at the observation, and the policy at the next one.
     """
+    check_limit("num_samples", num_samples, _MOST_SAMPLES)
 
     @declare(conservative_weight=Setting(5.0, help="the weight of the conservative penalty"))
     def penalty(state: TrainState, variables: Variables, batch: Transition, key: Tensor) -> Tensor:

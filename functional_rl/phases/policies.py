@@ -1,6 +1,5 @@
 """`Policy`: a learner whose output is read as a distribution, and the actions that targets use."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -65,21 +64,7 @@ def tanh_head(output: Tree) -> Deterministic:
     if not isinstance(output, Tensor) or output.ndim != 2:
         got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"a deterministic actor must return one tensor of shape [B, A], got {got}")
-    _warn_if_squashed(output)
     return Deterministic(output.tanh())
-
-
-def _warn_if_squashed(output: Tensor) -> None:
-    """Other libraries' actors end in a tanh, perhaps scaled, and would lose their outer actions."""
-    last = output.grad_fn
-    if last is not None and last.name().startswith("MulBackward"):
-        last = next(fn for fn, _ in last.next_functions if fn is not None)
-    if last is not None and last.name().startswith("TanhBackward"):
-        warnings.warn(
-            "the actor ends in a tanh, and the recipe applies another, so actions cannot reach their bounds; "
-            "remove the actor's own",
-            stacklevel=2,
-        )
 
 
 def gaussian_head(output: Tree) -> Gaussian:

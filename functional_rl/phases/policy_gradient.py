@@ -63,9 +63,18 @@ def clipped_objective(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor,
 
 
 def policy_gradient_update(
-    policy: Policy, objective: PolicyObjective, value_loss: CriticLoss = mse, *, normalize_advantages: bool
+    policy: Policy,
+    objective: PolicyObjective,
+    value_loss: CriticLoss = mse,
+    *,
+    normalize_advantages: bool,
+    value_dropout: bool = False,
 ) -> Phase:
-    """A phase over `Scored` rows, for a network that returns `(the actor's output, the state value)`."""
+    """A phase over `Scored` rows, for a network that returns `(the actor's output, the state value)`.
+
+    The network runs as it did when it acted, without dropout and with its stored statistics, so that the
+    ratio of probabilities starts at 1. With `value_dropout`, the value is from a second pass, with dropout.
+    """
 
     @declare(
         objective,
@@ -88,14 +97,14 @@ def policy_gradient_update(
             advantage = torch.where(rows > 1, centred / (std + 1e-8), advantage)
 
         def loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
-            output, updated = policy.learner.network.apply_train(variables, batch.obs, key=key)
+            network = policy.learner.network
+            output = network.apply(variables, batch.obs)
+            value = (network.apply(variables, batch.obs, key=key) if value_dropout else output)[1]
             distribution = policy.read(output, batch.obs)
             log_prob = distribution.log_prob(batch.action)
             gap = log_prob - batch.log_prob
             gain, own = loss_and_metrics(objective, objective(log_prob, batch.log_prob, advantage, state))
-            error, more = loss_and_metrics(
-                value_loss, value_loss(state_values(output[1]), batch.value_target)
-            )
+            error, more = loss_and_metrics(value_loss, value_loss(state_values(value), batch.value_target))
             per_row = {
                 **{name: x if x.ndim else x.expand_as(gap) for name, x in (own | more).items()},
                 "actor_loss": gain,
@@ -109,7 +118,7 @@ def policy_gradient_update(
                 + state.settings["value_weight"] * metrics["value_loss"]
                 - state.settings["entropy_weight"] * metrics["entropy"]
             )
-            return total, updated, metrics
+            return total, variables, metrics
 
         def unless_empty(new: Tensor, old: Tensor) -> Tensor:
             return old if new is old else torch.where(rows > 0, new, old)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count
+from functional_rl.errors import InputError, check_count, check_limit
 from functional_rl.exploration import Choice, Exploration, choice
 from functional_rl.nets.recurrence import Recurrent, with_history
 from functional_rl.phases.assembly import from_cycle, in_order
@@ -26,6 +26,9 @@ from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, p
 
 # A rollout may have any size. `updates_per_call` counts the updates on one of this many rows.
 _USUAL_ROWS = 2048
+_STATISTICS_STREAM = 0x73746174
+# Every epoch's minibatches are dealt at once.
+_MOST_EPOCHS, _MOST_ROWS = 1000, 100_000_000
 
 
 def assemble_on_policy(
@@ -47,10 +50,10 @@ def assemble_on_policy(
     without `batch_size`, whole. The `update` phases get rows with the fields `obs`, `action`, `log_prob`,
     `advantage`, `value_target` and `valid`; a row that is not valid is padding. For a `frl.nets.recurrent`
     network, what is shuffled is sequences of one environment's steps, as long as the rollout or a minibatch
-    allows. `critic_only` is as in `assemble`.
+    allows. The network's statistics, as of a BatchNorm, move once, after the last update. `critic_only` is as
+    in `assemble`.
     """
-    check_count("epochs", epochs)
-    check_count("batch_size", 1 if batch_size is None else batch_size)
+    _check_sizes(epochs, batch_size)
     observations.without(critic_only)
     learner, has_memory = policy.learner, isinstance(policy.learner.network, Recurrent)
 
@@ -107,10 +110,27 @@ def assemble_on_policy(
         obs = observations.encode(batch.obs)
         return batch._replace(obs=with_history(obs, *minibatch[1:]) if has_memory else obs)
 
-    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order([], encode, steps=0))
+    def move_statistics(state: TrainState, minibatch: Any) -> TrainState:
+        """Not sooner, or later minibatches would see another policy than the one that acted."""
+        variables = state.variables[learner.name]
+        if not present(variables.buffers):
+            return state
+        key = random.fold_in(state.key, _STATISTICS_STREAM)
+        _, moved = learner.network.apply_train(variables, encode(minibatch).obs, key=key)
+        return state._replace(variables={**state.variables, learner.name: moved})
+
+    cycle = Cycle(prepare, in_order(update, encode, steps=1), move_statistics)
     updates = _updates(epochs, batch_size)
     agent = from_cycle(
-        observations, actions, learners, policy, _recording(exploration), cycle, updates, value
+        observations,
+        actions,
+        learners,
+        policy,
+        _recording(exploration),
+        cycle,
+        updates,
+        value,
+        has_ratio=True,
     )
     return dataclasses.replace(agent, learns_from="rollouts", critic_only=tuple(critic_only))
 
@@ -134,8 +154,7 @@ def assemble_on_returns(
     phases get each step as a terminated transition whose reward is its target. Padding has a `weight` of 0.
     The rest is as in `assemble_on_policy`.
     """
-    check_count("epochs", epochs)
-    check_count("batch_size", 1 if batch_size is None else batch_size)
+    _check_sizes(epochs, batch_size)
 
     @declare(returns)
     def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
@@ -164,6 +183,14 @@ def assemble_on_returns(
         observations, actions, learners, policy, exploration, cycle, _updates(epochs, batch_size), value
     )
     return dataclasses.replace(agent, learns_from="rollouts")
+
+
+def _check_sizes(epochs: int, batch_size: int | None) -> None:
+    check_count("epochs", epochs)
+    check_limit("epochs", epochs, _MOST_EPOCHS)
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+        check_limit("batch_size", batch_size, _MOST_ROWS)
 
 
 def _updates(epochs: int, batch_size: int | None) -> int:

@@ -1,5 +1,6 @@
 """The target phase: target networks follow the online ones."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,18 +37,23 @@ def soft_update(target: Variables, online: Variables, state: TrainState) -> Vari
 def periodic_copy(target: Variables, online: Variables, state: TrainState) -> Variables:
     """A target rule: copy everything whenever `target_period` divides the number of updates.
 
-    TD3 asks its rule once in `policy_delay` updates, so there the period must be a multiple of that.
+    TD3 asks its rule once in `policy_delay` updates, and copies at the first chance after each such number.
     """
-    due = state.step % state.settings["target_period"].round().long() == 0
+    return _copied_if_due(target, online, state, every=1)
+
+
+def _copied_if_due(target: Variables, online: Variables, state: TrainState, every: int) -> Variables:
+    due = state.step % state.settings["target_period"].round().long() < every
     return tree.map(lambda old, new: torch.where(due, new, old), target, online)
 
 
-def target_update(*learners: Learner, rule: TargetRule = soft_update) -> Phase:
-    """A phase: move the targets of `learners` by `rule`."""
+def target_update(*learners: Learner, rule: TargetRule = soft_update, every: int = 1) -> Phase:
+    """A phase: move the targets of `learners` by `rule`. It is run once in `every` updates."""
+    move = functools.partial(_copied_if_due, every=every) if rule is periodic_copy else rule
 
     @declare(rule)
     def phase(state: TrainState, batch: Any, key: Tensor) -> TrainState:
-        moved = {x.name: rule(state.targets[x.name], state.variables[x.name], state) for x in learners}
+        moved = {x.name: move(state.targets[x.name], state.variables[x.name], state) for x in learners}
         return state._replace(targets={**state.targets, **moved})
 
     return phase

@@ -33,7 +33,7 @@ class ValueHead:
     - `loss(outputs, target) -> [B]`
 
     With `has_atoms`, the outputs are equally likely values. Reductions and actor objectives then see them
-    all.
+    all. With `reads_logits`, a critic that ends in a softmax is refused.
     """
 
     size: int
@@ -41,6 +41,7 @@ class ValueHead:
     backup: Callable[[TrainState, Transition, Tensor, Any], Tensor]
     loss: CriticLoss
     has_atoms: bool = False
+    reads_logits: bool = False
 
 
 @declare(gamma=GAMMA)
@@ -96,4 +97,5 @@ def categorical_values(count: int, low: float, high: float) -> ValueHead:
         lambda logits: (logits.softmax(-1) * atoms(logits)).sum(-1),
         projected,
         lambda logits, target: -(target * logits.log_softmax(-1)).sum(-1),
+        reads_logits=True,
     )

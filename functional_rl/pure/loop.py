@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,42 +10,33 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._loops import trees as loops
-from functional_rl.agents import normalize_rewards
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl._memory import SMALL_BYTES, check_fits
+from functional_rl._torch_transforms import inside_transform
+from functional_rl.errors import InputError, check_count
 from functional_rl.pure import ring, worlds
 from functional_rl.pure.acting import WORLD_STREAM
 from functional_rl.pure.environment import Env
-from functional_rl.pure.prior import Prior
+from functional_rl.pure.loop_options import options_of, prior_of, wrapped
 from functional_rl.pure.schedule import Schedule
 from functional_rl.pure.stages import Carry, Stages
 from functional_rl.settings import check_names
 from functional_rl.spaces import actions_of
 from functional_rl.transforms.population import per_member, population
 from functional_rl.transforms.scan import scan
-from functional_rl.types import Agent
-
-_DEFAULTS = {"num_envs": 1, "batch_size": 256, "n_step": 1, "rollout_steps": 2048, "replay_size": 100_000}
-_ONLY_IN_TRAIN = (
-    "action_masks",
-    "anneal_lr",
-    "bfloat16",
-    "frame_stack",
-    "her",
-    "normalize_observations",
-    "prioritized",
-)
+from functional_rl.types import Agent, Transition
 
 
 class Loop:
     """Acts, steps, stores, samples and updates, with no Python between the steps once it is jitted.
 
-    The options are those of `train`, with the agent's own defaults. A `frl.data.Dataset` fills half of each
-    minibatch. A carry holds the population's `state`, its replay or rollout and its environments. Donate it,
-    or each call copies the replay.
+    The options are those of `train`, with its defaults and the agent's own. `anneal_lr` needs the `steps` of
+    the whole run. A `frl.data.Dataset` fills the agent's `dataset_share` of each minibatch, or else half. A
+    carry holds the population's `state`, its replay or rollout and its environments. Donate it, or each call
+    copies the replay.
 
     >>> import functional_rl as frl
     >>> env = frl.pure.pendulum()
-    >>> loop = Loop(frl.agents.td3(env.observation_space, env.action_space, hidden=(8,)), env, batch_size=4)
+    >>> loop = Loop(frl.agents.td3(env.observation_space, env.action_space, hidden=(8,)), env, replay_size=99)
     >>> carry = loop.init(frl.split(frl.key(0), 2), gravity=[5.0, 10.0])
     >>> loop.train(loop.warm_up(carry, 4), 6).state.step.tolist()
     [6, 6]
@@ -64,41 +54,33 @@ class Loop:
         n_step: int | None = None,
         rollout_steps: int | None = None,
         dataset: Any = None,
+        anneal_lr: bool | None = None,
+        steps: int | None = None,
     ) -> None:
-        given = {
-            "num_envs": num_envs,
-            "batch_size": batch_size,
-            "n_step": n_step,
-            "rollout_steps": rollout_steps,
-        }
-        usual = {**_DEFAULTS, **agent.run_defaults}
-        counts = {name: usual[name] if x is None else x for name, x in given.items()}
-        num_envs, _, n_step, rollout_steps = counts.values()
-        replay_size = usual["replay_size"] if replay_size is None else replay_size
-        if ignored := sorted(name for name, x in agent.run_defaults.items() if x and name in _ONLY_IN_TRAIN):
-            warnings.warn(
-                f"frl.train would give this agent {', '.join(ignored)}, which a Loop does not", stacklevel=2
-            )
-        for name, value in counts.items():
-            check_count(name, value)
-        check_limit("n_step", n_step, ring.MOST_STEPS_AHEAD)
-        check_count("replay_size", replay_size, 2 * num_envs)
         if not isinstance(env, Env):
             raise InputError(f"a Loop needs a pure environment, such as frl.pure.pendulum(), got {env!r}")
-        if agent.learns_from == "dataset":
-            raise InputError("a Loop needs an agent that learns online, and this one learns from a data set")
-        utd = agent.run_defaults.get("utd", 1.0) if utd is None else utd
-        if not 1e-6 <= utd < math.inf:
-            raise InputError(f"utd must be at least 1e-6, got {utd}")
+        options = options_of(
+            agent,
+            num_envs=num_envs,
+            batch_size=batch_size,
+            utd=utd,
+            replay_size=replay_size,
+            n_step=n_step,
+            rollout_steps=rollout_steps,
+            anneal_lr=anneal_lr,
+            steps=steps,
+        )
         check_apart(agent, env)
-        ring.check_one_way_ahead(n_step, agent.sequence_length)
-        self._env, self._replay_size = env, replay_size
-        if dataset is not None and agent.learns_from != "replay":
-            raise InputError("only an agent that learns from replay takes a data set beside it")
-        prior = None if dataset is None else Prior(dataset.transitions, 0.5)
-        agent = normalize_rewards(agent, num_envs) if agent.run_defaults.get("normalize_rewards") else agent
-        self._stages = Stages(population(agent), actions_of(env.action_space), **counts, prior=prior)
-        self._schedule = Schedule.of(agent, num_envs, warmup=0, utd=utd, rollout_steps=rollout_steps)
+        counts = {name: options[name] for name in ("num_envs", "batch_size", "n_step", "rollout_steps")}
+        prior, agent = prior_of(agent, dataset), wrapped(agent, env, options)
+        if prior:
+            agent.assumes.check_rewards(dataset.transitions.reward)
+        many = population(agent, sequential=bool(options.get("sequential")))
+        self._env, self._options = env, options
+        self._stages = Stages(many, actions_of(env.action_space), **counts, prior=prior)
+        self._schedule = Schedule.of(
+            agent, options["num_envs"], warmup=0, utd=options["utd"], rollout_steps=options["rollout_steps"]
+        )
 
     def init(self, keys: Tensor, **settings: Any) -> Carry:
         """The carry of one member for each key. The agent's and the environment's settings are one or [P]."""
@@ -108,24 +90,33 @@ class Loop:
         columns = {name: per_member(name, x, len(keys)) for name, x in settings.items()}
         rows: Any = [{name: x[i] for name, x in columns.items()} for i in range(len(keys))]
         world = first_world(env, keys, stages.num_envs, worlds.constants(env, rows, keys.device))
-        carry = stages.start(state, keys, world.episodes.obs, warmup=0, horizon=1)
+        timing = {"horizon": self._options["steps"] or 1, "anneal_lr": self._options["anneal_lr"]}
+        carry = stages.start(state, keys, world.episodes.obs, warmup=0, **timing)
         example = stages.example(stages.choose(carry, world.episodes.obs, world.episodes.steps == 0))
+        self._check_memory(example)
         if stages.is_on_policy:
             return carry._replace(data=stages.empty_rollout(example), world=world)
         return carry._replace(
             data=ring.empty(
-                example, self._replay_size, linked=stages.n_step > 1 or bool(stages.many.sequence_length)
+                example,
+                self._options["replay_size"],
+                linked=stages.n_step > 1 or bool(stages.many.sequence_length),
             ),
             world=world,
         )
 
-    def warm_up(self, carry: Carry, steps: int) -> Carry:
-        """Fill the replay with `steps` of uniformly random actions for each member, and learn nothing."""
+    def warm_up(self, carry: Carry, steps: int | None = None) -> Carry:
+        """Fill the replay with `steps` of uniformly random actions for each member, and learn nothing.
+
+        Without `steps`, it takes the `warmup` that `train` would.
+        """
         if self._stages.is_on_policy:
             raise InputError("an agent that learns from rollouts has no warm-up")
-        count = _times("steps", steps, self._stages.num_envs)
+        envs = self._stages.num_envs
+        count = -(-self._options["warmup"] // envs) if steps is None else _times("steps", steps, envs)
         clock = carry.clock._replace(uniform_until=carry.clock.steps + count)
-        return _by_member(functools.partial(_repeated, self._step, count), carry._replace(clock=clock))
+        carry = _by_member(functools.partial(_repeated, self._step, count), carry._replace(clock=clock))
+        return self._with_checked_rewards(carry)
 
     def train(self, carry: Carry, steps: int) -> Carry:
         """Take `steps` for each member, and make the updates that come due. They must fill whole periods."""
@@ -134,14 +125,17 @@ class Loop:
 
         def cycle(carry: Carry) -> Carry:
             for count, calls in schedule.runs(0, period // schedule.num_envs):
-                carry = _repeated(self._stages.learn, calls, _repeated(self._step, count, carry))
+                carry = _repeated(self._learn, calls, _repeated(self._step, count, carry))
             return carry
 
-        return _by_member(functools.partial(_repeated, cycle, _times("steps", steps, period)), carry)
+        count = _times("steps", steps, period)
+        self._check_within_the_run(carry, steps)
+        return self._with_checked_rewards(_by_member(functools.partial(_repeated, cycle, count), carry))
 
     def evaluate(self, carry: Carry, keys: Tensor, episodes: int) -> Tensor:
         """The greedy policy's returns, [P, episodes]. A member's episodes depend on its row of `keys`."""
         check_count("episodes", episodes)
+        self._with_checked_rewards(carry)
         step = functools.partial(worlds.played, self._stages.many, self._env)
         numbers = torch.arange(episodes, device=keys.device)
         first = worlds.trial(self._stages.many, self._env, carry.state, keys, carry.world.settings, numbers)
@@ -149,6 +143,35 @@ class Loop:
 
     def _step(self, carry: Carry) -> Carry:
         return worlds.stepped(self._stages, self._env, carry)
+
+    def _learn(self, carry: Carry) -> Carry:
+        if self._options["anneal_lr"]:
+            # Compiled calls cannot be refused after the last step, and a rate below 0 would unlearn.
+            begun = (carry.clock.steps - self._stages.rollout_steps) * self._stages.num_envs
+            carry = carry._replace(clock=carry.clock._replace(horizon=carry.clock.horizon.maximum(begun)))
+        return self._stages.learn(carry)
+
+    def _check_within_the_run(self, carry: Carry, steps: int) -> None:
+        if not self._options["anneal_lr"]:
+            return
+        taken = 0 if inside_transform() else int(carry.clock.steps.max()) * self._stages.num_envs
+        if taken + steps - self._schedule.period >= self._options["steps"]:
+            raise InputError(
+                f"anneal_lr brings the rate to 0 at step {self._options['steps']}, and this call would go on "
+                f"to step {taken + steps}; give the Loop the steps of the whole run"
+            )
+
+    def _check_memory(self, example: Transition) -> None:
+        name = "rollout_steps" if self._stages.is_on_policy else "replay_size"
+        rows = self._options[name] // (1 if self._stages.is_on_policy else self._stages.num_envs)
+        size = rows * sum(x.nbytes for x in tree.leaves(example))
+        if size > SMALL_BYTES and not inside_transform() and not example.reward.is_meta:
+            check_fits("this loop's data", size, example.reward.device, f"lower {name}")
+
+    def _with_checked_rewards(self, carry: Carry) -> Carry:
+        if not self._stages.is_on_policy:
+            self._stages.many.assumes.check_rewards(carry.data.rows.reward)
+        return carry
 
 
 def first_world(env: Env, keys: Tensor, num_envs: int, settings: dict[str, Tensor]) -> worlds.World:

@@ -251,9 +251,9 @@ def test_a_state_that_was_saved_with_one_clip_for_all_still_loads(tmp_path):
     assert frl.checkpoint.load(tmp_path / "old", state).settings["a_max_grad_norm"] == 7
 
 
-def test_unequal_declarations_of_one_setting_are_announced():
+def test_unequal_declarations_of_one_setting_are_refused():
     first, second = (frl.declare(scale=frl.Setting(x))(lambda state, batch, key: state) for x in (1.0, 2.0))
-    with pytest.warns(UserWarning, match=r"setting scale, as 1 in \[0, inf\] and as 2"):
+    with pytest.raises(frl.InputError, match=r"setting scale, as 1 in \[0, inf\] and as 2"):
         assembled([phases.Learner("actor", nets.mlp(3, (), 1))], first, second)
 
 

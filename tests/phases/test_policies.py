@@ -22,8 +22,8 @@ def train_once(factory):
 
 
 @pytest.mark.parametrize("factory", [lambda: nn.Sequential(nn.Linear(3, 1), nn.Tanh()), lambda: Scaled(3, 1)])
-def test_an_actor_that_squashes_its_own_output_is_warned_of(factory):
-    with pytest.warns(UserWarning, match="ends in a tanh"):
+def test_an_actor_that_squashes_its_own_output_is_refused(factory):
+    with pytest.raises(frl.InputError, match="ended in a tanh"):
         train_once(factory)
 
 

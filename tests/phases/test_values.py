@@ -79,8 +79,11 @@ def test_outputs_without_a_head_are_not_averaged_in_silence():
     agent = frl.agents.sac(
         SPACE, ACTIONS, hidden=(4,), critic=logits, critic_loss=lambda q, y: ops.mse(q, y).mean(1)
     )
-    with pytest.warns(UserWarning, match="5 outputs and no value_head"):
+    with pytest.raises(frl.InputError, match=r"5 outputs for each row.*quantile_values\(5, loss\)"):
         testing.assert_agent_laws(agent, SPACE, "finite")
+    head = phases.quantile_values(5, lambda q, y: ops.mse(q, y).mean(1))
+    agent = frl.agents.sac(SPACE, ACTIONS, hidden=(4,), critic=logits, value_head=head)
+    testing.assert_agent_laws(agent, SPACE, "finite")
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,10 @@ def test_the_loop_is_the_run_that_train_makes(tmp_path, kind, options):
 
 def test_a_default_of_the_agent_that_the_loop_lacks_is_named():
     env = frl.pure.cartpole()
-    with pytest.warns(UserWarning, match="anneal_lr"):
-        loop = frl.pure.Loop(frl.agents.pqn(env.observation_space, env.action_space), env)
+    agent = frl.agents.pqn(env.observation_space, env.action_space)
+    with pytest.raises(frl.InputError, match="anneal_lr=False"):
+        frl.pure.Loop(agent, env)
+    loop = frl.pure.Loop(agent, env, anneal_lr=False)
     assert loop.init(KEYS).data.reward.shape == (2, 128, 4)
 
 

@@ -1,6 +1,7 @@
 """Running normalisation of observations and rewards, as transforms of an agent, kept in `state.extras`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl.agents.wrappers.seeing import preparing, seeing, seen_batch
 from functional_rl.errors import InputError, check_count
+from functional_rl.nets.network import unmasked
 from functional_rl.ops.moments import Moments
 from functional_rl.ops.returns import sum_backwards
 from functional_rl.spaces import MASK, Observations, check_shape, is_bytes
@@ -27,7 +29,8 @@ def normalize_observations(
 ) -> Agent:
     """Show the agent `(obs - mean) / (std + eps)`, within `clip`, for each Box that is not bytes.
 
-    Only `observe` moves the statistics, so acting, evaluating and `train_step` never do.
+    `observe` moves the statistics, and acting and evaluating never do. Until it is first called, an agent
+    that learns from transitions takes them from the batches of its `train_step`.
     """
     _check_clip(clip)
     if agent.action_mask and isinstance(observation_space, Dict) and MASK in observation_space.spaces:
@@ -56,15 +59,42 @@ def normalize_observations(
         observations.check_rows("obs", rows.obs)
         counted = rows.weight > 0 if present(rows.weight) else torch.ones_like(rows.reward, dtype=torch.bool)
         moments = each(
-            lambda _, x, old: old.updated(x, counted), lambda *_: (), rows.obs, state.extras[_OBSERVATIONS]
+            lambda _, x, old: _observed(old, x, counted), lambda *_: (), rows.obs, state.extras[_OBSERVATIONS]
         )
         state = state._replace(extras={**state.extras, _OBSERVATIONS: moments})
         return agent.observe(*seen_batch(seen, state, rows)) if agent.observe else state
 
+    def stand_in(state: TrainState, batch: Any) -> TrainState:
+        if not isinstance(batch, Transition):
+            return state
+        [obs] = unmasked((batch.obs,))
+        moments = each(_until_observed, lambda *_: (), obs, state.extras[_OBSERVATIONS])
+        return state._replace(extras={**state.extras, _OBSERVATIONS: moments})
+
     def fresh(device: torch.device) -> Tree:
         return each(lambda space: Moments.empty(space.shape, device), lambda: ())
 
-    return dataclasses.replace(seeing(_extended(agent, _OBSERVATIONS, fresh), seen), observe=observe)
+    def prepared(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+        """The update sees its batch as the policy would have, and the statistics move afterwards."""
+        _, standardized = seen_batch(seen, state, batch)
+        return stand_in(state, batch), standardized
+
+    extended = _extended(agent, _OBSERVATIONS, fresh)
+    return dataclasses.replace(
+        seeing(extended, seen), train_step=preparing(extended, prepared).train_step, observe=observe
+    )
+
+
+def _until_observed(space: Box, leaf: Any, old: Moments) -> Moments:
+    """Take in a batch, unless `observe` has been called. Such rows count below zero, to tell them apart."""
+    rows = torch.as_tensor(leaf, device=old.mean.device).reshape(-1, *space.shape)
+    new = old._replace(rows=old.rows.abs()).updated(rows, rows.new_ones(len(rows), dtype=torch.bool))
+    return tree.map(lambda a, b: torch.where(old.rows > 0, a, b), old, new._replace(rows=-new.rows))
+
+
+def _observed(old: Moments, x: Tensor, counted: Tensor) -> Moments:
+    """The first rows that are observed replace whatever stood in for them."""
+    return old._replace(rows=old.rows.clamp(min=0)).updated(x, counted)
 
 
 def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Agent:
@@ -141,6 +171,8 @@ def _with_bounded_returns(agent: Agent, num_envs: int) -> Agent:
     return dataclasses.replace(
         preparing(_extended(agent, _RETURNS, fresh), scaled),
         observe=observe,
+        # Returns now lie within the atoms of every default.
+        assumes=dataclasses.replace(agent.assumes, rewards=(-math.inf, math.inf)),
         td_error=td_error and (lambda state, batch: td_error(*scaled(state, batch))),
     )
 

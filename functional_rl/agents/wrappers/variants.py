@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
+from functional_rl.agents.wrappers.arguments import binding
 from functional_rl.types import Agent
 
 Recipe = Callable[..., Agent]
@@ -29,9 +30,8 @@ def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> 
 
         @functools.wraps(recipe)
         def call(*args: Any, **kwargs: Any) -> Agent:
-            bound = signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            return recipe(*bound.args, **bound.kwargs)
+            with binding(signature, args, kwargs) as bound:
+                return recipe(*bound.args, **bound.kwargs)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call
