@@ -28,6 +28,7 @@ _NOISE = {
     torch.rand_like: random.uniform,
 }
 _WRITES = re.compile(r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|itruediv)__")
+_VIEWS = re.compile(r"view|t|transpose|permute|narrow|select|diagonal|(un)?squeeze")
 _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
@@ -73,6 +74,10 @@ class PureLayers(TorchFunctionMode):
                 alias = args[0].detach()
                 self._weights[id(alias)] = name, alias
                 return alias
+            if _VIEWS.fullmatch(called) or (called == "__getitem__" and _is_plain_index(args[1])):
+                view = func(*args, **kwargs)
+                self._weights[id(view)] = name, view
+                return view
         # vmap refuses `.data`, and a trace would miss an assignment to it.
         if func == _DATA.__get__:
             return args[0].detach()
@@ -187,6 +192,12 @@ class PureLayers(TorchFunctionMode):
             *args, **kwargs
         )
         return _NOISE[func](self._next_key(func), like.shape).to(like.dtype)
+
+
+def _is_plain_index(index: Any) -> bool:
+    """Whether it gives a view. A tensor or a list gives a copy."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(x is None or x is ... or type(x) in (int, slice) for x in parts)
 
 
 def _traced_scans() -> int:

@@ -127,7 +127,7 @@ def _output(policy: Policy, variables: Variables, obs: Tree) -> Any:
 
 
 def _policy_fault(policy: Policy, actions: Actions, variables: Variables, obs: Tree) -> str | None:
-    def read(variables: Variables) -> Tensor:
+    def read(variables: Variables) -> Any:
         return _reading(policy, actions, _output(policy, variables, obs))[0]
 
     example, judge = _reading(policy, actions, _output(policy, variables, obs))
