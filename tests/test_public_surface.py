@@ -1,4 +1,7 @@
-"""Programs written against a release must keep working, so every name, parameter and flag is pinned."""
+"""Every public name, parameter, flag and default is pinned.
+
+What a release had may change only if the changelog gives the upgrade step.
+"""
 
 import contextlib
 import inspect
@@ -20,6 +23,9 @@ from functional_rl.sweeps.layout import Population
 from functional_rl.sweeps.sweeping import SweepResult
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+# The same file as of the latest release.
+RELEASED = Path(__file__).with_name("public_surface_released.txt")
+CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
 # Users never name these classes, but read their fields.
 RESULTS = (Member, Outcome, Population, Report, Result, SweepResult, TrainedRun)
 
@@ -58,8 +64,26 @@ def surface():
     return found
 
 
+def read(path):
+    return {name: set(items) for name, *items in map(str.split, path.read_text().splitlines())}
+
+
+def unexplained(released, pinned, changelog):
+    """What is gone or has changed since the release, and is in no row of the changelog that gives a step."""
+    unreleased = changelog.partition("## Unreleased")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\|(.*)\|\s*(?!None\. \|)\w.*\|$", unreleased)
+    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", " ".join(rows))).replace("-", "_")))
+    lost = [(name, x) for name, items in released.items() for x in items - pinned.get(name, items)]
+    lost += [(name, name.rpartition(".")[2]) for name in released.keys() - pinned.keys()]
+    return [
+        f"{name} {item}"
+        for name, item in sorted(lost)
+        if item.partition("=")[0].rpartition(":")[2].replace("-", "_") not in words
+    ]
+
+
 def differences(found):
-    pinned = {name: set(items) for name, *items in map(str.split, PINNED.read_text().splitlines())}
+    pinned = read(PINNED)
     return [
         f"{name}: {sorted(pinned.get(name, {'a new name'}) ^ set(found.get(name, ['a lost name'])))}"
         for name in {**pinned, **found}
@@ -68,10 +92,22 @@ def differences(found):
 
 
 def test_the_surface_is_the_pinned_one():
-    """Pin an addition with `python -m tests.test_public_surface`. Never unpin anything."""
+    """Pin a change with `python -m tests.test_public_surface`."""
     found = surface()
     assert differences(found) == []
     assert len(differences({**found, "frl.jit": ["0:function", "*:donate=False"]})) == 1
+
+
+def test_the_changelog_gives_a_step_for_all_that_has_changed_since_the_release():
+    assert unexplained(read(RELEASED), read(PINNED), CHANGELOG.read_text()) == []
+
+
+def test_a_change_without_a_step_is_caught():
+    released = {"frl.jit": {"0:fn", "*:donate=False"}, "frl.old": set(), "command:resume": {"--dry-run"}}
+    pinned = {"frl.jit": {"0:fn", "*:donate=True"}, "command:resume": set()}
+    row = "| `donate` is on, and `frl.old` and `--dry-run` are gone. | Pass it. |\n"
+    assert unexplained(released, pinned, f"## Unreleased\n{row}") == []
+    assert len(unexplained(released, pinned, f"## Unreleased\n\n## 0.2.0\n{row}")) == 3
 
 
 def test_every_public_name_has_a_docstring_of_its_own():

@@ -32,7 +32,7 @@ def episode(env: Any, steps: int, **seed: int) -> list[tuple[Any, ...]]:
 def offers_mask(env: Any) -> bool:
     """Whether it says which actions it allows, in any of the places where a run would look."""
     space = getattr(env, "single_observation_space", env.observation_space)
-    if isinstance(space, Mapping) and MASK in space:
+    if MASK in getattr(space, "spaces", ()):
         return True
     with contextlib.suppress(Exception):  # It may be batched, or forbid a reset in mid-episode.
         return bool(env.has_wrapper_attr("action_masks") or MASK in env.reset(seed=0)[1])

@@ -172,7 +172,8 @@ def _measured(
 def _arguments(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """An argument that is newer than the folder had its default there. No user's module is imported."""
     known = recipes.arguments(recipe["algorithm"]) if recipe["algorithm"] in RECIPES else {}
-    return {**{name: x.default for name, x in known.items() if x.default is not None}, **recipe["arguments"]}
+    defaults = {name: x.default for name, x in known.items() if x.default is not None}
+    return recipes.with_implied(recipe["algorithm"], {**defaults, **recipe["arguments"]})
 
 
 def _forget_unless_varied(name: str, samples: Sequence[Sample]) -> None:

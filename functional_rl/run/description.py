@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from functional_rl.errors import InputError
 from functional_rl.run import credentials
 from functional_rl.run.members import Member
-from functional_rl.run.recipes import Recipe
+from functional_rl.run.recipes import Recipe, with_implied
 from functional_rl.run.store import folder
 from functional_rl.run.store import trust as trusting
 
@@ -88,7 +88,8 @@ def _is_stored(recipe: Recipe, stored: Mapping[str, Any]) -> bool:
     if own.algorithm != other.algorithm:
         return False
     other = other._replace(arguments={**other.arguments, **_credentials_of(own)}).resolved()
-    return folder.to_json(own, sort_keys=True) == folder.to_json(other, sort_keys=True)
+    given, kept = (folder.to_json(with_implied(*x), sort_keys=True) for x in (own, other))
+    return given == kept
 
 
 def _credentials_of(recipe: Recipe) -> dict[str, Any]:

@@ -88,13 +88,15 @@ class Display:
         self._evaluating = steps, due
 
     def evaluated(self, step: int, returns: Array | None, unwrapped: Array | None) -> None:
-        """Report the mean return of each member that has not diverged."""
+        """Report the members' mean return, and how many it leaves out because they have none."""
         self._evaluating = math.inf, 0.0
         if returns is not None:
             finite = returns[np.isfinite(returns)]
             self._returns = "no returns"
             if len(finite):
                 self._returns = f"return {finite.mean():.1f} ({finite.min():.1f} to {finite.max():.1f})"
+                if len(finite) < len(returns):
+                    self._returns += f" without the {len(returns) - len(finite)} that are NaN"
                 if unwrapped is not None:
                     self._returns += f"  unwrapped {unwrapped[np.isfinite(returns)].mean():.1f}"
         self.say("  ".join(filter(None, (f"step {step}/{self._total}", self._returns, self._pace(step)))))

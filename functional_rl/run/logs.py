@@ -43,12 +43,13 @@ _COLUMNS = [
 class Logs:
     """Writes a run's logs. `diverged` maps a member to the step at which it was found NaN."""
 
-    def __init__(self, out: Path, plan: Plan, say: Callable[[str], None], boards: Boards | None) -> None:
+    def __init__(self, out: Path, plan: Plan, say: Callable[[str], None]) -> None:
         self.diverged: dict[int, int] = {}
         # Each member's last mean return beneath the wrappers, if one of them changed it.
         self.unwrapped: Array | None = None
         self._blamed: set[tuple[int, int]] = set()
-        self._out, self._plan, self._members, self._say, self._boards = out, plan, plan.members, say, boards
+        self._out, self._plan, self._members, self._say = out, plan, plan.members, say
+        self._boards = Boards(out, plan.members) if plan.options.tensorboard else None
 
     def watch(self, step: int, state: Tree) -> None:
         """Note the members that have diverged since the last look."""
@@ -151,8 +152,6 @@ class Logs:
 
     def snapshot(self, store: Checkpoints) -> dict[str, Any]:
         """How far the logs go, once they are safe on disk, and a copy of them."""
-        if self._boards:
-            self._boards.flush()
         contents = {}
         for name in folder.LOGS:
             if (path := self._out / name).exists():

@@ -251,6 +251,10 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     if members is None:
         check_options(built, options)
     run = resolve_options(built, options)
+    if isinstance(agent, Recipe) and _outlasts_default_schedule(agent, built, run.steps):
+        # As in the reference, whose schedule spans its run.
+        agent = Recipe(agent.algorithm, {**agent.arguments, "decay_updates": run.steps})
+        recipe, built = agent.resolved()._asdict(), agent.build(*own)
     if is_new and recipe and ":" in recipe["algorithm"]:
         _check_keywords_are_passed_on(recipe, built, run, chosen)
     bare = built, getattr(first, "player_space", spaces[0]) if built.action_mask else own[0]
@@ -318,6 +322,11 @@ def _check_keywords_are_passed_on(
             )
 
 
+def _outlasts_default_schedule(recipe: Recipe, agent: Agent, steps: int) -> bool:
+    defaults = recipe.resolved().arguments.keys() - recipe.arguments.keys()
+    return "decay_updates" in defaults and steps > agent.assumes.decay_updates
+
+
 def _remarks(
     env: str, recipe: Mapping[str, Any] | None, agent: Agent, run: RunOptions, offers_mask: bool
 ) -> list[str]:
@@ -344,6 +353,9 @@ def _check_can_start(plan: Plan) -> None:
             len(plan.members) * plan.num_envs,
             _MOST_ENVS,
         )
+    agent.assumes.check_length(run.steps)
+    for data in filter(None, (plan.dataset, plan.prior)):
+        agent.assumes.check_rewards(data.transitions.reward)
     check_one_way_ahead(run.n_step, agent.sequence_length)
     if run.her and (agent.sequence_length or isinstance(plan.env, pure.Env | Batched)):
         raise InputError("her needs a Gymnasium environment, and an agent that replays single steps")

@@ -55,6 +55,13 @@ _RESERVED = {
         "help",
     ]
 }
+# What a recipe makes of an argument that is left out. Folders of 0.2 have these written out.
+_IMPLIED = {"c51": {"lowest_return": -100.0, "highest_return": 100.0}}
+
+
+def with_implied(algorithm: str | None, values: Mapping[str, Any]) -> dict[str, Any]:
+    """For comparing two runs, which learn alike whether or not such an argument was given."""
+    return {**_IMPLIED.get(algorithm or "", {}), **values}
 
 
 def canonical(algorithm: str) -> str:

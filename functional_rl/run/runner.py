@@ -36,7 +36,6 @@ from functional_rl.run.signals import Interrupted, Interruptions
 from functional_rl.run.store import folder, states, trust
 from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.store.source import source_of
-from functional_rl.run.tensorboard import Boards
 from functional_rl.run.warm_start import warm_started
 from functional_rl.transforms.evolution import exploit_and_explore
 from functional_rl.transforms.in_place import own_copy
@@ -102,9 +101,6 @@ class _Runner:
             stack.enter_context(disable_jit())
         if jit_is_disabled() and len(plan.members) == 1:
             stack.enter_context(tree.looping_for_a_debugger())
-        boards = None
-        if self.options.tensorboard:
-            boards = stack.enter_context(contextlib.closing(Boards(out, plan.members)))
         check_memory(plan)
         if plan.idle:
             raise InputError(plan.idle)
@@ -114,7 +110,7 @@ class _Runner:
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
         self._open_environments(stack)
         self.display = stack.enter_context(Display(self.options.steps, quiet=quiet))
-        self.logs = Logs(out, plan, self.display.say, boards)
+        self.logs = Logs(out, plan, self.display.say)
         # The last step whose logs are written, and the mean returns of the last evaluation.
         self.logged = 0
         self.returns: Array | None = None
@@ -223,6 +219,10 @@ class _Runner:
     def _train(self) -> None:
         options, loop, signals, progress = self.options, self.loop, self.signals, self.display.progress
         periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
+        limits_rewards = self.plan.agent.assumes.limits_rewards and self.plan.dataset is None
+        if limits_rewards:
+            # No row of the replay may be overwritten before it has been looked at.
+            periods.add(options.replay_size // 2)
         if options.eval_at_start and self.returns is None:
             self._evaluated(0, self._played(0))
         while self.logged < options.steps and not self.is_told_to_stop and self.logs.has_sound_member:
@@ -230,6 +230,9 @@ class _Runner:
             while loop.step + loop.stride <= stop and not signals.pending:
                 loop.advance(stop)
                 progress(loop.step)
+            if limits_rewards:
+                # Before any save, so that no checkpoint has learned from a clipped reward.
+                self.plan.agent.assumes.check_rewards(loop.latest_rewards(stop - self.logged + loop.stride))
             self._unless_interrupted()
             self._reach(stop)
         if not self.logs.has_sound_member:

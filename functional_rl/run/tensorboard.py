@@ -53,12 +53,6 @@ class Boards:
                 for event in (*events, event_pb2.Event(**when, summary={"value": scalars})):
                     RecordWriter(file).write(event.SerializeToString())
 
-    def flush(self) -> None:
-        """Nothing waits to be written."""
-
-    def close(self) -> None:
-        """Nothing stays open."""
-
 
 def _next_file(folder: Path) -> Path:
     """TensorBoard reads files in the order of their names, so this one must be last whatever the clock."""

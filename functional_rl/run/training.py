@@ -89,6 +89,7 @@ def resume(
     plan, described = stored_plan(out, changes, trust=trust, **given)
     if plan.options.steps != (planned := described["options"]["steps"]):
         check_count("steps", steps, planned)
+        plan.agent.assumes.check_extension(planned, plan.options.steps)
     if plan.options.anneal_lr and plan.options.steps != (first := described.get("first_steps")):
         raise InputError(f"{out} anneals its rate to 0 at step {first}, so it cannot be extended")
     if isinstance(env, str) and described["env"] not in (None, env):

@@ -16,6 +16,7 @@ from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
 from functional_rl.run.outline import hashed
+from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder, tables, trust
 from functional_rl.run.store.checkpoints import digest
 from functional_rl.sweeps.layout import Group, Population, Shard, varied_settings
@@ -73,10 +74,14 @@ def describe(
     }
 
 
-def former_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    """The options that a sweep of an earlier format has, unless it names others."""
-    first = stored["definitions"][0]
-    return {name: first.get(name, x) for name, x in FORMER_DEFAULTS.items() if stored["format"] < 3}
+def as_begun(request: Request, stored: dict[str, Any]) -> Request:
+    """The request, with the defaults that its sweep began with wherever they could be others now."""
+    first, agent = stored["definitions"][0], request.shared.agent
+    if isinstance(agent, Recipe) and agent.algorithm == first["algorithm"] and "decay_updates" in first:
+        # Its default follows the steps.
+        agent = agent._replace(arguments={"decay_updates": first["decay_updates"], **agent.arguments})
+    defaults = {name: first.get(name, x) for name, x in FORMER_DEFAULTS.items() if stored["format"] < 3}
+    return request._replace(shared=request.shared._replace(agent=agent), defaults=defaults)
 
 
 def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> None:
@@ -84,13 +89,14 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
     refusal = f"{out} holds a different sweep: {{}}. Choose another output folder"
     if (count := len(stored["definitions"])) != len(groups):
         raise InputError(refusal.format(f"its static settings make {count} combinations, not {len(groups)}"))
-    for old, group in zip(credentials.hidden(stored["definitions"]), groups, strict=True):
+    for earlier, group in zip(credentials.hidden(stored["definitions"]), groups, strict=True):
         algorithm = group.definition["algorithm"]
         fields = {**OPTIONS, **(recipes.arguments(algorithm) if algorithm else {})}
-        for name in {**old, **group.definition}:
+        old, new = (recipes.with_implied(algorithm, x) for x in (earlier, group.definition))
+        for name in {**old, **new}:
             # An option or argument that is newer than the folder had its default there.
             default = FORMER_DEFAULTS.get(name, as_json(fields[name].default) if name in fields else None)
-            if (was := old.get(name, default)) != (now := group.definition.get(name)):
+            if (was := old.get(name, default)) != (now := new.get(name)):
                 raise InputError(refusal.format(f"its {name} is {was!r}, not {now!r}"))
 
 

@@ -134,7 +134,7 @@ def _carry_out(
     if not (isinstance(where, str) or (dry_run and request.device == "cuda")):
         RunOptions(steps=1, device=request.device)  # Refuses a device that is not here.
     stored = record.read(out)
-    request = request._replace(defaults=stored and record.former_defaults(stored))
+    request = record.as_begun(request, stored) if stored else request
     groups = make_groups(request, stored.get("behaviour", ()) if stored else ())
     if limit is not None:
         parts = [count_parts(group, limit) for group in groups]

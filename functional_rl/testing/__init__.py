@@ -4,6 +4,7 @@ Every check raises `AssertionError` and works under any test runner. Hypothesis 
 `functional_rl.testing.strategies`, the only module that needs Hypothesis.
 """
 
+from functional_rl.samples import sample_batch, sample_space
 from functional_rl.testing.agent_laws import AGENT_LAWS, assert_agent_laws
 from functional_rl.testing.assertions import (
     assert_dtype,
@@ -14,7 +15,6 @@ from functional_rl.testing.assertions import (
     assert_trees_close,
     assert_trees_equal,
 )
-from functional_rl.testing.batches import sample_batch, sample_space
 from functional_rl.testing.environments import assert_environment_laws
 from functional_rl.testing.gradients import assert_numerical_gradients
 from functional_rl.testing.laws import (

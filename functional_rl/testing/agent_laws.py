@@ -10,10 +10,10 @@ from torch import Tensor
 from functional_rl import _torch, random, tree
 from functional_rl._layout import flatten
 from functional_rl._tracer.recording import trace
+from functional_rl.samples import act, observed
 from functional_rl.settings import Setting, check_names
 from functional_rl.testing import laws, purity
 from functional_rl.testing.assertions import assert_finite, assert_no_aliasing
-from functional_rl.testing.batches import act, observed
 from functional_rl.testing.cases import ROWS, Case
 from functional_rl.testing.leaves import copied, differences, fail_if, map_tensors, named_tensors
 from functional_rl.transforms.population import population

@@ -9,7 +9,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl.testing.batches import observed, sample_batch, sample_space
+from functional_rl.samples import observed, sample_batch, sample_space
 from functional_rl.tree import Tree
 from functional_rl.types import Agent
 

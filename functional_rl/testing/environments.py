@@ -9,9 +9,9 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure import Env, worlds
+from functional_rl.samples import sample_space
 from functional_rl.settings import Setting, resolve
 from functional_rl.spaces import Observations, bounds_of
-from functional_rl.testing.batches import sample_space
 from functional_rl.testing.laws import assert_compiled_equals_eager, assert_population_equals_loop
 from functional_rl.testing.leaves import differences, fail_if
 from functional_rl.testing.purity import assert_pure

@@ -12,7 +12,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.errors import InputError, check_count
 from functional_rl.pure.acting import where
-from functional_rl.testing.batches import act, as_rows, observed, sample_space
+from functional_rl.samples import act, as_rows, observed, sample_space
 from functional_rl.testing.leaves import fail_if
 from functional_rl.testing.probes import ProbeEnv, lead_in, shown, suspect
 from functional_rl.tree import Tree

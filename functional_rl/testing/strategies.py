@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functional_rl import random
 from functional_rl.errors import check_count
-from functional_rl.testing.batches import sample_batch
+from functional_rl.samples import sample_batch
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, Rollout, Transition
 

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Discrete
 
 import functional_rl as frl
 from functional_rl import testing
-from functional_rl.testing.batches import observed
+from functional_rl.samples import observed
 
 OBSERVATIONS = Box(-2, 2, (5,))
 ACTIONS = {"box": Box(0, 3, (2,)), "discrete": Discrete(4, start=1)}

@@ -12,7 +12,7 @@ import functional_rl as frl
 from functional_rl import ops, optim, random, tree
 from functional_rl.agents import cql, edac, iql, sac_n, td3_bc
 from functional_rl.nets.combinators import combine, parameter
-from functional_rl.testing.batches import as_rows, observed
+from functional_rl.samples import as_rows, observed
 
 KEY = frl.key(0)
 OBSERVATIONS, ACTIONS = Box(-np.inf, np.inf, (3,)), Box(-1, 1, (2,))

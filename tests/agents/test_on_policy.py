@@ -8,7 +8,7 @@ import functional_rl as frl
 from functional_rl import optim, random, tree
 from functional_rl._compiler import program
 from functional_rl.agents import a2c, ppo, reinforce
-from functional_rl.testing.batches import sample_batch
+from functional_rl.samples import sample_batch
 
 KEY = frl.key(0)
 OBSERVATIONS = Box(-np.inf, np.inf, (3,))

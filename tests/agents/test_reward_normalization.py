@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import functional_rl as frl
 from functional_rl import random, tree
 from functional_rl.agents import a2c, normalize_rewards
-from functional_rl.testing.batches import sample_batch
+from functional_rl.samples import sample_batch
 
 KEY = frl.key(0)
 SPACES = Box(-np.inf, np.inf, (3,)), Discrete(2)

@@ -116,7 +116,7 @@ def _series(rows: list[list[float]]) -> dict[str, str]:
 def _steps(source: EnvSource) -> Iterator[tuple[Any, ...]]:
     with Environments(source, [_SEED]) as envs:
         space, count = envs.action_space, envs.shape[1]
-        has_mask = isinstance(envs.observation_space, Mapping) and MASK in envs.observation_space
+        has_mask = MASK in getattr(envs.observation_space, "spaces", ())
         drawn = actions_of(space).sample(random.key(0), _STEPS * count).to(torch_dtype(space))
         obs, generator, deadline = envs.reset(), np.random.default_rng(0), time.monotonic() + _SECONDS_TO_PLAY
         yield (), obs, (), ()

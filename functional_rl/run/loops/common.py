@@ -57,6 +57,9 @@ class Loop(Protocol):
     def take_episodes(self) -> Episodes | None:
         """Those since the last call."""
 
+    def latest_rewards(self, steps: int) -> Tensor:
+        """With a replay, rewards among which are the least and the greatest of the last `steps`."""
+
     def snapshot(self, store: Checkpoints) -> tuple[Tree, dict[str, Any]]:
         """Tensors and JSON values to go on from, apart from `state`. Bulky data goes to `store` as parts."""
 

@@ -79,6 +79,13 @@ class CompiledLoop:
         tally.finished.zero_()
         return Episodes(finished, tally.spoiled.numpy(force=True), {})
 
+    def latest_rewards(self, steps: int) -> torch.Tensor:
+        data = self._carry.data
+        back = torch.arange(1, min(steps, data.capacity) + 1, device=data.added.device)
+        places = (data.added[:, None] - back).clamp(min=0) % data.capacity
+        rewards: torch.Tensor = data.rows.reward.gather(1, places)
+        return rewards
+
     def _tensors(self) -> dict[str, Tree]:
         carry = self._carry
         return {"carry": carry.memory, "world": carry.world, "rollout": () if self.replay else carry.data}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from functional_rl import random, tree
@@ -39,6 +40,7 @@ class OffPolicyLoop:
         )
         self.collector = Collector(many, envs, random.fold_in(keys, ACTING_STREAM))
         self.calls_due, self._device = plan.schedule.due, keys.device
+        self._rewards: list[Tensor] | None = [] if plan.agent.assumes.limits_rewards else None
         self._train_step = jit_detached(many.train_step, donate=self.donates)
         self._observe = many.observe and jit_detached(many.observe)
         with disable_jit():
@@ -75,6 +77,10 @@ class OffPolicyLoop:
             own.clear()
         return Episodes(finished, self.collector._spoiled, self.collector._take_infos())
 
+    def latest_rewards(self, steps: int) -> Tensor:
+        rewards, self._rewards = self._rewards, []
+        return torch.cat(rewards) if rewards else torch.zeros(0)
+
     def collect(self, state: Tree) -> tuple[Transition, Array]:
         # Trained weights fill the replay better than chance does.
         uniform = self.step < self.options.warmup and not self.options.init_from
@@ -86,6 +92,8 @@ class OffPolicyLoop:
         self.replay.add(transitions, valid)
         if self.collector.envs._may_lose_final_obs and not valid.all():
             self.replay.end_episodes(~valid & transitions.truncated.numpy(force=True))
+        if self._rewards is not None:
+            self._rewards.append(transitions.reward.clone())
         if self._observe:
             [counted] = to_device([valid], self._device)
             self.state = self._observe(self.state, transitions._replace(weight=counted.float()))

@@ -63,6 +63,9 @@ class OfflineLoop:
     def take_episodes(self) -> None:
         return None
 
+    def latest_rewards(self, steps: int) -> Tensor:
+        return self._keys.new_zeros(0)
+
     def snapshot(self, store: Checkpoints) -> tuple[Tree, dict[str, Any]]:
         return {}, {"steps": self.step}
 
