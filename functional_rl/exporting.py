@@ -22,7 +22,7 @@ from functional_rl import _torch, checkpoint, random, tree
 from functional_rl.errors import InputError
 from functional_rl.nets import ensembles
 from functional_rl.run.store import folder
-from functional_rl.spaces import Observations, torch_dtype
+from functional_rl.spaces import Observations, torch_dtype, with_open_masks
 from functional_rl.tree import Tree
 from functional_rl.types import Agent, TrainState
 
@@ -167,7 +167,8 @@ def _check_faithful(policy: nn.Module, acting: _Acting, seen: Observations, give
     differing = 0
     for seed, rows in enumerate(_TRIAL_BATCHES):
         trial = tree.map(lambda x, rows=rows: x[:1].repeat_interleave(rows, 0), given)
-        trial["obs"] = _drawn(seen, rows, seed)
+        # A mask that is drawn at random might allow nothing.
+        trial["obs"] = with_open_masks(_drawn(seen, rows, seed), torch.ones(rows, dtype=torch.bool))
         results = []
         for act, arguments in ((acting, [tree.leaves(trial)]), (policy, [trial[name] for name in given])):
             with torch.random.fork_rng([]), torch.no_grad():  # Both get the same draws from torch.

@@ -1,7 +1,9 @@
 """Which keys of a data set are read, and what each of them means."""
 
+import contextlib
+import contextvars
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gymnasium import Space
@@ -24,11 +26,24 @@ _OTHER_NAMES = {
     STARTS: r"isfirst|firsts|episodestarts?",
     GOES_ON: r"masks|discounts?|notdones?",
 }
+_reads_other_names = contextvars.ContextVar("reads_other_names", default=True)
+
+
+@contextlib.contextmanager
+def without_other_names() -> Iterator[None]:
+    """Inside, a file gives the rows that runs of formats 1 and 2 were trained on."""
+    token = _reads_other_names.set(False)
+    try:
+        yield
+    finally:
+        _reads_other_names.reset(token)
 
 
 def meanings(names: Sequence[Any]) -> dict[str, str]:
     """What each key that is read stands for. `names` may be paths, such as `observations/image`."""
     plain = {key: re.sub(r"[\W_]", "", key.lower()) for key in (str(x).split("/")[0] for x in names)}
+    if not _reads_other_names.get():
+        return {key: key for key in plain if key in _OWN}
     # Beside a column of states, the next states are not the next observations.
     has_states = not {"state", "states"}.isdisjoint(plain.values())
     found = {}

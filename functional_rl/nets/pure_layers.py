@@ -139,7 +139,12 @@ class PureLayers(TorchFunctionMode):
         if not self._drops(p, training):
             return x
         shared = max(0, min(_DROPOUTS[func], x.ndim - (2 if func is functional.dropout2d else 1)))
-        return drop(x, self._next_key(func), p, (*x.shape[: x.ndim - shared], *[1] * shared))
+        dropped = drop(x, self._next_key(func), p, (*x.shape[: x.ndim - shared], *[1] * shared))
+        if inplace:
+            # vmap cannot write each member's result into an input that all of them share.
+            with contextlib.suppress(RuntimeError):
+                return x.copy_(dropped)
+        return dropped
 
     def _attention(
         self,

@@ -4,6 +4,7 @@ It looks at what the network can return, and not at its layers, so it does not m
 """
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -44,6 +45,17 @@ _KNOWN = (ActionValues, Categorical, Gaussian, MultiCategorical, SquashedGaussia
 
 # From the results under many weights to what is wrong with them, if anything.
 Judge = Callable[[Iterable[Tensor]], str | None]
+_is_stored = contextvars.ContextVar("is_stored", default=False)
+
+
+@contextlib.contextmanager
+def as_stored() -> Iterator[None]:
+    """Inside, no network is refused. A stored run's weights mean what its networks made of them."""
+    token = _is_stored.set(True)
+    try:
+        yield
+    finally:
+        _is_stored.reset(token)
 
 
 def check_networks(
@@ -58,7 +70,7 @@ def check_networks(
 
     With `has_ratio`, the update compares an action's chance in one batch with its chance in another.
     """
-    if inside_transform():
+    if inside_transform() or _is_stored.get():
         return
     faults, is_mixed = [], False
     if not ends_linearly(policy.learner.network):

@@ -1,5 +1,6 @@
 """`Plan`: the agent, environments, data and members that a description stands for."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import itertools
@@ -19,11 +20,13 @@ from torch import Tensor
 import functional_rl
 from functional_rl import pure, tree
 from functional_rl.data import Dataset, load_dataset
+from functional_rl.data import keys as data_keys
 from functional_rl.envs.batched import Batched
 from functional_rl.envs.buffers import Array
 from functional_rl.envs.sources import EnvSource
 from functional_rl.envs.teams import STATE
 from functional_rl.errors import InputError, check_limit
+from functional_rl.phases import misreading
 from functional_rl.pure.loop import check_apart
 from functional_rl.pure.prior import Prior
 from functional_rl.pure.ring import check_one_way_ahead
@@ -181,13 +184,18 @@ def versions() -> dict[str, str]:
     return {"functional-rl": functional_rl.__version__, "python": platform.python_version(), **packages}
 
 
-def make_plan(description: Description, static: Collection[str] = (), *, has_begun: bool = False) -> Plan:
+def make_plan(description: Description, static: Collection[str] = (), *, format: int | None = None) -> Plan:
     """Check a description, and build its parts. `static` are the other names that a sweep may vary.
 
-    A sweep that `has_begun` is spared the checks for new runs, as a stored run is.
+    `format` is that of the folder of a run or a sweep that has begun. It is spared the checks for new runs.
     """
-    with credentials.scrubbing(description.arguments):
-        return _plan_of(description, static, description.members is None and not has_begun)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(credentials.scrubbing(description.arguments))
+        if format:
+            stack.enter_context(misreading.as_stored())
+        if format in (1, 2):
+            stack.enter_context(data_keys.without_other_names())
+        return _plan_of(description, static, is_new=not format)
 
 
 def _plan_of(description: Description, static: Collection[str], is_new: bool) -> Plan:
@@ -295,7 +303,7 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
 def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
     description, stored = read_description(out, changes, **given)
-    plan = make_plan(description)
+    plan = make_plan(description, format=stored["format"])
     if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
     for name, member in itertools.product(plan.agent.settings, plan.members):

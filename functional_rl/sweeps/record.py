@@ -81,7 +81,9 @@ def as_begun(request: Request, stored: dict[str, Any]) -> Request:
         # Its default follows the steps.
         agent = agent._replace(arguments={"decay_updates": first["decay_updates"], **agent.arguments})
     defaults = {name: first.get(name, x) for name, x in FORMER_DEFAULTS.items() if stored["format"] < 3}
-    return request._replace(shared=request.shared._replace(agent=agent), defaults=defaults)
+    return request._replace(
+        shared=request.shared._replace(agent=agent), format=stored["format"], defaults=defaults
+    )
 
 
 def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> None:

@@ -30,8 +30,9 @@ class Request(NamedTuple):
 
     shared: Description
     static: Mapping[str, Sequence[Any]]
-    # For a sweep that has begun, the options whose defaults were others then.
-    defaults: Mapping[str, Any] | None = None
+    # Of a sweep that has begun: its folder's format, and the options whose defaults were others then.
+    format: int | None = None
+    defaults: Mapping[str, Any] = {}
 
     @property
     def device(self) -> str:
@@ -99,12 +100,12 @@ class Request(NamedTuple):
         if isinstance(settings := self.shared.settings, Mapping):
             settings = dict(sorted(settings.items()))
         return Description(
-            agent, **sources, settings=settings, options={**(self.defaults or {}), **options, **changes}
+            agent, **sources, settings=settings, options={**self.defaults, **options, **changes}
         )
 
     def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
         names = [*self._agent_arguments(), *OPTIONS, *SOURCES]
-        return make_plan(self.description(chosen, **changes), names, has_begun=self.defaults is not None)
+        return make_plan(self.description(chosen, **changes), names, format=self.format)
 
     def stored(self) -> dict[str, Any] | None:
         """The request as JSON values, or None if a part of it is a Python object."""

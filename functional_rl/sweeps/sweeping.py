@@ -76,7 +76,7 @@ def sweep(
     and the other arguments as in `train`.
 
     >>> grid = {"settings": {"lr": [1e-4, 1e-3]}, "static": {"env_kwargs": [{"g": 5.0}, {"g": 10.0}]}}
-    >>> sweep(Recipe("td3"), "Pendulum-v1", steps=50_000, out="runs/gravity", dry_run=True, quiet=True, **grid)
+    >>> sweep(Recipe("td3"), "Pendulum-v1", steps=10**5, out="runs/gravity", dry_run=True, quiet=True, **grid)
     SweepResult(4 members in 2 populations, 0 returns, diverged={})
     """
     request = Request(

@@ -181,7 +181,7 @@ def test_a_first_observation_that_is_not_finite_is_blamed_too(tmp_path, seed):
             return super().step([action])
 
     with pytest.warns(UserWarning, match="returned an observation that is NaN"):
-        train(tmp_path, frl.Recipe("dqn"), Spoiled, steps=6, seeds=1)
+        train(tmp_path, frl.Recipe("dqn"), Spoiled, steps=6, seeds=1, warmup=2)
 
 
 class Particular(Walk):

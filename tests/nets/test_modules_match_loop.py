@@ -315,3 +315,16 @@ def test_compiled_code_equals_eager_with_batch_norm_dropout_and_a_convolution():
     for seed in range(2):
         args = arguments(network, row, seed)
         assert_trees_close(compiled(*args), run(*args), atol=1e-4)
+
+
+def test_dropout_in_place_changes_its_input_as_in_torch():
+    class Discarding(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            nn.functional.dropout(hidden, 0.5, self.training, inplace=True)
+            return hidden
+
+    net = frl.ensemble(frl.from_module(lambda: Discarding(2, 64)), 2)
+    variables, x = net.init(frl.key(0)), torch.ones(1, 2)
+    ratios = net.apply(variables, x, key=frl.key(1)) / net.apply(variables, x)
+    assert ratios.unique().tolist() == [0, 2]

@@ -179,7 +179,7 @@ def test_a_pure_environment_and_an_eval_env_are_compared_too(tmp_path):
 
 
 @pytest.mark.parametrize("name", frl.agents.RECIPES)
-@pytest.mark.slow_unless("^(sac|c51|ppo|recurrent-dqn|crossq)$")
+@pytest.mark.slow_unless("^(sac|c51|ppo|recurrent-dqn|droq)$")
 def test_every_algorithm_gets_a_whole_record_that_rounding_does_not_change(name, monkeypatch):
     agent, space = sample_agent(name), gym.spaces.Box(-1, 1, (1,))
     record = agents.record(agent, space, {}, learning=True)

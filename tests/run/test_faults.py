@@ -128,13 +128,15 @@ def test_a_stuck_step_of_an_eager_overlapped_run_can_be_left(tmp_path):
 def test_an_episode_without_a_time_limit_is_cut_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="cut at 7 steps"):
         recipe = frl.Recipe("dqn", {"hidden": [4]})
-        result = train(tmp_path, recipe, "CliffWalking-v1", steps=2, eval_max_steps=7, eval_episodes=12)
+        result = train(
+            tmp_path, recipe, "CliffWalking-v1", steps=2, warmup=2, eval_max_steps=7, eval_episodes=12
+        )
     assert set(result.returns) <= {-7, -700, -106, -205, -304, -403, -502, -601}
 
 
 def test_a_long_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(display, "_SILENT_SECONDS", 0)
-    train(tmp_path, frl.Recipe("ddpg", {"hidden": [2]}), "Pendulum-v1", steps=1, quiet=False)
+    train(tmp_path, frl.Recipe("ddpg", {"hidden": [2]}), "Pendulum-v1", steps=1, warmup=0, quiet=False)
     assert "Still evaluating: 128 steps so far" in capsys.readouterr().out
 
 

@@ -1,6 +1,7 @@
 """A run folder of each released format must stay readable.
 
-`format-2` was made by `python -m tests.run.test_formats tests/run/format-2`. Once a format is released,
+`python -m tests.run.test_formats tests/run/format-2` made four folders, and `tests.run.stored_code` the rest
+of that format and of format 3. Once a format is released,
 never make its folder again: add one for the next format. The first release wrote `format-1`, and in
 `format-1-kinds` one run of each other kind. Every run was stopped at step 14 of 16.
 """
@@ -19,6 +20,7 @@ import functional_rl as frl
 from functional_rl import cli
 from functional_rl.run import options
 from functional_rl.sweeps import record
+from tests.run import stored_code
 from tests.run.toys import WALK, Crash, columns, rows, stopped, train
 
 STORED = Path(__file__).with_name("format-1")
@@ -121,6 +123,30 @@ def test_each_kind_of_format_2_loads_and_resumes(tmp_path, kind, capsys):
     assert f"Resuming from step {16 if kind == 'pure' else 14}." in capsys.readouterr().out
     assert updates.all() and (result.state.step > updates).all() and np.isfinite(result.returns).all()
     assert (out / "eval.csv").read_bytes().startswith(before)
+
+
+LATER = {
+    "format-2": ["overlap", "own-replay", "squashed-twice", "unflagged", "sweep"],
+    "format-3": ["own-sac", "own-ppo", "sweep"],
+}
+
+
+@pytest.mark.parametrize("path", [f"{format}/{kind}" for format, kinds in LATER.items() for kind in kinds])
+def test_a_folder_of_the_users_own_code_opens_and_resumes_with_one_trust(tmp_path, path, capsys):
+    out, more = shutil.copytree(STORED.parent / path, tmp_path / "run"), []
+    if path.endswith("unflagged"):
+        np.savez(tmp_path / "data.npz", **stored_code.unflagged())
+        more = ["--dataset", str(tmp_path / "data.npz")]
+    more += ["--env-kwargs", "api_key=another"] * path.endswith("own-sac")
+    evaluate, before = ["evaluate", str(out), "--episodes", "1", *more], rows(out / "eval.csv")
+    assert [cli.main(evaluate), cli.main([*evaluate, "--trust"])] == [2, 0]
+    assert [cli.main(["resume", str(out), "--steps", steps, *more]) for steps in ("20", "24")] == [0, 0]
+    assert "Resuming from step 20." in capsys.readouterr().out
+    after = rows(out / "eval.csv")
+    assert [x["return"] for x in after[: len(before)]] == [x["return"] for x in before]
+    assert after[-1]["step"] == "24"
+    if path.endswith("sweep"):  # Its wrapper clips every reward to 0, and a column keeps its meaning.
+        assert (float(after[-1]["return"]) == 0) == path.startswith("format-2")
 
 
 if __name__ == "__main__":

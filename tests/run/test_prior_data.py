@@ -35,7 +35,7 @@ def test_half_of_every_minibatch_is_from_the_data_set_as_in_torchrl(tmp_path, en
     offline.extend(TensorDict({"reward": torch.tensor(DATA["rewards"])}, [40]))
     theirs = OfflineToOnlineReplayBuffer(offline, online_capacity=10, batch_size=10)
     theirs.extend(TensorDict({"reward": -torch.ones(10).double()}, [10]))
-    rewards = torch.stack(seen)
+    rewards = torch.stack(seen[1:])  # The first batch is the made-up one that behaviour is recorded on.
     assert ((rewards > 0).sum(-1) == (theirs.sample()["reward"] > 0).sum()).all()
     assert rewards[rewards > 0].unique().tolist() == DATA["rewards"].tolist()
     assert not torch.equal(rewards[-1, 0, :, :5], rewards[-1, 1, :, :5])

@@ -313,8 +313,8 @@ WINDY = frl.pure.Env(
 @pytest.mark.parametrize("env", [WINDY, f"{__name__}:WINDY"], ids=["object", "name"])
 def test_a_pure_eval_env_has_its_default_constants_even_if_it_is_env(tmp_path, env):
     grid = {"settings": {"wind": [2.0, 5.0]}, "seeds": 1, "steps": 6}
-    assert train(tmp_path / "own", env=env, **grid).returns.tolist() == [2, 5]
-    assert train(tmp_path / "given", env=env, eval_env=env, **grid).returns.tolist() == [1, 1]
+    assert train(tmp_path / "own", echoing(), env=env, **grid).returns.tolist() == [2, 5]
+    assert train(tmp_path / "given", echoing(), env=env, eval_env=env, **grid).returns.tolist() == [1, 1]
     again = frl.resume(tmp_path / "given", echoing(), env, eval_env=env, steps=8, quiet=True)
     scores = frl.evaluate(tmp_path / "own", echoing(), env, eval_env=env, episodes=1)
     assert again.returns.tolist() == [scores[0], scores[1]] == [1, 1]

@@ -172,5 +172,6 @@ def test_an_older_folder_with_running_statistics_opens_and_resumes(tmp_path, mon
     trained(tmp_path, normalized, eval_as_is=True)
     as_an_earlier_version_stored_it(tmp_path, monkeypatch)
     assert np.isfinite(frl.resume(tmp_path, echoing(), normalized, steps=18, quiet=True).returns)
-    with pytest.warns(UserWarning, match="statistics no folder holds"):
+    with pytest.raises(frl.InputError, match="statistics no folder holds"):
         frl.evaluate(tmp_path, echoing(), normalized, episodes=1)
+    assert np.isfinite(frl.evaluate(tmp_path, echoing(), normalized, episodes=1, eval_as_is=True)[0])
