@@ -86,13 +86,14 @@ def evaluate(
             raise InputError(f"{path} is evaluated in its eval_env, so pass {env} as that (--eval-env)")
         if plan.eval_env is None:
             raise InputError(f"{path} was trained without an environment; pass one, as --env or env=")
-        if not plan.options.eval_as_is:
-            check_stored(plan.env, plan.eval_env)
-        rows = [row for row, own in enumerate(plan.members) if member in (None, own.number)]
-        if video is not None and not returns:
-            checkpoint.write_atomically(video, _recording(plan, tree.take(state, rows[:1])))
-        chosen = dataclasses.replace(plan, members=[plan.members[row] for row in rows])
-        played = _play(chosen, tree.take(state, rows), episodes)
+        with plan.scrubbing():
+            if not plan.options.eval_as_is:
+                check_stored(plan.env, plan.eval_env)
+            rows = [row for row, own in enumerate(plan.members) if member in (None, own.number)]
+            if video is not None and not returns:
+                checkpoint.write_atomically(video, _recording(plan, tree.take(state, rows[:1])))
+            chosen = dataclasses.replace(plan, members=[plan.members[row] for row in rows])
+            played = _play(chosen, tree.take(state, rows), episodes)
         numbers = [own.number for own in chosen.members]
         diverged = states.diverged_members(path) if member is None and not best else ()
         played.returns[[number in diverged for number in numbers]] = np.nan

@@ -61,12 +61,15 @@ def keeps_statistics(layer: Any) -> bool:
     stand_in = _StandIn(layer)
 
     def shown_after(scale: float) -> list[Any]:
-        stand_in.play(_LONG_EPISODE // 2 if stand_in.is_small else _SHORT_EPISODE, scale)
-        return stand_in.play(_SHORT_EPISODE)
+        # Each play starts from the wrapper's own attributes, since it may learn only in its first steps.
+        with stand_in.in_place():
+            stand_in.play(_LONG_EPISODE // 2 if stand_in.is_small else _SHORT_EPISODE, scale, ends=True)
+            return stand_in.play(_SHORT_EPISODE)
 
     # Whatever stops it here is for the run to find, in real steps.
-    with contextlib.suppress(Exception), stand_in.in_place():
-        stand_in.play(_CYCLE)
+    with contextlib.suppress(Exception):
+        with stand_in.in_place():
+            stand_in.play(_CYCLE)
         if not stand_in.was_changed:
             return False
         first, again, after_large = shown_after(1), shown_after(1), shown_after(100)
@@ -95,7 +98,8 @@ class _StandIn:
 
     def __init__(self, layer: Any) -> None:
         self._layer, self.was_changed, self.steps = layer, False, 0
-        self._time, self._scale = 0, 1.0
+        self._time, self._scale, self._is_last = 0, 1.0, False
+        self._first: Tree = None
         self._received: list[Any] = []
         self._space = copy.deepcopy(spaces_in(layer)[1] if has_players(layer) else layer.action_space)
         self._space.seed(0)
@@ -107,7 +111,8 @@ class _StandIn:
         attributes = [(vars(x), dict(vars(x))) for x in chain_of(self._layer)[:-1]]
         try:
             with watching_global_generators(), np.errstate(all="ignore"):
-                self._first, self._info = inner.reset(seed=0)
+                if self._first is None:
+                    self._first, self._info = inner.reset(seed=0)
                 self.is_small = sum(np.size(x) for x in tree.leaves(self._first)) <= _SMALL
                 overrides.set(inner, "reset", self.reset)
                 overrides.set(inner, "step", self.step)
@@ -118,7 +123,7 @@ class _StandIn:
                 now.clear()
                 now.update(before)
 
-    def play(self, steps: int, scale: float = 1.0) -> list[Any]:
+    def play(self, steps: int, scale: float = 1.0, *, ends: bool = False) -> list[Any]:
         """Return what the wrapper showed in the last steps, each as one row of numbers."""
         self._scale, shown = scale, []
         self._received.clear()
@@ -129,6 +134,7 @@ class _StandIn:
             sent = actions[step % len(actions)]
             action = copy.deepcopy(sent)
             self._received.clear()
+            self._is_last = ends and step == steps - 1
             obs, _, terminated, truncated, _ = self._layer.step(action)
             self.steps += 1
             if step >= steps - _CYCLE:
@@ -158,8 +164,9 @@ class _StandIn:
         self._shown = self._observation()
         shape = (self._layer.num_envs,) if isinstance(self._layer, VectorEnv) else ()
         reward = self._for_each_player(lambda: np.zeros(shape)[()])
-        flags = [self._for_each_player(lambda: np.zeros(shape, bool)[()]) for _ in range(2)]
-        return self._shown, reward, *flags, _ZeroByDefault(self._info)
+        terminated = self._for_each_player(lambda: np.zeros(shape, bool)[()])
+        truncated = self._for_each_player(lambda: np.full(shape, self._is_last)[()])
+        return self._shown, reward, terminated, truncated, _ZeroByDefault(self._info)
 
     def _for_each_player(self, value: Callable[[], Any]) -> Any:
         return {name: value() for name in self._first} if has_players(self._layer) else value()

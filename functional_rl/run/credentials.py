@@ -9,33 +9,48 @@ from functional_rl import naming
 from functional_rl.errors import SUMMARY, InputError
 
 # Matched against a name in lower case, with one underscore between its words.
-_CREDENTIAL = (
-    r"(?:^|_)(?:\w*(?:secret|password|passwd|passphrase|credential|apikey)s?|pwd|auth|authorization|bearer|cookie"
-    r"|(?:api|access|auth|refresh)?token"
+_CREDENTIAL = re.compile(
+    r"(?:^|_)(?:[a-z]*(?:secret|password|passwd|passphrase|credential|apikey|token)s?"
+    r"|pwd|pass|auth|authorization|bearer|cookie"
     r"|(?:api|access|account|app|auth|client|license|licence|private|service|session|ssh|subscription)_?keys?"
-    r"|(?:openai|anthropic|wandb|aws|hf)_key)\d*"
+    r")\d*(?:_|$)"
 )
-# Such as token_file, max_token or pad_token.
+# Such as token_file or pad_token.
 _HARMLESS = re.compile(
-    r".*_(?:file|path|dir|name|type|mode|env|var)|(?:.*_)?(?:n|num|max|min|pad|eos|bos|unk|mask|sep|cls)_token"
+    r".*_(?:file|path|dir|name|type|mode|env|var)|(?:.*_)?(?:pad|eos|bos|unk|mask|sep|cls)_token"
 )
-_ADDRESS_WITH_LOGIN = re.compile(r"\w://[^/@\s]+@")
-_PARAMETER = re.compile(r"(?:^|[?&; ])([\w-]+)=[^&; ]")
+# Any other key is often the name of an entry, so its value decides.
+_ANY_KEY = re.compile(r"(?:^|_)keys?$")
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=-]{12,}|[A-Za-z+/=-]{24,}")
+_LOGIN = re.compile(r"\w://[^/@\s]+@|\bBearer \S")
+_PARAMETER = re.compile(r"""([\w-]+)(?:=|: |["']: ?)["']?([^&;,"'\s]+)""")
 _PLACEHOLDER = re.compile(r"<hidden:(\w+)>")
-_SHORTEST_SCRUBBED = 4
+# Anything shorter is a count or a symbol, as in start_token=1.
+_SHORTEST = 4
+# These hold NAME=VALUE words.
+_WORDS = ("wrappers", "eval_wrappers", "env_outline", "")
 
 
 def is_credential(name: str, value: Any) -> bool:
-    """By the argument's name or, for an address or a connection string, by its content."""
-    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+    """By the argument's name or, for such text as an address, a header or JSON, by its content."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or not name:
         return False
-    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())
+    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()).strip("_")
+    if len(str(value)) < (1 if "password" in words else _SHORTEST):
+        return False
+    named = None if _HARMLESS.fullmatch(words) else _CREDENTIAL.search(words)
     if isinstance(value, int):
-        return bool(re.search(f"{_CREDENTIAL}$", words)) and not _HARMLESS.fullmatch(words)
-    if re.search(f"{_CREDENTIAL}(?:_|$)", words) and not _HARMLESS.fullmatch(words):
+        # Such as max_tokens or token_dim.
+        return bool(
+            named and named.end() == len(words) and not re.search(r"tokens$|cookie|(?:^|_)pass$", words)
+        )
+    if named or _LOGIN.search(value) or (_ANY_KEY.search(words) and looks_like_a_key(value)):
         return True
-    inner = _PARAMETER.findall(value) if name else []
-    return bool(name and _ADDRESS_WITH_LOGIN.search(value)) or any(is_credential(x, "?") for x in inner)
+    return any(is_credential(inner, x) for inner, x in _PARAMETER.findall(value[:10_000]))
+
+
+def looks_like_a_key(text: str) -> bool:
+    return bool(_LIKE_A_KEY.fullmatch(text))
 
 
 class Vault:
@@ -51,8 +66,10 @@ class Vault:
             inner = {key: self.hide(value[key], _inner_name(name, key)) for key in sorted(value, key=str)}
             return {key: inner[key] for key in value}
         if type(value) in (list, tuple):
-            return type(value)(self.hide(x, name) for x in value)
-        if isinstance(value, str) and name in ("wrappers", "eval_wrappers", "env_outline", ""):
+            # One item may name the next, as in ["--api-key", "..."] or a header's pair.
+            names = [x if _is_a_flag_or_header(x) and name not in _WORDS else name for x in (None, *value)]
+            return type(value)(self.hide(x, own) for x, own in zip(value, names, strict=False))
+        if isinstance(value, str) and name in _WORDS:
             return re.sub(r"(?<!\S)[^\W\d]\w*=\S+", self._hidden_word, value)
         if is_credential(name, value) and not _PLACEHOLDER.fullmatch(str(value)):
             return self._placeholder(name, value)
@@ -63,7 +80,7 @@ class Vault:
         return word[0] if self.hide(value, name) == value else f"{name}={self._placeholder(name, value)}"
 
     def _placeholder(self, name: str, value: Any) -> str:
-        label = first = re.sub(r"\W", "_", name)
+        label = first = re.sub(r"\W", "_", name).strip("_")
         count = 1
         while label in self.values and self.values[label] != value:
             count += 1
@@ -87,9 +104,17 @@ class Vault:
         )
 
 
+def _names_one(name: Any) -> bool:
+    return isinstance(name, str) and len(name) < 32 and is_credential(name, "?" * _SHORTEST)
+
+
+def _is_a_flag_or_header(item: Any) -> bool:
+    return _names_one(item) and ("-" in item or not item.islower())
+
+
 def _inner_name(outer: str, key: Any) -> str:
     """All that `credentials={"user": ..., "key": ...}` holds is hidden."""
-    return f"{key}_{outer}" if is_credential(outer, "?") and not is_credential(str(key), "?") else str(key)
+    return f"{key}_{outer}" if _names_one(outer) and not _names_one(str(key)) else str(key)
 
 
 def hidden(value: Any) -> Any:
@@ -129,7 +154,7 @@ def scrubbing(arguments: Any) -> Iterator[None]:
 def _scrub(error: BaseException | None, values: Mapping[str, Any]) -> None:
     def clean(text: Any) -> Any:
         for name, value in values.items():
-            if isinstance(text, str) and len(str(value)) >= _SHORTEST_SCRUBBED:
+            if isinstance(text, str) and len(str(value)) >= _SHORTEST:
                 text = text.replace(str(value), f"<hidden:{name}>")
         return text
 

@@ -29,6 +29,8 @@ def outline(env: Any) -> Outline:
     words = [*(type(x).__name__ for x in layers), *(f"{name}={x}" for name, x in sorted(plain.items()))]
     limits = [x._max_episode_steps for x in layers if isinstance(x, gym.wrappers.TimeLimit)]
     is_stock = spec is not None and str(spec.entry_point).startswith("gymnasium.")
+    # A map, or a file such as a model's XML, may be the user's own.
+    is_stock &= all(map(_is_a_switch, spec.kwargs.values() if spec else ()))
     is_stock &= all(type(x).__module__.startswith(("gymnasium.", "functional_rl.")) for x in layers)
     return Outline(hashed(" ".join(words)), min(limits, default=None), is_stock)
 
@@ -40,6 +42,14 @@ def hashed(text: str) -> str:
     # A new key, or a window to watch in, makes no new task.
     lasting = [(name, x) for name, _, x in pairs if name != "render_mode" and not is_credential(name, x)]
     return f"{classes} #{hashlib.sha256(repr(lasting).encode()).hexdigest()[:8]}" if lasting else classes
+
+
+def _is_a_switch(argument: Any) -> bool:
+    return (
+        bool(re.fullmatch(r"\w*", argument))
+        if isinstance(argument, str)
+        else isinstance(argument, int | float | None)
+    )
 
 
 def _is_listed(kind: type) -> bool:

@@ -171,6 +171,10 @@ class Plan:
         low, high = self.dataset.reference_scores
         return 100 * (returns - low) / (high - low)
 
+    def scrubbing(self) -> contextlib.AbstractContextManager[None]:
+        """Takes the run's credentials out of any error."""
+        return credentials.scrubbing([self.sources, self.options.stored()])
+
     def describe(self) -> dict[str, Any]:
         """The content of run.json."""
         members = [member._asdict() for member in self.members]

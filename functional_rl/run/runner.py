@@ -20,7 +20,7 @@ from functional_rl.envs.cuts import EndlessEpisodeError
 from functional_rl.envs.evaluation import Played
 from functional_rl.errors import SUMMARY, InputError
 from functional_rl.pure.acting import EVOLUTION_STREAM
-from functional_rl.run import behaviour, credentials
+from functional_rl.run import behaviour
 from functional_rl.run.display import Display
 from functional_rl.run.evaluating import Evaluator, best_record
 from functional_rl.run.faults import blame
@@ -78,9 +78,11 @@ def execute(
     """
     if on_evaluation is not None and not callable(on_evaluation):
         raise InputError(f"on_evaluation must be a function of (step, state, returns), got {on_evaluation!r}")
-    with credentials.scrubbing([plan.sources, plan.options.stored()]), contextlib.ExitStack() as stack:
+    with plan.scrubbing(), contextlib.ExitStack() as stack:
         runner = _Runner(plan, out, stack, quiet, described, records)
         result = runner.run(on_evaluation)
+    if on_evaluation:
+        behaviour.note_as_left(plan, runner.description["behaviour"])
     runner.display.summary(plan, result.state, result.returns, runner.logs.unwrapped)
     return result
 

@@ -232,7 +232,81 @@ def test_recording_an_environment_leaves_this_process_as_it_was(monkeypatch, fau
                 fault()
             return super().step(action)
 
-    monkeypatch.setattr(environment, "_SECONDS_IN_ALL", 1.5)
+    monkeypatch.setattr(environment, "_SECONDS_TO_PLAY", 0.5)
     generator = torch.get_rng_state()
     assert len(recorded(Failing)["rewards"].split()) <= 4
     assert Failing.steps == 0 and torch.equal(generator, torch.get_rng_state())
+
+
+def test_recording_an_environment_moves_no_file_or_pipe_of_this_process(tmp_path):
+    (tmp_path / "prices").write_text("".join(f"{i}\n" for i in range(999)))
+    reading, writing = os.pipe()
+    with open(tmp_path / "prices", "rb", 0) as prices, open(tmp_path / "log", "wb", 0) as log:
+
+        class Market(Walk):
+            def step(self, action):
+                log.write(b"step")
+                return super().step(action)[0], float(prices.readline()), False, True, {}
+
+        class Remote(Walk):
+            def step(self, action):
+                os.write(writing, b"step")
+
+        assert "rewards" in recorded(Market)["repeats"] and prices.readline() == b"0\n"
+    assert recorded(Remote)["repeats"] == [] and (tmp_path / "log").read_bytes() == b""
+    os.close(writing)
+    assert os.read(reading, 9) == b""
+    os.close(reading)
+
+
+def test_a_reward_counts_beside_unseeded_observations_and_at_a_late_end():
+    class Late(Walk):
+        def __init__(self, pay):
+            self.pay, self.steps = pay, 0
+
+        def step(self, action):
+            self.steps += 1
+            return (
+                np.random.default_rng().random(2),
+                self.pay * (self.steps == 250),
+                self.steps == 250,
+                False,
+                {},
+            )
+
+    first = recorded(lambda: Late(1))
+    assert behaviour.agree(first, recorded(lambda: Late(1)))
+    assert not behaviour.agree(first, recorded(lambda: Late(100)))
+
+
+@pytest.mark.parametrize("chance", [lambda: time.time() // 1, os.getpid, itertools.count().__next__])
+def test_the_clock_the_process_and_a_count_of_copies_are_chance(chance):
+    assert "rewards" not in recorded(lambda: Chaotic(rounding=chance() % 97 / 200))["repeats"]
+
+
+def test_gymnasiums_class_with_a_map_of_the_users_is_played(tmp_path):
+    def register(row):
+        gym.registry.pop("MyLake-v0", None)
+        gym.register(
+            "MyLake-v0", "gymnasium.envs.toy_text:FrozenLakeEnv", max_episode_steps=5, kwargs={"desc": [row]}
+        )
+
+    register("SFG")
+    train(tmp_path, frl.Recipe("dqn", {"hidden": [2]}), "MyLake-v0", steps=2, warmup=0)
+    register("SGF")
+    with pytest.raises(frl.InputError, match="its environment now"):
+        frl.evaluate(tmp_path)
+    del gym.registry["MyLake-v0"]
+
+
+def test_what_a_runs_own_callback_changed_is_no_edit(tmp_path):
+    level = [1.0]
+
+    def env():
+        return gym.wrappers.TransformReward(Walk(), lambda reward: level[0] * reward)
+
+    train(tmp_path, toy(), env, on_evaluation=lambda *_: level.insert(0, 2.0))
+    assert frl.evaluate(tmp_path, toy(), env, episodes=1)
+    level[0] = 3.0
+    with pytest.raises(frl.InputError, match="pays other rewards"):
+        frl.evaluate(tmp_path, toy(), env, episodes=1)

@@ -1,5 +1,6 @@
 """No file and no message holds a credential, and a run takes it again to go on."""
 
+import os
 import traceback
 
 import gymnasium as gym
@@ -8,6 +9,7 @@ import pytest
 import functional_rl as frl
 from functional_rl import cli
 from functional_rl.run.credentials import Vault, hidden
+from functional_rl.run.store.source import source_of
 from tests.run.toys import Walk, contents, results
 
 KEY, OTHER = "made-up-key-123", "made-up-key-456"
@@ -44,6 +46,7 @@ def leaks(out, capsys):
     [
         *("api_key", "apiKey", "APIKEY", "X-Api-Key", "api_key_2", "aws_access_key_id", "Authorization"),
         *("token", "hf_token", "client_secret", "secret_key", "db_password", "credentials"),
+        *("api_tokens", "hftoken", "db_pass"),
     ],
 )
 def test_a_name_like_a_credentials_is_hidden_at_any_depth(name):
@@ -58,6 +61,23 @@ def test_a_name_like_a_credentials_is_hidden_at_any_depth(name):
 )
 def test_an_address_with_a_credential_is_hidden(text):
     assert hidden({"url": text}) == {"url": "<hidden:url>"}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"gemini_key": KEY},
+        {"headers": [["Authorization", KEY]]},
+        {"header": f"Authorization: Bearer {KEY}"},
+        {"url": f"https://example.org/?key={KEY}"},
+        {"config": f'{{"api_key": "{KEY}"}}'},
+        {"args": ["--fast", "--api-key", KEY]},
+    ],
+)
+def test_a_credential_in_another_form_is_hidden(given):
+    vault = Vault()
+    assert KEY not in repr(stored := vault.hide({"env_kwargs": given}))
+    assert vault.reveal(stored) == {"env_kwargs": given}
 
 
 def test_other_arguments_are_stored_as_they_are():
@@ -76,6 +96,8 @@ def test_other_arguments_are_stored_as_they_are():
         "author": "x",
         "token": None,
     }
+    plain |= {"start_token": 1, "player_token": "X", "reward_per_cookie": 2000, "max_new_tokens": 4096}
+    plain |= {"filter_keys": ["token", "image"], "obs_key": "achieved_goal", "env": "auth_envs:Maze-v0"}
     assert hidden({"env_kwargs": plain}) == {"env_kwargs": plain}
 
 
@@ -134,6 +156,33 @@ def test_an_error_quotes_no_credential(tmp_path):
     with pytest.raises(frl.InputError, match="cannot make") as caught:
         frl.train(frl.Recipe("ddpg"), "Pendulum-v1", env_kwargs={"api_key": KEY}, out=tmp_path, **TINY)
     assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+def test_nor_does_an_error_in_evaluate(tmp_path):
+    frl.train(
+        frl.Recipe("ddpg", {"hidden": [2]}),
+        f"{HERE}:remote",
+        env_kwargs={"api_key": KEY},
+        out=tmp_path,
+        **TINY,
+    )
+
+    class Refusing(Walk):
+        def step(self, action):
+            raise PermissionError(f"401 for {KEY}")
+
+    with pytest.raises(PermissionError, match="401 for <hidden:api_key>"):
+        frl.evaluate(tmp_path, eval_env=Refusing, env_kwargs={"api_key": KEY})
+
+
+def test_a_recipes_source_is_kept_without_its_keys():
+    source = source_of(logging_in)
+    assert "made-up" not in source and "hunter" not in source and "login(" in source and "'td3'" in source
+
+
+def logging_in(service, token="made-up"):
+    service.login("hunter")
+    service.send("sk-made-up-123456", os.getenv("API_KEY", "made-up"), {"password": "made-up"}, "td3")
 
 
 def test_env_kwargs_cannot_change_a_run(tmp_path):

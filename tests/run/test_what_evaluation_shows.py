@@ -175,3 +175,29 @@ def test_an_older_folder_with_running_statistics_opens_and_resumes(tmp_path, mon
     with pytest.raises(frl.InputError, match="statistics no folder holds"):
         frl.evaluate(tmp_path, echoing(), normalized, episodes=1)
     assert np.isfinite(frl.evaluate(tmp_path, echoing(), normalized, episodes=1, eval_as_is=True)[0])
+
+
+class RefitsAtTheEnd(gym.Wrapper):
+    mean, seen = 0.0, ()
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.seen = (*self.seen[-99:], obs)
+        self.mean = np.mean(self.seen, 0) if terminated or truncated else self.mean
+        return obs - self.mean, reward, terminated, truncated, info
+
+
+class LearnsAtFirst(gym.ObservationWrapper):
+    mean, count = 0.0, 0
+
+    def observation(self, obs):
+        if self.count < 300:
+            self.count += 1
+            self.mean = self.mean + (obs - self.mean) / self.count
+        return obs - self.mean
+
+
+@pytest.mark.parametrize("wrapper", [RefitsAtTheEnd, LearnsAtFirst])
+def test_statistics_that_move_only_now_and_then_are_refused(tmp_path, wrapper):
+    with pytest.raises(frl.InputError, match="keeps running statistics"):
+        trained(tmp_path, lambda: wrapper(gym.make("Pendulum-v1")))

@@ -10,7 +10,8 @@ from functional_rl.run.behaviour.runs import (
     check_outline,
     checked,
     continued,
+    note_as_left,
     records_of,
 )
 
-__all__ = ["Records", "Use", "agree", "check_outline", "checked", "continued", "records_of"]
+__all__ = ["Records", "Use", "agree", "check_outline", "checked", "continued", "note_as_left", "records_of"]

@@ -31,7 +31,7 @@ _FIRST_MOMENTS = 1e-8
 _SMALLEST_MEASURED_LEAF = 64
 # Shares of a summary's scale, on one platform and across two. Rounding can tip a ReLU, and so a gradient.
 _TOLERANCES = {"acts": (1e-4, 1e-3), "explores": (1e-4, 1e-3), "metrics": (1e-4, 3e-3), "learns": (1e-3, 0.1)}
-# First weights come from torch's generator, so only their size is compared.
+# First weights are random, so only their size is compared.
 _TOLERANCE_OF_FIRST_WEIGHTS = 0.3
 _VERBS = {"acts": "acts", "explores": "explores", "metrics": "learns", "learns": "learns"}
 
@@ -67,8 +67,10 @@ def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, learning: bool
                 return f"{_VERBS[section]} differently"
     if learning and "first_weights" in old and "first_weights" in new:
         was, now = (numbers.from_text(x["first_weights"]) for x in (old, new))
-        tolerance = _TOLERANCE_OF_FIRST_WEIGHTS if across else _TOLERANCES["acts"][0]
-        if len(was) == len(now) and (np.abs(was - now) > tolerance * np.maximum(was, now)).any():
+        if (
+            len(was) == len(now)
+            and (np.abs(was - now) > _TOLERANCE_OF_FIRST_WEIGHTS * np.maximum(was, now)).any()
+        ):
             return "starts from other weights"
     return None
 

@@ -20,7 +20,10 @@ from functional_rl.run.behaviour import child, numbers
 from functional_rl.run.outline import Outline
 from functional_rl.spaces import MASK, Observations, actions_of, bounds_of, torch_dtype
 
-_STEPS, _SECONDS_TO_PLAY, _SECONDS_IN_ALL = 200, 2.0, 20.0
+# It plays on until an episode has ended, since many tasks pay only there.
+_FEWEST_STEPS, _MOST_STEPS = 200, 1000
+_SECONDS_TO_MAKE, _SECONDS_TO_PLAY = 20.0, 2.0
+_ANOTHER_DAY = 90_061.0
 # A pure environment steps slowly before it is compiled, but many copies cost no more than one.
 _PURE_STEPS, _PURE_COPIES = 20, 64
 # Far from the seeds that runs use.
@@ -41,16 +44,31 @@ def record(
     """Unless it `plays`, only what the environment declares."""
     limit = source.max_steps if isinstance(source, pure.Env) else outline.time_limit
     found: dict[str, Any] = {"spaces": _described(*spaces), "time_limit": limit and int(limit)}
+    found |= {"outline": outline.text} if outline.is_stock else {}
     if not plays:
-        return found | ({"outline": outline.text} if outline.is_stock else {})
+        return found
     if isinstance(source, pure.Env):
-        first = again = _series(list(_rows(_pure_steps(source))))
+        first = again = list(_rows(_pure_steps(source)))
     else:
-        # Two copies in one process, which shows whether a copy depends on those before it.
-        both = ([play, *row] for play in range(2) for row in _rows(_steps(source)))
-        rows = child.gathered(both, _SECONDS_IN_ALL)
-        first, again = (_series([row for own, *row in rows if own == play]) for play in range(2))
-    return found | first | {"repeats": bool(again["actions"]) and _first_difference(first, again) is None}
+        first = _played(source, is_second=False)
+        again = _played(source, is_second=True) if len(first) > 1 else []
+    one, other = _series(first), _series(again)
+    repeats = [name for name in _SERIES if again and not _first_difference(one, other, [name])]
+    return found | one | {"repeats": repeats}
+
+
+def _played(source: EnvSource, *, is_second: bool) -> list[list[float]]:
+    def rows() -> Iterator[list[float]]:
+        if is_second:
+            # What depends on the clock, or on the copies made before it, must not seem to repeat.
+            clock = time.time
+            time.time = lambda: clock() + _ANOTHER_DAY
+            Environments(source, [_SEED]).close()
+        with Environments(source, [_SEED]) as envs:
+            yield []
+            yield from _rows(_steps(envs))
+
+    return child.gathered(rows(), _SECONDS_TO_MAKE, _SECONDS_TO_PLAY)[1:]
 
 
 def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, playing: bool) -> str | None:
@@ -61,29 +79,31 @@ def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, playing: bool)
         return None
     if old["time_limit"] != new["time_limit"]:
         return f"has the time limit {new['time_limit']}, where it had {old['time_limit']}"
-    if "outline" in old and "outline" in new and old["outline"] != new["outline"]:
-        return "has other arguments or wrappers"
-    if not (old.get("repeats") or new.get("repeats")) or not (found := _first_difference(old, new)):
-        return None
-    step, series = found
-    # Rare chance can let two plays agree by luck.
-    is_certain = step < _EXACT_STEPS or (old["repeats"] and new["repeats"])
-    return _SERIES[series] if is_certain else None
+    is_played = "actions" in old and "actions" in new
+    if not is_played:
+        is_other = "outline" in old and old["outline"] != new.get("outline")
+        return "has other arguments or wrappers" if is_other else None
+    found = _first_difference(old, new, [name for name in old["repeats"] if name in new["repeats"]])
+    if not found:
+        # Rare chance can let two plays agree by luck, so a series that repeated only once counts less far.
+        found = _first_difference(old, new, sorted({*old["repeats"], *new["repeats"]}))
+        found = found if found and found[0] < _EXACT_STEPS else None
+    return found and _SERIES[found[1]]
 
 
-def _first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[int, str] | None:
-    if "actions" not in old or "actions" not in new:
-        return None
+def _first_difference(
+    old: Mapping[str, Any], new: Mapping[str, Any], names: list[str]
+) -> tuple[int, str] | None:
     errors = {name: _errors(old[name], new[name]) for name in ("actions", *_SERIES)}
-    worst = np.max([errors[name] for name in _SERIES], 0)
-    for step in np.flatnonzero((worst > _TOLERANCE) | (errors["actions"] > _TOLERANCE))[:1]:
-        has_drifted = step >= _EXACT_STEPS and worst[:step].max() > max(
-            _ROUNDING, worst[step] / _FASTEST_GROWTH
-        )
-        # Another release of Gymnasium may draw other actions.
-        if not has_drifted and errors["actions"][step] <= _TOLERANCE:
-            return int(step), max(_SERIES, key=lambda name: errors[name][step])
-    return None
+    is_apart = np.any([errors[name] > _TOLERANCE for name in ("actions", *names)], 0)
+    # Another release of Gymnasium may draw other actions.
+    if not is_apart.any() or errors["actions"][is_apart.argmax()] > _TOLERANCE:
+        return None
+    step = int(is_apart.argmax())
+    name = max(names, key=lambda name: errors[name][step])
+    before = max(errors[name][:step].max(initial=0) for name in names)
+    has_drifted = step >= _EXACT_STEPS and before > max(_ROUNDING, errors[name][step] / _FASTEST_GROWTH)
+    return None if has_drifted else (step, name)
 
 
 def _errors(old: str, new: str) -> Array:
@@ -113,20 +133,21 @@ def _series(rows: list[list[float]]) -> dict[str, str]:
     return {name: numbers.to_text(row[column] for row in rows) for column, name in enumerate(names)}
 
 
-def _steps(source: EnvSource) -> Iterator[tuple[Any, ...]]:
-    with Environments(source, [_SEED]) as envs:
-        space, count = envs.action_space, envs.shape[1]
-        has_mask = MASK in getattr(envs.observation_space, "spaces", ())
-        drawn = actions_of(space).sample(random.key(0), _STEPS * count).to(torch_dtype(space))
-        obs, generator, deadline = envs.reset(), np.random.default_rng(0), time.monotonic() + _SECONDS_TO_PLAY
-        yield (), obs, (), ()
-        for any_action in drawn.unflatten(0, (_STEPS, 1, count)).numpy():
-            action = _allowed(envs, obs, generator) if has_mask else any_action
-            out = envs.step(action)
-            obs = out.obs
-            yield action, (out.next_obs, obs), out.reward, (out.terminated, out.truncated)
-            if time.monotonic() > deadline:
-                return
+def _steps(envs: Environments) -> Iterator[tuple[Any, ...]]:
+    space, count = envs.action_space, envs.shape[1]
+    has_mask = MASK in getattr(envs.observation_space, "spaces", ())
+    drawn = actions_of(space).sample(random.key(0), _FEWEST_STEPS * count).to(torch_dtype(space))
+    actions = drawn.unflatten(0, (_FEWEST_STEPS, 1, count)).numpy()
+    obs, generator, deadline = envs.reset(), np.random.default_rng(0), time.monotonic() + _SECONDS_TO_PLAY
+    yield (), obs, (), ()
+    has_ended = False
+    for step in range(_MOST_STEPS):
+        if (has_ended and step >= _FEWEST_STEPS) or time.monotonic() > deadline:
+            return
+        action = _allowed(envs, obs, generator) if has_mask else actions[step % _FEWEST_STEPS]
+        out = envs.step(action)
+        obs, has_ended = out.obs, has_ended or bool(out.terminated.any() or out.truncated.any())
+        yield action, (out.next_obs, obs), out.reward, (out.terminated, out.truncated)
 
 
 def _allowed(envs: Environments, leaves: list[Array], generator: np.random.Generator) -> Array:

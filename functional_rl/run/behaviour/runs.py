@@ -24,6 +24,8 @@ Records = dict[str, dict[str, Any]]
 # To train, all code counts. To score, the policy and the task do; to act, the policy and the spaces.
 Use = Literal["train", "score", "act"]
 _WHOSE = {"agent": "agent", "env": "environment", "eval_env": "eval_env"}
+# By the checksum of a record, the one that its run in this process ended with.
+_left_by_runs: Records = {}
 
 
 def records_of(plan: Plan, use: Use = "train", earlier: Mapping[str, Any] = {}) -> Records:
@@ -68,6 +70,13 @@ def checked(plan: Plan, stored: Mapping[str, Any], use: Use, out: object, *, all
     return continued(earlier, now, out, allow_changes=allow_changes, learning=use == "train", played=played)
 
 
+def note_as_left(plan: Plan, records: Records) -> None:
+    """A run's callback may change what its code reads, as for a curriculum. That is no edit to the code."""
+    for part, record in records_of(plan, "train", records).items():
+        if part in records:
+            _left_by_runs[digest(records[part])] = record
+
+
 def check_outline(was: str, now: str, out: object) -> None:
     if was and was != now:
         raise _refusal(out, f"its environment was {was}, and is now {now}")
@@ -89,6 +98,9 @@ def continued(
             how = _difference(earlier[part], now[part], learning, part in played)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the behaviour in {out} is damaged: {error!r}") from None
+        left = _left_by_runs.get(digest(earlier[part]))
+        if how and left and not _difference(left, now[part], learning, part in played):
+            continue
         if how and not allow_changes:
             raise _refusal(out, f"on fixed inputs, its {_WHOSE[part]} now {how}")
         if how:

@@ -2,10 +2,11 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from functional_rl.run.credentials import is_credential
+from functional_rl.run.credentials import is_credential, looks_like_a_key
 
 
 def source_of(recipe: Callable[..., Any]) -> str | None:
@@ -44,8 +45,12 @@ def _hide_credentials(statement: ast.stmt) -> None:
     named = [pair for node in ast.walk(statement) for pair in _named_values(node)]
     for name, value in [("text", statement), *named]:
         for constant in ast.walk(value):
-            if isinstance(constant, ast.Constant) and is_credential(name, constant.value):
+            if isinstance(constant, ast.Constant) and _is_sensitive(name, constant.value):
                 constant.value = "<hidden>"
+
+
+def _is_sensitive(name: str, value: Any) -> bool:
+    return is_credential(name, value) or (isinstance(value, str) and looks_like_a_key(value))
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
@@ -61,5 +66,7 @@ def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
         positional = zip(reversed([*node.posonlyargs, *node.args]), reversed(node.defaults), strict=False)
         pairs = [*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)]
         yield from ((argument.arg, default) for argument, default in pairs if default)
+    elif isinstance(node, ast.Call) and re.search("login|auth|connect", ast.unparse(node.func).lower()):
+        yield from (("password", x) for x in node.args)
     elif isinstance(node, ast.Call) and len(node.args) == 2 and isinstance(node.args[0], ast.Constant):
         yield str(node.args[0].value), node.args[1]  # As in os.getenv("API_KEY", "...").
