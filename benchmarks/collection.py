@@ -29,7 +29,7 @@ def loop_of(recipe: frl.Recipe, env: Any, **options: Any) -> Any:
     sizes = {"steps": 10**8} if recipe.algorithm == "ppo" else {"steps": 10**8, "replay_size": 20_000}
     plan = make_plan(Description(recipe, env, None, {}, sizes | options))
     warnings.filterwarnings("ignore", "no update will be made")
-    return _Runner(plan, Path(_open.enter_context(tempfile.TemporaryDirectory())), _open, True, None).loop
+    return _Runner(plan, Path(_open.enter_context(tempfile.TemporaryDirectory())), _open, True, None, {}).loop
 
 
 def _loop(name: str, members: int) -> Any:

@@ -17,6 +17,7 @@ from functional_rl.envs import global_generators as generators
 from functional_rl.envs.global_generators import GENERATORS, State
 
 _SEEDING = "functional_rl_seed_global_generators"
+_USUAL = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 class Stream:
@@ -79,16 +80,18 @@ def stream_for(env: Any) -> Stream:
 
 def is_all_gymnasiums(env: Any) -> bool:
     """Whether no other code runs in its steps. Gymnasium's own draws from `np_random` only."""
-    methods = (getattr(type(env), name, None) for name in ("step", "reset"))
+    methods = (getattr(env, name, None) for name in ("step", "reset"))
     modules = (getattr(x, "__module__", None) or "" for x in (type(env), *methods))
     if not all(name.startswith("gymnasium.") for name in modules):
         return False
     if isinstance(env, SyncVectorEnv):
         return all(map(is_all_gymnasiums, env.envs))
-    # A wrapper such as TransformObservation holds a function of the user's.
-    if any(map(callable, vars(env).values())):
-        return False
-    return is_all_gymnasiums(env.env) if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else True
+    if not isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        return True
+    # A wrapper such as TransformObservation holds a function of the user's. The usual ones hold none, and
+    # asking for an object's dict would slow every later access to its attributes.
+    held = () if isinstance(env, _USUAL) else vars(env).items()
+    return not any(callable(x) for name, x in held if name != "close") and is_all_gymnasiums(env.env)
 
 
 @contextlib.contextmanager
