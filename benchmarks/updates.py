@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.contenders import ours
 from benchmarks.harness import Case, Figure, Stepper, Timing, best, interleave
-from functional_rl.agents.wrappers.precision import cpu_has_bfloat16
+from functional_rl.wrappers.precision import cpu_has_bfloat16
 
 
 def _peer(module: str, function: str, *args: Any, **kwargs: Any) -> Stepper:

@@ -21,22 +21,24 @@ if TYPE_CHECKING:
         testing,
         tree,
     )
-    from functional_rl.errors import InputError, check_count
-    from functional_rl.exporting import export
+    from functional_rl._base.errors import InputError, check_count
+    from functional_rl.core.agent import Agent, Cycle
+    from functional_rl.core.batches import Rollout, Transition
+    from functional_rl.core.settings import Setting, declare
+    from functional_rl.core.state import TrainState, Variables
+    from functional_rl.experiments.exporting import export
+    from functional_rl.experiments.reports import report
+    from functional_rl.experiments.scoring import evaluate
+    from functional_rl.experiments.sweeps.sweeping import sweep
     from functional_rl.nets import Network, ensemble, from_module
     from functional_rl.random import fold_in, key, split
-    from functional_rl.reports import report
     from functional_rl.run.recipes import Recipe
     from functional_rl.run.training import load_run, resume, train
-    from functional_rl.scoring import evaluate
-    from functional_rl.settings import Setting, declare
-    from functional_rl.sweeps.sweeping import sweep
     from functional_rl.transforms.evolution import exploit_and_explore
     from functional_rl.transforms.jit import check_jit, disable_jit, jit
     from functional_rl.transforms.population import population
     from functional_rl.transforms.reset import reset_members
     from functional_rl.transforms.scan import scan
-    from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, Variables
 
 __version__ = "0.2.0"
 
@@ -59,22 +61,24 @@ _MODULES = (
     "tree",
 )
 _HOMES = {
-    "errors": ("InputError", "check_count"),
+    "_base.errors": ("InputError", "check_count"),
     "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
-    "exporting": ("export",),
+    "experiments.exporting": ("export",),
     "run.recipes": ("Recipe",),
-    "reports": ("report",),
-    "sweeps.sweeping": ("sweep",),
+    "experiments.reports": ("report",),
+    "experiments.sweeps.sweeping": ("sweep",),
     "run.training": ("load_run", "resume", "train"),
-    "scoring": ("evaluate",),
-    "settings": ("Setting", "declare"),
+    "experiments.scoring": ("evaluate",),
+    "core.settings": ("Setting", "declare"),
     "transforms.evolution": ("exploit_and_explore",),
     "transforms.jit": ("check_jit", "disable_jit", "jit"),
     "transforms.population": ("population",),
     "transforms.reset": ("reset_members",),
     "transforms.scan": ("scan",),
-    "types": ("Agent", "Cycle", "Rollout", "TrainState", "Transition", "Variables"),
+    "core.agent": ("Agent", "Cycle"),
+    "core.batches": ("Rollout", "Transition"),
+    "core.state": ("TrainState", "Variables"),
 }
 __all__ = sorted([*_MODULES, *(name for names in _HOMES.values() for name in names)])  # noqa: PLE0605
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.tree import T, Tree
 
 __all__ = ["load", "save"]

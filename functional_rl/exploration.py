@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, schedules
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.batches import present
+from functional_rl.core.settings import Declared, Setting, declare, declared
+from functional_rl.core.state import TrainState
 from functional_rl.ops.distributions import ActionValues, Categorical, Deterministic, pick
 from functional_rl.schedules import Schedule
-from functional_rl.settings import Declared, Setting, declare, declared
 from functional_rl.spaces import any_allowed
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, present
 
 __all__ = [
     "Exploration",

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from functional_rl import tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.tree import Tree
 
 __all__ = [

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl import _torch_transforms
-from functional_rl._memory import SMALL_BYTES, check_fits
-from functional_rl._threefry import WORD, threefry
-from functional_rl.errors import InputError, check_count
+from functional_rl._base import torch_transforms
+from functional_rl._base.errors import InputError, check_count
+from functional_rl._base.memory import SMALL_BYTES, check_fits
+from functional_rl._base.threefry import WORD, threefry
 
 __all__ = ["bits", "fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
 
@@ -120,7 +120,7 @@ def _words(key: Tensor, start: int | Tensor, count: int) -> Tensor:
     # An eager draw takes several times the memory of its result.
     if (
         (size := 32 * key.numel() * count) > 16 * SMALL_BYTES
-        and not _torch_transforms.inside_transform()
+        and not torch_transforms.inside_transform()
         and not key.is_meta
     ):
         check_fits(

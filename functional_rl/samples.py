@@ -10,15 +10,16 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import check_count
+from functional_rl._base.errors import check_count
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Rollout, Transition
 from functional_rl.spaces import Observations, bounds_of, torch_dtype
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Rollout, Transition
 
 _WIDEST = 1e6
 
 
-def sample_space(space: Space[Any], key: Tensor, shape: Sequence[int] = ()) -> Tree:
+def sample_space(space: Space[object], key: Tensor, shape: Sequence[int] = ()) -> Tree:
     """Draw `shape` values of any space that observations may have, in its dtype, on the key's device.
 
     Bounded entries are uniform. Others are standard normal, or lie near their one bound.
@@ -45,7 +46,7 @@ def _sample_leaf(space: Any, key: Tensor, shape: Sequence[int]) -> Tensor:
 def sample_batch(
     agent: Agent,
     state: Tree,
-    observation_space: Space[Any],
+    observation_space: Space[object],
     key: Tensor,
     *,
     size: int = 8,

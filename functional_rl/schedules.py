@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 __all__ = ["cosine", "linear"]
 

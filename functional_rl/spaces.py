@@ -12,11 +12,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._tracer.traced import has_values
-from functional_rl.errors import InputError
-from functional_rl.settings import check_names
+from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.traced import has_values
+from functional_rl.core.batches import Masked
+from functional_rl.core.settings import check_names
 from functional_rl.tree import Tree
-from functional_rl.types import Masked
 
 __all__ = ["Actions", "BoxActions", "DiscreteActions", "MultiDiscreteActions", "Observations", "actions_of"]
 
@@ -35,12 +35,12 @@ MASK_RULE = (
 _NO_BOUND = 1e30
 
 
-def is_bytes(space: Space[Any]) -> bool:
+def is_bytes(space: Space[object]) -> bool:
     """Whether a space holds raw bytes such as pixels, which networks see divided by 255."""
     return isinstance(space, Box) and space.dtype == np.uint8 and bool((space.high == 255).all())
 
 
-def torch_dtype(space: Space[Any]) -> torch.dtype:
+def torch_dtype(space: Space[object]) -> torch.dtype:
     """The dtype of the space's own values."""
     return torch.from_numpy(np.empty(0, space.dtype)).dtype
 
@@ -73,7 +73,7 @@ class Observations:
     MultiDiscrete one row with the one-hot of each entry.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[object]) -> None:
         self.space = space
         self._leaves: list[Any]
         self._leaves, self._structure = optree.tree_flatten(_leaf_spaces(space))
@@ -142,7 +142,7 @@ def with_entries(obs: Any, **entries: Any) -> dict[str, Any]:
     return own | entries
 
 
-def without_entries(obs: Tree, space: Space[Any]) -> Tree:
+def without_entries(obs: Tree, space: Space[object]) -> Tree:
     """The inverse, given the space from before."""
     names = list(space.spaces) if isinstance(space, Dict) else ["observation"]
     if not isinstance(obs, Mapping) or not obs.keys() >= {*names}:
@@ -150,7 +150,7 @@ def without_entries(obs: Tree, space: Space[Any]) -> Tree:
     return {name: obs[name] for name in names} if isinstance(space, Dict) else obs["observation"]
 
 
-def _leaf_spaces(space: Space[Any]) -> Tree:
+def _leaf_spaces(space: Space[object]) -> Tree:
     if isinstance(space, Dict):
         return {name: _leaf_spaces(part) for name, part in space.spaces.items()}
     if isinstance(space, Tuple):
@@ -178,7 +178,7 @@ def _choices(space: MultiDiscrete) -> tuple[Any, Any]:
     return np.repeat(np.arange(len(low)), high - low + 1), np.concatenate(values)
 
 
-def _encode(space: Space[Any], leaf: Tensor) -> Tensor:
+def _encode(space: Space[object], leaf: Tensor) -> Tensor:
     if isinstance(space, Discrete):
         values = torch.arange(int(space.start), int(space.start) + int(space.n), device=leaf.device)
         return (leaf.unsqueeze(-1) == values).float()
@@ -219,7 +219,7 @@ class BoxActions(Actions):
     With `allow_unbounded`, an entry that lacks a bound keeps the environment's units.
     """
 
-    def __init__(self, space: Space[Any], *, allow_unbounded: bool = False) -> None:
+    def __init__(self, space: Space[object], *, allow_unbounded: bool = False) -> None:
         if not isinstance(space, Box) or not torch_dtype(space).is_floating_point:
             raise InputError(
                 f"this algorithm needs continuous actions, a Box of floats, but the action space is {space}"
@@ -263,7 +263,7 @@ class BoxActions(Actions):
 class DiscreteActions(Actions):
     """Maps a Discrete space to the indices 0 to `size - 1`."""
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[object]) -> None:
         if not isinstance(space, Discrete):
             raise InputError(f"this algorithm needs a Discrete action space, but the action space is {space}")
         self.space, self.shape, self.size = space, (), int(space.n)
@@ -288,7 +288,7 @@ class MultiDiscreteActions(Actions):
     Logits and masks list the choices of one entry after those of another, `size` in all.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[object]) -> None:
         if not isinstance(space, MultiDiscrete | MultiBinary):
             raise InputError(
                 f"expected a MultiDiscrete or MultiBinary space, but the action space is {space}"
@@ -315,10 +315,10 @@ Kind = TypeVar("Kind", bound=Actions)
 
 
 @overload
-def actions_of(space: Space[Any]) -> Actions: ...
+def actions_of(space: Space[object]) -> Actions: ...
 @overload
-def actions_of(space: Space[Any], kind: type[Kind]) -> Kind: ...
-def actions_of(space: Space[Any], kind: Any = None) -> Actions:
+def actions_of(space: Space[object], kind: type[Kind]) -> Kind: ...
+def actions_of(space: Space[object], kind: Any = None) -> Actions:
     """The mapping for an action space. An algorithm that takes only one `kind`, as `BoxActions`, names it."""
     if callable(own := getattr(space, "actions", None)):
         if not isinstance(actions := own(), kind or Actions):

@@ -9,7 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 __all__ = ["leaves", "map", "named_leaves", "put", "stack", "take", "vmap"]
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl._layout import flatten
+from functional_rl._scan.layout import flatten
 
 
 def test_a_tree_is_rebuilt_in_its_own_order_around_new_tensors():

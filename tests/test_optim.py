@@ -6,7 +6,8 @@ import torchopt
 from torch.testing import assert_close
 
 import functional_rl as frl
-from functional_rl import _torch, optim, schedules, tree
+from functional_rl import optim, schedules, tree
+from functional_rl._base import torch_internals
 
 CASES = {
     "adam": (optim.adam, torch.optim.Adam, {}),
@@ -73,7 +74,7 @@ def test_steps_match_torch(make, oracle, options):
 @pytest.mark.parametrize("lr", [0.05, torch.tensor([0.01, 0.05, 0.1])], ids=["one-rate", "own-rates"])
 def test_each_member_matches_torch_without_a_loop(make, oracle, options, lr):
     params, grads = problem(3)
-    with _torch.without_vmap_fallback():
+    with torch_internals.without_vmap_fallback():
         result = descend(optim.per_member(make(**options)), params, grads, lr)
     for member, rate in enumerate(torch.as_tensor(lr).expand(3).tolist()):
         alone = functools.partial(oracle, lr=rate, **options)

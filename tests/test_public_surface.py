@@ -14,13 +14,13 @@ import pytest
 from docs import make_api
 from functional_rl import agents, cli
 from functional_rl.cli import flags
-from functional_rl.envs.environments import Outcome
-from functional_rl.reports.comparison import Report
+from functional_rl.envs.host.environments import Outcome
+from functional_rl.experiments.reports.comparison import Report
+from functional_rl.experiments.sweeps.layout import Population
+from functional_rl.experiments.sweeps.sweeping import SweepResult
 from functional_rl.run.members import Member
 from functional_rl.run.runner import Result
 from functional_rl.run.training import TrainedRun
-from functional_rl.sweeps.layout import Population
-from functional_rl.sweeps.sweeping import SweepResult
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 # The same file as of the latest release.

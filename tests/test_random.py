@@ -4,7 +4,8 @@ import torch
 from scipy import stats
 
 import functional_rl as frl
-from functional_rl import _threefry, random
+from functional_rl import random
+from functional_rl._base import threefry
 
 # Random123's known answers for Threefry-2x32 with 20 rounds: counter, key, output.
 KNOWN_ANSWERS = [
@@ -25,11 +26,11 @@ DRAWS = {
 
 
 def in_cpp(key, start, count):
-    return frl.jit(lambda key, start: _threefry.threefry(key, start, count))(key, start)
+    return frl.jit(lambda key, start: threefry.threefry(key, start, count))(key, start)
 
 
 forms = pytest.mark.parametrize(
-    "form", [_threefry.in_tensor_ops, _threefry.threefry, in_cpp], ids=["tensor-ops", "numpy", "cpp"]
+    "form", [threefry.in_tensor_ops, threefry.threefry, in_cpp], ids=["tensor-ops", "numpy", "cpp"]
 )
 draws = pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 
@@ -47,7 +48,7 @@ def test_a_range_of_counters_equals_each_counter_alone(form, count):
     keys = frl.split(KEY, 4)
     starts = torch.tensor([0, 2**32 - 5, 2**61, 2**62 + 12345])
     counters = starts[:, None] + torch.arange(count)
-    alone = _threefry.in_tensor_ops(keys[:, None].expand(4, count, 2), counters, 1)
+    alone = threefry.in_tensor_ops(keys[:, None].expand(4, count, 2), counters, 1)
     assert torch.equal(form(keys, starts, count), alone.squeeze(-1).mT)
 
 
@@ -67,7 +68,7 @@ def test_a_child_key_does_not_depend_on_how_many_are_made():
 def test_children_of_neighbouring_seeds_never_collide():
     roots = torch.stack([frl.key(seed) for seed in range(8)])
     folded = frl.fold_in(roots[:, None], torch.arange(100))
-    drawn = _threefry.threefry(roots, torch.zeros(8, dtype=torch.int64), 100).mT
+    drawn = threefry.threefry(roots, torch.zeros(8, dtype=torch.int64), 100).mT
     keys = torch.cat([x.reshape(-1, 2) for x in (roots, frl.split(roots, 100), folded, drawn)])
     assert len(keys.unique(dim=0)) == len(keys)
 
@@ -89,7 +90,7 @@ def test_normal_numbers_are_normal_into_the_tails():
     assert stats.binomtest(int((x.abs() > 3).sum()), len(x), 2 * stats.norm.sf(3)).pvalue > SIGNIFICANT
 
 
-@pytest.mark.parametrize("word", [0, _threefry.WORD])
+@pytest.mark.parametrize("word", [0, threefry.WORD])
 def test_extreme_bits_stay_in_range(word, monkeypatch):
     monkeypatch.setattr(random, "threefry", lambda key, start, count: torch.full((2, count), word))
     assert 0 <= random.uniform(KEY) < 1

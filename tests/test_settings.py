@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import settings
+from functional_rl.core import settings
 
 KNOWN = {
     "lr": frl.Setting(0.5),

@@ -3,8 +3,8 @@
 import torch
 from torch.func import grad, vmap
 
-from functional_rl import _torch_transforms as transforms
-from functional_rl._tracer.recording import trace
+from functional_rl._base import torch_transforms as transforms
+from functional_rl._base.tracer.recording import trace
 
 X = torch.arange(24.0).view(2, 3, 4)
 

@@ -10,9 +10,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import functional_rl as frl
-from functional_rl._tracer import shapes
-from functional_rl._tracer.recording import trace
-from functional_rl._tracer.traced import has_values
+from functional_rl._base.tracer import shapes
+from functional_rl._base.tracer.recording import trace
+from functional_rl._base.tracer.traced import has_values
 
 aten = torch.ops.aten
 X = torch.tensor([-1.0, 2.0])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 # A subclass may define these, and still compute as a tensor does.
 _HARMLESS = {

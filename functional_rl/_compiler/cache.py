@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 import torch
 
+from functional_rl._base.errors import InputError
 from functional_rl._compiler import cache_folder
-from functional_rl.errors import InputError
 
 _VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _CHECKSUMS, _NOTES, _SIZES = "checksums", "notes", "sizes"

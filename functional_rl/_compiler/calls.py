@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
+from functional_rl._base.errors import InputError
+from functional_rl._base.garbage import rarely_collecting
 from functional_rl._compiler import arguments, cuda, donation, guards, lost_gradients, program, tracing
 from functional_rl._compiler.cpu import tape
-from functional_rl._garbage import rarely_collecting
-from functional_rl._layout import Layout, flatten
-from functional_rl.errors import InputError
+from functional_rl._scan.layout import Layout, flatten
 
 _WARN_AT_TRACE = 16
 # How many of a function's latest shapes, and of the values that it closes over, are recognised at once.
@@ -104,7 +104,7 @@ class Compiled:
         signature = self._signatures.setdefault(whole_key, _Signature(device, device.type == "cpu"))
         recent = self._recent.get(key, [])
         if not any(x.requires_grad for x in tensors) and not any(is_like(*tensors) for is_like, _ in recent):
-            self._recent[key] = [(_torch.alike(tensors), signature), *recent][:_RECENT]
+            self._recent[key] = [(torch_internals.alike(tensors), signature), *recent][:_RECENT]
         return signature
 
     def _new_entry(self, call: tracing.Call, signature: _Signature) -> _Entry:
@@ -166,7 +166,7 @@ def _build(call: tracing.Call, trace: tracing.Trace) -> program.Program:
 def _bind(built: program.Program, call: tracing.Call, trace: tracing.Trace) -> program.Run:
     constants = _constants(call, trace)
     if call.device.type == "cuda":
-        with torch.cuda.device(call.device), _torch.without_autocast():
+        with torch.cuda.device(call.device), torch_internals.without_autocast():
             return cuda.Replayed(built, call.tensors, constants, cuda.record_graph)
     if call.donate:
         return donation.donating(built, constants)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
 
 if TYPE_CHECKING:
     from functional_rl._compiler.program import Program
@@ -116,7 +116,7 @@ class Graph:
     def __call__(self) -> None:
         if self._replay:
             return self._replay()
-        with torch.cuda.device(self._device), _torch.without_autocast():
+        with torch.cuda.device(self._device), torch_internals.without_autocast():
             self._replay, _ = record_graph(self._work, share_memory=True)
 
 
@@ -141,18 +141,18 @@ class Replayed:
         if foreign:
             foreign = self._vacate(foreign, tensors)
         incoming = foreign + self.reads
-        _torch.copy_all([self.buffers[i] for i in incoming], [tensors[i].detach() for i in incoming])
+        torch_internals.copy_all([self.buffers[i] for i in incoming], [tensors[i].detach() for i in incoming])
         self.replay()
         if self.lent:
             return self._lend(foreign)
         changed = [x for x, i in zip(self.outputs, self.unchanged, strict=True) if i is None]
         copies = [torch.empty_like(x) for x in changed]
-        _torch.copy_all(copies, changed)
+        torch_internals.copy_all(copies, changed)
         fresh = iter(copies)
         return [next(fresh) if i is None else tensors[i] for i in self.unchanged]
 
     def _record_on_new_buffers(self, examples: list[Tensor]) -> None:
-        with torch.inference_mode(False), torch.no_grad(), _torch.without_autocast():
+        with torch.inference_mode(False), torch.no_grad(), torch_internals.without_autocast():
             buffers = [x.detach().clone() for x in examples]
             program, given = self.program, buffers + self.constants
             with torch.cuda.device_of(given[0]) if given else contextlib.nullcontext():

@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
+from functional_rl._base.errors import InputError
 from functional_rl._compiler import interception
 from functional_rl._compiler.guards import origins
 from functional_rl._compiler.guards.search import within_reach
-from functional_rl.errors import InputError
 
 _NUMPY, _PYTHON, _SYSTEM = "a NumPy generator", "a generator of Python's", "the operating system's entropy"
 _UNSEEDED = "a NumPy generator that has no seed"

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from functional_rl import _threefry, _torch
+from functional_rl._base import threefry, torch_internals
+from functional_rl._base.errors import InputError
 from functional_rl._compiler import cache, inductor, overwrites, rewrites
 from functional_rl._compiler.steps import Place
-from functional_rl.errors import InputError
 
 OPTIONS: dict[str, Any] = {
     # Kernels assume the strides of cuDNN's results. A CUDA graph pays for the check only when it is captured.
@@ -44,7 +44,7 @@ def get_ready(device: torch.device) -> None:
         )
 
 
-def compile_graph(graph: fx.GraphModule, inputs: list[Place], device: torch.device) -> _torch.FlatFn:
+def compile_graph(graph: fx.GraphModule, inputs: list[Place], device: torch.device) -> torch_internals.FlatFn:
     """The segment as a function of tensors like `inputs`, which launches its kernels."""
     rewrites.prepare(graph)
     key = (cache.package_digest(), identity(device), OPTIONS, inputs, graph.code)
@@ -78,6 +78,6 @@ def _missing_tool() -> str | None:
 @functools.cache
 def _register_lowerings() -> None:
     """Teach Inductor our own operators."""
-    inductor.lower(_threefry.threefry, inductor.as_cipher(_threefry.encrypt))
+    inductor.lower(threefry.threefry, inductor.as_cipher(threefry.encrypt))
     inductor.lower(overwrites.buffered, inductor.as_buffer)
     inductor.lower(rewrites.rounded, inductor.as_rounding)

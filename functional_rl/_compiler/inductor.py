@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import fx
 
-from functional_rl._torch import FlatFn, without_autocast
+from functional_rl._base.torch_internals import FlatFn, without_autocast
 
 # Each lets the scheduler reorder a loop in order to fuse it. It then stores `x.T` over `x` in one kernel.
 # Older releases of torch lack some.

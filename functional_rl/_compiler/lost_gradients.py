@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 
 class _Lost(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch import fx
 from functional_rl._compiler.aliases import contiguous_strides, example, is_addressable, is_whole, root
 from functional_rl._compiler.segments import Segment, stored_shape
 from functional_rl._compiler.steps import Block, Compiled, Copies, Place, Repeat, Step, View
-from functional_rl._loops.regions import Loop, Steps
+from functional_rl._scan.regions import Loop, Steps
 
 # A loop, or the operations between two.
 Part = Loop | list[fx.Node]

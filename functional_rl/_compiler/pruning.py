@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
+from functional_rl._base.tracer.shapes import found
 from functional_rl._compiler import aliases
-from functional_rl._loops import marks
-from functional_rl._loops.regions import Loop, Steps, cut, loops_in
-from functional_rl._tracer.shapes import found
+from functional_rl._scan import marks
+from functional_rl._scan.regions import Loop, Steps, cut, loops_in
 
 
 def bypass_loops(graph: fx.Graph) -> None:
@@ -33,7 +33,7 @@ def bypass_loops(graph: fx.Graph) -> None:
 
 def merge_repeats(graph: fx.Graph) -> None:
     """Compute equal operations once, unless a loop lies between them or something writes to their tensors."""
-    written = _storages(x for node in graph.nodes for x in _torch.written_nodes(node))
+    written = _storages(x for node in graph.nodes for x in torch_internals.written_nodes(node))
     first: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in (marks.enter, marks.leave):
@@ -78,7 +78,7 @@ def needed(steps: Steps, live: set[fx.Node]) -> Steps:
                 kept.append(_needed_loop(step, live))
         elif not aliases.is_view(step) and (
             step in live
-            or not live.isdisjoint(map(aliases.root, _torch.written_nodes(step)))
+            or not live.isdisjoint(map(aliases.root, torch_internals.written_nodes(step)))
             or _is_check(step)
         ):
             live.update(map(aliases.root, step.all_input_nodes))
@@ -105,5 +105,5 @@ def _is_check(node: Any) -> bool:
     return (
         node.target is not operator.getitem
         and node.meta.get("val") is None
-        and not _torch.written_nodes(node)
+        and not torch_internals.written_nodes(node)
     )

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from torch import fx
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
+from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.places import refusal
+from functional_rl._base.tracer.traced import LEAK
 from functional_rl._compiler import aliases
-from functional_rl._loops import marks
-from functional_rl._loops.regions import Loop, Steps, is_result_of_mark
-from functional_rl._tracer.places import refusal
-from functional_rl._tracer.traced import LEAK
-from functional_rl.errors import InputError
+from functional_rl._scan import marks
+from functional_rl._scan.regions import Loop, Steps, is_result_of_mark
 
 
 def refuse_effects(graph: fx.Graph) -> None:
@@ -21,9 +21,9 @@ def refuse_effects(graph: fx.Graph) -> None:
             made.append(set())
         elif node.target is marks.leave:
             made.pop()
-        elif _torch.draws_numbers(node.target, node.args, node.kwargs):
+        elif torch_internals.draws_numbers(node.target, node.args, node.kwargs):
             raise _impure(f"{node.target} draws from torch's generator; use frl.random", node)
-        for target in map(aliases.root, _torch.written_nodes(node)):
+        for target in map(aliases.root, torch_internals.written_nodes(node)):
             if _is_argument(target):
                 raise _impure(
                     f"this one writes to an input of shape {list(aliases.example(target).shape)}", node

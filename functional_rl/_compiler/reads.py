@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from functional_rl import _torch_transforms
-from functional_rl._tracer.recording import Reads
-from functional_rl.errors import InputError
+from functional_rl._base import torch_transforms
+from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.recording import Reads
 
 _READ_WITHOUT_OPERATORS = {"tolist", "__repr__", "__dlpack__"}
 
@@ -30,7 +30,7 @@ class Watching(TorchFunctionMode):
             raise InputError("jit needs a pure function, but this one assigns to a tensor's .data")
         if name in _READ_WITHOUT_OPERATORS:
             reads.read |= reads.closed_over(args[0])
-        if name == "one_hot" and not _torch_transforms.active_transforms():
+        if name == "one_hot" and not torch_transforms.active_transforms():
             args, kwargs = _with_checked_classes(*args, **kwargs), {}
         count = len(reads.made)
         result = func(*args, **kwargs)

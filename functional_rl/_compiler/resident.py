@@ -12,7 +12,7 @@ from typing import Any
 
 from functional_rl._compiler import calls, cuda, guards, program, tracing
 from functional_rl._compiler.cpu import pace, stored, tape
-from functional_rl._layout import flatten
+from functional_rl._scan.layout import flatten
 from functional_rl.tree import Tree
 
 # Each routine, and how many times in a row to play it.

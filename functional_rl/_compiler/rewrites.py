@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
 from functional_rl._compiler.aliases import example, is_view
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def keep_rounding(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.op != "call_function" or _only_moves(node):
             continue
-        written = _torch.written_nodes(node)
+        written = torch_internals.written_nodes(node)
         for result in filter(_is_half, written or [node]):
             users = list(result.users)
             with graph.inserting_before(node.next):

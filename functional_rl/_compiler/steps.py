@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
 from functional_rl._compiler.aliases import contiguous_strides
 
 
@@ -79,7 +79,7 @@ class Copies:
     def __call__(self, memory: Memory) -> None:
         memory.update({place: place.allocate() for place in self.makes})
         sources = [view.of(memory).detach() for view in self.moves.values()]
-        _torch.copy_all([memory[place] for place in self.moves], sources)
+        torch_internals.copy_all([memory[place] for place in self.moves], sources)
 
 
 @dataclass

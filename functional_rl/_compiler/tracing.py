@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from functional_rl._base.errors import InputError
+from functional_rl._base.tracer import places, recording
+from functional_rl._base.tracer.shapes import Form
+from functional_rl._base.tracer.traced import LEAK, has_values
 from functional_rl._compiler import aliases, arguments, draws, guards, pruning, purity, reads
 from functional_rl._compiler.guards import surroundings
-from functional_rl._layout import Layout, flatten, like
-from functional_rl._loops import marks
-from functional_rl._loops.regions import Loop, Steps, cut
-from functional_rl._tracer import places, recording
-from functional_rl._tracer.shapes import Form
-from functional_rl._tracer.traced import LEAK, has_values
-from functional_rl.errors import InputError
+from functional_rl._scan import marks
+from functional_rl._scan.layout import Layout, flatten, like
+from functional_rl._scan.regions import Loop, Steps, cut
 
 
 class Call(NamedTuple):

@@ -11,16 +11,16 @@ from functional_rl.agents.residual import flash_sac, simba
 from functional_rl.agents.soft import crossq, droq, redq, rlpd, sac, tqc
 from functional_rl.agents.uncertain import oac, pbac
 from functional_rl.agents.value_based import bootstrapped_dqn, c51, dqn, qr_dqn
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.assuming import with_assumptions
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.masking import with_action_masks
-from functional_rl.agents.wrappers.normalization import normalize_observations, normalize_rewards
-from functional_rl.agents.wrappers.precision import with_bfloat16
-from functional_rl.agents.wrappers.variants import variant
+from functional_rl.core.agent import Agent
 from functional_rl.phases.assembly import assemble
 from functional_rl.phases.rollouts import assemble_on_policy, assemble_on_returns
-from functional_rl.types import Agent
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.assuming import with_assumptions
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.masking import with_action_masks
+from functional_rl.wrappers.normalization import normalize_observations, normalize_rewards
+from functional_rl.wrappers.precision import with_bfloat16
+from functional_rl.wrappers.variants import variant
 
 _CONTINUOUS = (td3, ddpg, sac, redq, droq, tqc, crossq, simba, flash_sac, oac, pbac, rlpd)
 _DISCRETE = (dqn, bootstrapped_dqn, c51, qr_dqn, discrete_sac, recurrent_dqn, pqn)

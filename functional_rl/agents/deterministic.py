@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import check_count
+from functional_rl._base.errors import check_count
+from functional_rl.core.agent import Agent
 from functional_rl.exploration import Exploration, gaussian
 from functional_rl.nets import (
     Network,
@@ -23,7 +21,9 @@ from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.ops.reductions import Reduction
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 
 @checked_recipe
 def td3(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (256, 256),
     actor: Network | None = None,
@@ -102,6 +102,6 @@ def td3(
 
 
 @variant(td3, num_critics=1, policy_delay=1, next_action=phases.target_action)
-def ddpg(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def ddpg(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """DDPG as the TD3 authors tuned it ("OurDDPG"): TD3 with one critic, no smoothing and no delay."""
     return td3(observation_space, action_space, **options)

@@ -11,17 +11,19 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases, random, tree
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.defaults import with_defaults
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Rollout, Transition
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.exploration import Exploration, epsilon_greedy, sampled
 from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
 from functional_rl.phases.rollouts import assemble_on_returns
-from functional_rl.settings import Setting, declare
 from functional_rl.spaces import DiscreteActions, Observations, actions_of
-from functional_rl.types import Agent, Rollout, TrainState, Transition, Variables
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.defaults import with_defaults
 
 if TYPE_CHECKING:
     from functional_rl.ops.reductions import Reduction
@@ -32,8 +34,8 @@ if TYPE_CHECKING:
 
 
 def pqn(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (120, 84),
     critic: Network | None = None,
@@ -104,8 +106,8 @@ def _unless_running_away(name: str, before: TrainState, after: TrainState, rewar
 
 @checked_recipe
 def discrete_sac(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (256, 256),
     actor: Network | None = None,

@@ -11,14 +11,13 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases, random, schedules
+from functional_rl._base.errors import check_count
 from functional_rl.agents.deterministic import td3
 from functional_rl.agents.soft import sac
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.assuming import with_assumptions
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.normalization import normalize_observations
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import check_count
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import (
     Network,
@@ -30,9 +29,12 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.settings import declare
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent, TrainState, Transition, Variables
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.assuming import with_assumptions
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.normalization import normalize_observations
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.exploration import Choice
@@ -49,7 +51,7 @@ def _offline(agent: Agent) -> Agent:
     return dataclasses.replace(agent, learns_from="dataset", run_defaults={})
 
 
-def _standardized(agent: Agent, observation_space: Space[Any]) -> Agent:
+def _standardized(agent: Agent, observation_space: Space[object]) -> Agent:
     return normalize_observations(_offline(agent), observation_space, eps=1e-3, clip=None)
 
 
@@ -60,15 +62,15 @@ def _with_fixed_noise(state: TrainState, distribution: Any, carry: Tree, key: Te
 
 
 @variant(td3, without=["exploration", "value_head"], actor_objective=phases.cloning_objective)
-def td3_bc(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def td3_bc(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
     agent = td3(observation_space, action_space, exploration=Exploration(_with_fixed_noise), **options)
     return _standardized(agent, observation_space)
 
 
 def bc(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (256, 256),
     actor: Network | None = None,
@@ -111,8 +113,8 @@ def bc(
 
 @checked_recipe
 def iql(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (256, 256),
     actor: Network | None = None,
@@ -165,13 +167,13 @@ def iql(
 @variant(
     sac, without=["exploration", "value_head"], hidden=(256, 256, 256), num_critics=10, critic_loss=ops.mse
 )
-def sac_n(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def sac_n(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """SAC-N (An et al., 2021): SAC whose target and actor both take the minimum of many critics."""
     return _offline(sac(observation_space, action_space, **options))
 
 
 @variant(sac_n, critic_penalty=phases.diversity_penalty)
-def edac(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def edac(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """EDAC (An et al., 2021): SAC-N whose critics are pushed to differ in their action gradients."""
     return sac_n(observation_space, action_space, **options)
 
@@ -180,7 +182,7 @@ def edac(observation_space: Space[Any], action_space: Space[Any], **options: Any
     sac_n, without=["critic_penalty"], num_critics=2, actor_rate="actor_lr", next_action=phases.sampled_action
 )
 def cql(
-    observation_space: Space[Any], action_space: Space[Any], *, num_samples: int = 10, **options: Any
+    observation_space: Space[object], action_space: Space[object], *, num_samples: int = 10, **options: Any
 ) -> Agent:
     """Conservative Q-learning (Kumar et al., 2020): SAC whose critics push down actions outside the data."""
     check_count("num_samples", num_samples)

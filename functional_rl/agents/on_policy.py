@@ -10,9 +10,9 @@ import torch
 from gymnasium import Space
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.agent import Agent
+from functional_rl.core.state import Variables
 from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import (
     Network,
@@ -28,7 +28,8 @@ from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.rollouts import assemble_on_policy
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent, Variables
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.phases.critic import CriticLoss
@@ -73,8 +74,8 @@ def _two_headed(network: Network, actions: Actions, exploration: Exploration) ->
 
 
 def ppo(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (64, 64),
     actor: Network | None = None,
@@ -149,7 +150,7 @@ def ppo(
     optimizer=optim.rmsprop(eps=1e-5),
     actor_objective=phases.likelihood_objective,
 )
-def a2c(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def a2c(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """Advantage actor-critic (Mnih et al., 2016), as in Stable-Baselines3: one step per short rollout."""
     agent = ppo(observation_space, action_space, epochs=1, batch_size=None, **options)
     # Another advantage has no lambda.
@@ -158,7 +159,7 @@ def a2c(observation_space: Space[Any], action_space: Space[Any], **options: Any)
 
 
 @variant(a2c, normalize_advantages=True, optimizer=optim.adam(), advantage=phases.return_advantage)
-def reinforce(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def reinforce(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """REINFORCE with a learned baseline (Williams, 1992): one step per long rollout.
 
     The baseline stands in for the rest of an episode that a time limit or the rollout's end cuts.

@@ -10,17 +10,17 @@ import torch
 from gymnasium import Space
 
 from functional_rl import nets, ops, optim, phases
+from functional_rl._base.errors import check_count
 from functional_rl.agents.on_policy import ppo
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import check_count
+from functional_rl.core.agent import Agent
 from functional_rl.exploration import Exploration, epsilon_greedy
 from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import BoxActions, DiscreteActions, Observations, actions_of
-from functional_rl.types import Agent
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.phases.critic import CriticLoss
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 
 @variant(ppo, without=["network", "exploration"], batch_size=128)
 def recurrent_ppo(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     memory_size: int = 256,
     memory: Network | None = None,
@@ -64,8 +64,8 @@ def recurrent_ppo(
 
 
 def recurrent_dqn(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (64,),
     memory_size: int = 64,

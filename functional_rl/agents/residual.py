@@ -10,20 +10,20 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases, schedules
+from functional_rl._base.errors import check_count
 from functional_rl.agents.soft import sac
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.assuming import with_assumptions
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.normalization import normalize_observations
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import check_count
+from functional_rl.core.agent import Agent
 from functional_rl.exploration import Exploration, held
 from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.assuming import with_assumptions
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.normalization import normalize_observations
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.phases.learner import Phase
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 def _residual_networks(
-    spaces: tuple[Space[Any], Space[Any]],
+    spaces: tuple[Space[object], Space[object]],
     body: Any,
     hidden: Sequence[Sequence[int]],
     outputs: int,
@@ -52,8 +52,8 @@ def _residual_networks(
 
 @variant(sac, optimizer=optim.adamw(weight_decay=0.01), critic_loss=ops.mse)
 def simba(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] | None = None,
     **options: Any,
@@ -81,8 +81,8 @@ def simba(
 
 @checked_recipe
 def flash_sac(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] | None = None,
     actor: Network | None = None,

@@ -9,10 +9,9 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import declare
 from functional_rl.exploration import Exploration, sampled
 from functional_rl.nets import (
     Ensemble,
@@ -25,9 +24,10 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.settings import declare
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.ops.reductions import Reduction
@@ -50,7 +50,7 @@ def _actor(
 
 
 def _critic(
-    spaces: tuple[Space[Any], Space[Any]], hidden: Sequence[int], outputs: int, **options: Any
+    spaces: tuple[Space[object], Space[object]], hidden: Sequence[int], outputs: int, **options: Any
 ) -> Network:
     return default_network(
         Observations(spaces[0]), hidden, outputs, actions_of(spaces[1], BoxActions).size, **options
@@ -63,8 +63,8 @@ def _outputs(options: dict[str, Any]) -> int:
 
 @checked_recipe
 def sac(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (256, 256),
     actor: Network | None = None,
@@ -134,7 +134,7 @@ _MANY_UPDATES: dict[str, Any] = {
 
 @variant(sac, num_critics=10, **_MANY_UPDATES)
 def redq(
-    observation_space: Space[Any], action_space: Space[Any], *, subset_size: int = 2, **options: Any
+    observation_space: Space[object], action_space: Space[object], *, subset_size: int = 2, **options: Any
 ) -> Agent:
     """Randomised ensembled double Q-learning (Chen et al., 2021).
 
@@ -148,7 +148,7 @@ def redq(
 
 
 @variant(redq)
-def rlpd(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def rlpd(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """RL with prior data (Ball et al., 2023): REDQ with LayerNorm, and half of each batch from data."""
     spaces = observation_space, action_space
     options["critic"] = options["critic"] or _critic(
@@ -161,7 +161,11 @@ def rlpd(observation_space: Space[Any], action_space: Space[Any], **options: Any
 
 @variant(sac, **_MANY_UPDATES)
 def droq(
-    observation_space: Space[Any], action_space: Space[Any], *, dropout: float = _DROPOUT, **options: Any
+    observation_space: Space[object],
+    action_space: Space[object],
+    *,
+    dropout: float = _DROPOUT,
+    **options: Any,
 ) -> Agent:
     """DroQ (Hiraoka et al., 2022): REDQ's schedule, on 2 critics with dropout and LayerNorm."""
     if options["critic"] and dropout != _DROPOUT:
@@ -193,8 +197,8 @@ def _expecting(count: int, loss: CriticLoss) -> CriticLoss:
     actor_objective=phases.soft_objective(ops.mean),
 )
 def tqc(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] | None = None,
     num_quantiles: int = _QUANTILES,
@@ -220,8 +224,8 @@ def tqc(
 
 @checked_recipe
 def crossq(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] | None = None,
     actor: Network | None = None,

@@ -10,18 +10,20 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases, random, tree
+from functional_rl._base.errors import check_count
 from functional_rl.agents.soft import sac
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import check_count
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.exploration import Exploration
 from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.settings import Setting, declare
 from functional_rl.spaces import BoxActions, Observations, actions_of
-from functional_rl.types import Agent, TrainState, Transition, Variables
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.exploration import Choice
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @variant(sac, without=["exploration", "value_head"])
-def oac(observation_space: Space[Any], action_space: Space[Any], **options: Any) -> Agent:
+def oac(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """Optimistic actor-critic (Ciosek et al., 2019): SAC that explores towards an upper bound on value."""
     size = actions_of(action_space, BoxActions).size
     critic = options["critic"] or nets.default_network(
@@ -152,8 +154,8 @@ def _paired_phases(policy: Policy, critics: Learner, tune: Any) -> tuple[Phase, 
 
 @checked_recipe
 def pbac(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (256, 256),
     actor: Network | None = None,

@@ -11,11 +11,9 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import nets, ops, optim, phases
-from functional_rl.agents.wrappers.arguments import checked_recipe
-from functional_rl.agents.wrappers.assuming import with_assumptions
-from functional_rl.agents.wrappers.defaults import with_defaults
-from functional_rl.agents.wrappers.variants import variant
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.agent import Agent
+from functional_rl.core.state import TrainState
 from functional_rl.exploration import Exploration, epsilon_greedy, member_per_episode
 from functional_rl.nets import (
     Ensemble,
@@ -29,7 +27,10 @@ from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
 from functional_rl.spaces import DiscreteActions, Observations, actions_of
-from functional_rl.types import Agent, TrainState
+from functional_rl.wrappers.arguments import checked_recipe
+from functional_rl.wrappers.assuming import with_assumptions
+from functional_rl.wrappers.defaults import with_defaults
+from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
     from functional_rl.phases.critic import CriticLoss
@@ -41,8 +42,8 @@ if TYPE_CHECKING:
 
 @checked_recipe
 def dqn(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     hidden: Sequence[int] = (64, 64),
     critic: Network | None = None,
@@ -102,8 +103,8 @@ def _unclipped(agent: Agent, run: dict[str, Any], **values: float) -> Agent:
 
 @variant(dqn, without=["critic_loss", "value_head"], hidden=(120, 84), optimizer=optim.adam(eps=0.01 / 128))
 def c51(
-    observation_space: Space[Any],
-    action_space: Space[Any],
+    observation_space: Space[object],
+    action_space: Space[object],
     *,
     num_atoms: int = 101,
     lowest_return: float | None = None,
@@ -130,7 +131,7 @@ def c51(
 
 @variant(dqn, without=["critic_loss", "value_head"], optimizer=optim.adam(eps=0.01 / 32))
 def qr_dqn(
-    observation_space: Space[Any], action_space: Space[Any], *, num_quantiles: int = 200, **options: Any
+    observation_space: Space[object], action_space: Space[object], *, num_quantiles: int = 200, **options: Any
 ) -> Agent:
     """Quantile regression DQN (Dabney et al., 2018), as in sb3-contrib.
 
@@ -151,7 +152,7 @@ def qr_dqn(
     exploration=member_per_episode(),
 )
 def bootstrapped_dqn(
-    observation_space: Space[Any], action_space: Space[Any], *, prior_scale: float = 5.0, **options: Any
+    observation_space: Space[object], action_space: Space[object], *, prior_scale: float = 5.0, **options: Any
 ) -> Agent:
     """Bootstrapped DQN with random priors (Osband et al., 2018), as in bsuite.
 

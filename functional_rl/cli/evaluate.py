@@ -7,7 +7,7 @@ from rich.table import Column, Table
 
 from functional_rl.cli import opening
 from functional_rl.cli.flags import new_parser
-from functional_rl.scoring import evaluate
+from functional_rl.experiments.scoring import evaluate
 
 
 def run(argv: Sequence[str]) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from functional_rl import tree
+from functional_rl._base.errors import InputError
 from functional_rl.cli import opening
 from functional_rl.cli.flags import new_parser
-from functional_rl.errors import InputError
-from functional_rl.exporting import check_destination, example, export, named_inputs
-from functional_rl.reports.evaluations import read_evaluations
+from functional_rl.experiments.exporting import check_destination, example, export, named_inputs
+from functional_rl.experiments.reports.evaluations import read_evaluations
+from functional_rl.experiments.sweeps.record import run_folders
 from functional_rl.run.store import folder, states, trust
 from functional_rl.run.training import load_run
-from functional_rl.sweeps.record import run_folders
 
 
 def run(argv: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run.fields import KINDS
 
 _LARGEST_BYTES, _MOST_DOTS = 1_000_000, 100

@@ -12,15 +12,15 @@ from typing import Any
 
 from gymnasium.spaces import Box, Discrete
 
-from functional_rl import naming
+from functional_rl._base import naming
+from functional_rl._base.errors import InputError
 from functional_rl.agents import RECIPES
 from functional_rl.cli import files
-from functional_rl.errors import InputError
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import check_names
 from functional_rl.run import recipes
 from functional_rl.run.fields import Field
 from functional_rl.run.options import OPTIONS, SOURCES
-from functional_rl.settings import check_names
-from functional_rl.types import Agent
 
 Values = dict[str, list[Any]]
 _SETTING = "setting "

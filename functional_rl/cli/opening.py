@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from functional_rl import naming
+from functional_rl._base import naming
 from functional_rl.cli import flags
 from functional_rl.run.store import folder, trust
 

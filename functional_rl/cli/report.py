@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from functional_rl.errors import InputError
-from functional_rl.reports import report
-from functional_rl.reports.files import default_plot
+from functional_rl._base.errors import InputError
+from functional_rl.experiments.reports import report
+from functional_rl.experiments.reports.files import default_plot
 
 
 def run(argv: Sequence[str]) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from functional_rl._base.errors import InputError
 from functional_rl.cli import flags, opening, sweep, train
-from functional_rl.errors import InputError
+from functional_rl.experiments.sweeps.sweeping import resume_sweep
 from functional_rl.run.store import folder
 from functional_rl.run.training import resume
-from functional_rl.sweeps.sweeping import resume_sweep
 
 
 def run(argv: Sequence[str]) -> int:

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
+from functional_rl._base.errors import InputError
 from functional_rl.cli import flags
-from functional_rl.errors import InputError
+from functional_rl.experiments.sweeps.request import MOST_POPULATIONS, SHARED_OPTIONS
+from functional_rl.experiments.sweeps.sweeping import SweepResult, sweep
 from functional_rl.run.fields import Field
 from functional_rl.run.members import LARGEST_POPULATION
-from functional_rl.sweeps.request import MOST_POPULATIONS, SHARED_OPTIONS
-from functional_rl.sweeps.sweeping import SweepResult, sweep
 
 _OWN = {
     "out": Field(str, help="a new folder, or one that holds this sweep"),

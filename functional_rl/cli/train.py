@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from functional_rl import tree
+from functional_rl._base.errors import InputError
 from functional_rl.cli import flags
-from functional_rl.errors import InputError
 from functional_rl.run.fields import Field
 from functional_rl.run.runner import Result
 from functional_rl.run.training import train

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl.core.state import Variables
 from functional_rl.nets.network import Network, check_network, check_variables
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 
 def combine(parts: Mapping[str, Network], fn: Callable[..., Tree]) -> Network:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import random
+from functional_rl.core.state import Variables
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.perceptron import uniform_init
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 # Channels, kernel, stride and padding of each layer. The first are those of Mnih et al. (2015).
 _LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.state import Variables
 from functional_rl.nets.combinators import combine, parameter
 from functional_rl.nets.convolution import image_encoder
 from functional_rl.nets.network import Network
@@ -16,7 +17,6 @@ from functional_rl.nets.perceptron import mlp
 from functional_rl.nets.scrambling import ending_linearly, ends_linearly
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 Calls = dict[str, Callable[..., Tensor]]
 

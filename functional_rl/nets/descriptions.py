@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from functional_rl import _torch, tree
-from functional_rl.types import Variables
+from functional_rl import tree
+from functional_rl._base import torch_internals
+from functional_rl.core.state import Variables
 
 # How far to look into objects and functions that hold others.
 _DEPTH = 4
@@ -42,13 +43,13 @@ def description(module: nn.Module, variables: Variables) -> dict[str, Any]:
             for n, x in _attributes(part).items()
             if not (hasattr(part, f"{n}_orig") or hasattr(part, f"{n}_v"))
         }
-        for name, value in {**own, "forward hooks": _torch.forward_hooks(part)}.items():
+        for name, value in {**own, "forward hooks": torch_internals.forward_hooks(part)}.items():
             found[f"{path}.{name}".lstrip(".")] = ", ".join(map(repr, each(value, _DEPTH))) or None
     return found
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: x for name, x in vars(module).items() if name not in _torch.MODULE_INTERNALS}
+    return {name: x for name, x in vars(module).items() if name not in torch_internals.MODULE_INTERNALS}
 
 
 def _held(value: Any) -> Any:

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from functional_rl import random, tree
-from functional_rl._memory import check_copies
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._base.memory import check_copies
+from functional_rl.core.state import Variables
 from functional_rl.nets.modules import from_module, from_trained
 from functional_rl.nets.network import Network, unmasked
 from functional_rl.nets.scrambling import ending_linearly, ends_linearly
 from functional_rl.tree import T, Tree
-from functional_rl.types import Variables
 
 _LARGEST = 100_000
 

@@ -14,9 +14,9 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from functional_rl import _torch
-from functional_rl._torch_transforms import active_transforms, needs_gradient
-from functional_rl.errors import InputError
+from functional_rl._base import torch_internals
+from functional_rl._base.errors import InputError
+from functional_rl._base.torch_transforms import active_transforms, needs_gradient
 
 _INSTEAD = "To scale a gradient, write `x * c + (x * (1 - c)).detach()`; to clip it, use frl.optim.clipped"
 CHECKPOINTING = (
@@ -31,13 +31,16 @@ class Hooks:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._on_parameters = {
-            name: kind for x in modules for name, p in x.named_parameters() if (kind := _torch.tensor_hook(p))
+            name: kind
+            for x in modules
+            for name, p in x.named_parameters()
+            if (kind := torch_internals.tensor_hook(p))
         }
         self._on_layers = [
             f"{kind} on {name or type(part).__name__}"
             for module in modules
             for name, part in module.named_modules()
-            if (kind := _torch.backward_hook(part))
+            if (kind := torch_internals.backward_hook(part))
         ]
 
     def check(self, params: dict[str, Tensor], inputs: list[Any]) -> bool:
@@ -49,7 +52,7 @@ class Hooks:
             if needs_gradient(params[name]):
                 raise InputError(f"the gradient hook that {kind} put on {name} would never run. {_INSTEAD}")
         # Torch's own support for these hooks is a Function that no transform accepts.
-        if active_transforms() and (found := self._on_layers or _torch.global_backward_hooks()):
+        if active_transforms() and (found := self._on_layers or torch_internals.global_backward_hooks()):
             raise InputError(f"the backward hook from {found[0]} cannot run under vmap or grad. {_INSTEAD}")
         return True
 
@@ -68,7 +71,7 @@ def refuse_lost_hook(func: Any, args: Sequence[Any]) -> None:
 
 def backward_mode() -> object:
     """Checkpointing changes this while its layer runs."""
-    return torch.is_grad_enabled(), _torch.saved_tensor_hooks()
+    return torch.is_grad_enabled(), torch_internals.saved_tensor_hooks()
 
 
 def refuse_checkpointing() -> None:

@@ -14,16 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from functional_rl import _torch, random, tree
-from functional_rl._torch_transforms import active_transforms
-from functional_rl.errors import InputError
+from functional_rl import random, tree
+from functional_rl._base import torch_internals
+from functional_rl._base.errors import InputError
+from functional_rl._base.torch_transforms import active_transforms
+from functional_rl.core.state import Variables
 from functional_rl.nets import gradient_hooks
 from functional_rl.nets.descriptions import description
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.noise import next_noise_key
 from functional_rl.nets.pure_layers import PureLayers
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -175,7 +176,7 @@ def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) 
         tensors |= {name: tensors[name].clone() for name in statistics}
         with _naming_the_layer(type(module).__name__):
             layers = PureLayers(key, training, weights, hooks.check(weights, tree.leaves(inputs)), noise_only)
-            with _torch.refusing_generators(), layers:
+            with torch_internals.refusing_generators(), layers:
                 output = by_mode[training].run(tensors, inputs)
         if noise_only:
             by_mode[True].may_be_noisy = layers.is_noisy
@@ -230,7 +231,7 @@ class _Runner:
             value
             for own in attributes
             for name, value in own.items()
-            if type(value) in (dict, list) and (value or name not in _torch.MODULE_INTERNALS)
+            if type(value) in (dict, list) and (value or name not in torch_internals.MODULE_INTERNALS)
         ]
         self._saved: list[tuple[Any, Any]] = [(x, x.copy()) for x in (*attributes, *held)]
 
@@ -284,7 +285,7 @@ def _naming_the_layer(outermost: str) -> Iterator[None]:
                 "torch.func requires. Also set generate_vmap_rule = True on it"
             ) from error
         if any(sign in str(error) for sign in ("random operation", "randomness", "rrelu")):
-            raise InputError(f"{layer}: {_torch.GENERATOR_ADVICE}") from error
+            raise InputError(f"{layer}: {torch_internals.GENERATOR_ADVICE}") from error
         if any("/torch/distributions/" in frame.f_code.co_filename for frame in frames) and "vmap" in str(
             error
         ):

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.batches import Masked
+from functional_rl.core.state import Variables
 from functional_rl.tree import Tree
-from functional_rl.types import Masked, Variables
 
 Forward = Callable[[Variables, tuple[Tree, ...], Tensor | None, bool], tuple[Tree, dict[str, Any]]]
 

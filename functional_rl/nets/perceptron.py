@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._memory import SMALL_BYTES, check_fits
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._base.memory import SMALL_BYTES, check_fits
+from functional_rl.core.state import Variables
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.nets.noise import next_noise_key
 from functional_rl.nets.renormalization import STATISTICS, initial_statistics, renormalize
 from functional_rl.nets.scrambling import ending_linearly
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 LayerInit = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
 

@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from functional_rl import random
-from functional_rl._loops import marks
-from functional_rl._torch_transforms import needs_gradient
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl._base.torch_transforms import needs_gradient
+from functional_rl._scan import marks
 from functional_rl.nets import gradient_hooks, recurrent_layers
 from functional_rl.nets.perceptron import drop
 

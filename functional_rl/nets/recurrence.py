@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from functional_rl import random, tree
-from functional_rl._loops import trees as loops
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._scan import trees as loops
+from functional_rl.core.batches import Masked
+from functional_rl.core.state import Variables
 from functional_rl.nets.combinators import blind, combine
 from functional_rl.nets.defaults import as_features, default_network
 from functional_rl.nets.modules import ModuleNetwork, from_module
 from functional_rl.nets.network import Network, check_network
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
-from functional_rl.types import Masked, Variables
 
 _LARGEST_MEMORY = 8192
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from functional_rl import tree
-from functional_rl._loops import trees as loops
+from functional_rl._scan import trees as loops
 
 # (the input's share of the gates, the hidden state's share, the state) -> the next state.
 Gates = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 STATISTICS = ("mean", "variance", "count")
 _MOMENTUM, _EPSILON, _LARGEST_RATIO, _LARGEST_SHIFT = 0.01, 1e-3, 3.0, 5.0

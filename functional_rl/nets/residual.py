@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.state import Variables
 from functional_rl.nets.network import Network
 from functional_rl.nets.perceptron import check_weights, check_widths, joined, orthogonal_init
 from functional_rl.nets.pure_layers import batch_norm
 from functional_rl.nets.scrambling import ending_linearly
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 # Parameters under this name are brought back to their norms after each step.
 UNIT_NORM = "unit_norm"

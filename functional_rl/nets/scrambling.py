@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.core.state import Variables
 from functional_rl.nets.network import Forward, Network, check_network
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 # The large ones get past a small constant factor. The small ones keep a deep network finite.
 _SCALES = (100.0, 3.0, 1e4, 1e6, 0.3)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.state import Variables
 from functional_rl.nets.ensembles import Ensemble
 from functional_rl.nets.modules import ModuleNetwork, copy_module
 from functional_rl.nets.network import Network, check_variables
 from functional_rl.tree import Tree
-from functional_rl.types import Variables
 
 
 def to_module(network: Network, variables: Variables, key: Tensor | None = None) -> nn.Module:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 
 def check_same_shape(**tensors: Tensor) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
 
 Reduction = Callable[[Tensor, Tensor], Tensor]
 

@@ -7,7 +7,7 @@ step's own last observation, so the final step and a truncated one are bootstrap
 import torch
 from torch import Tensor
 
-from functional_rl import _recurrence
+from functional_rl._base import recurrence
 from functional_rl.ops.losses import check_same_shape
 from functional_rl.ops.targets import td_target
 
@@ -50,5 +50,5 @@ def discounted_returns(
 
 def sum_backwards(x: Tensor, decay: Tensor) -> Tensor:
     """`y[t] = x[t] + decay[t] * y[t + 1]`. One operator, so that a trace does not grow with time."""
-    y: Tensor = _recurrence.sum_backwards(x.detach(), decay.detach().to(x.dtype))
+    y: Tensor = recurrence.sum_backwards(x.detach(), decay.detach().to(x.dtype))
     return y

@@ -6,15 +6,16 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.ops.distributions import Sample
 from functional_rl.phases.critic import action_values
 from functional_rl.phases.learner import Learner, Phase, loss_and_metrics, record
 from functional_rl.phases.policies import Policy
-from functional_rl.settings import declare
 from functional_rl.spaces import check_shape
 from functional_rl.tree import Index
-from functional_rl.types import TrainState, Transition, Variables
 
 
 class Values(Protocol):

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl import random, settings, tree
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl import random, tree
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl.core import settings
+from functional_rl.core.agent import Acting, Agent, Cycle
+from functional_rl.core.batches import Transition
+from functional_rl.core.state import TrainState
 from functional_rl.exploration import Exploration
 from functional_rl.nets.modules import refusing_shared_modules
 from functional_rl.phases.batches import checked, encoded
@@ -17,7 +21,6 @@ from functional_rl.phases.learner import Learner, Phase, own_clip
 from functional_rl.phases.misreading import check_networks
 from functional_rl.phases.policies import Policy
 from functional_rl.spaces import Actions, Observations
-from functional_rl.types import Acting, Agent, Cycle, TrainState, Transition
 
 _LONGEST_SEQUENCE = 10_000
 # The minibatches of one call are all drawn at once.

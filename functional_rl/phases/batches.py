@@ -5,9 +5,9 @@ from typing import TypeVar
 import torch
 
 from functional_rl import tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.batches import Rollout, Transition, present
 from functional_rl.spaces import Actions, Observations, check_shape
-from functional_rl.types import Rollout, Transition, present
 
 Batch = TypeVar("Batch", Transition, Rollout)
 

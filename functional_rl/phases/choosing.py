@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.core.batches import present
+from functional_rl.core.state import TrainState
 from functional_rl.exploration import Choice, Exploration, choice
 from functional_rl.nets.noise import noise_from
 from functional_rl.nets.recurrence import Recurrent, with_history
 from functional_rl.phases.policies import Policy
 from functional_rl.spaces import Actions, Observations
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, present
 
 Value = Callable[[TrainState, Tree, Tensor], Tensor]
 

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.batches import Transition, present
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets import Ensemble
 from functional_rl.ops import half_mse, huber, minimum, mse, quantile_huber
 from functional_rl.ops.distributions import pick
@@ -15,9 +18,7 @@ from functional_rl.ops.reductions import RandomSubset, Reduction
 from functional_rl.phases.learner import Learner, Phase, loss_and_metrics
 from functional_rl.phases.policies import NextAction, Policy
 from functional_rl.phases.values import CriticLoss, ValueHead, backup, quantile_values, scalar_values
-from functional_rl.settings import declare
 from functional_rl.tree import Index, Tree
-from functional_rl.types import TrainState, Transition, Variables, present
 
 Target = Callable[[TrainState, Transition, Tensor], Tensor]
 # (state, the critics' variables, batch, key) -> a number to add to the loss.

@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets.combinators import parameter
 from functional_rl.ops.distributions import Sample
 from functional_rl.ops.reductions import Reduction, minimum
@@ -11,9 +14,7 @@ from functional_rl.optim import Optimizer
 from functional_rl.phases.actor import ActorObjective, Values
 from functional_rl.phases.learner import Learner
 from functional_rl.phases.policies import Policy
-from functional_rl.settings import Setting, declare
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, Transition, Variables
 
 _NAME = "temperature"
 

@@ -3,13 +3,14 @@
 from torch import Tensor
 
 from functional_rl import random
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.ops.losses import expectile
 from functional_rl.ops.reductions import Reduction
 from functional_rl.phases.critic import Target, backup, reduced_value, state_values
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
-from functional_rl.settings import Setting, declare
-from functional_rl.types import TrainState, Transition, Variables
 
 _LARGEST_WEIGHT = 100.0
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.ops.reductions import Reduction
 from functional_rl.phases.critic import CriticLoss, backup, fitted, head_of, loss_of, per_row, reduced
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import NextAction, Policy
-from functional_rl.settings import declare
-from functional_rl.types import TrainState, Transition, Variables
 
 
 def joint_critic_update(

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from functional_rl import optim, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.settings import Declared, Setting, check_names, declared
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets import Ensemble, Network
 from functional_rl.nets.network import check_network
 from functional_rl.nets.residual import constrained
 from functional_rl.optim import Optimizer
 from functional_rl.phases.values import ValueHead
-from functional_rl.settings import Declared, Setting, check_names, declared
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, Variables
 
 # A phase maps (state, batch, key) to a new state. Its batch is one minibatch, as networks see it.
 Phase = Callable[[TrainState, Any, Tensor], TrainState]

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._torch_transforms import inside_transform
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl._base.torch_transforms import inside_transform
+from functional_rl.core.batches import present
+from functional_rl.core.state import Variables
 from functional_rl.nets.ensembles import Ensemble
 from functional_rl.nets.modules import ModuleNetwork
 from functional_rl.nets.recurrence import Recurrent, with_history
@@ -32,7 +34,6 @@ from functional_rl.phases.policies import Policy, bounded_mean_head, gaussian_he
 from functional_rl.phases.values import ValueHead
 from functional_rl.spaces import Actions, BoxActions, Observations, bounds_of, stored_dtype
 from functional_rl.tree import Tree
-from functional_rl.types import Variables, present
 
 _ROWS = 4
 # The share of each half-range that a policy must be able to reach.

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_limit
+from functional_rl._base.errors import InputError, check_limit
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets import Ensemble
 from functional_rl.ops.distributions import Sample
 from functional_rl.ops.losses import mse
@@ -14,8 +17,6 @@ from functional_rl.phases.actor import Values
 from functional_rl.phases.critic import Penalty, action_values
 from functional_rl.phases.learner import Learner
 from functional_rl.phases.policies import Policy
-from functional_rl.settings import Setting, declare
-from functional_rl.types import TrainState, Transition, Variables
 
 # The critics value three times as many actions for each row.
 _MOST_SAMPLES = 10_000

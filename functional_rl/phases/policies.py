@@ -7,7 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.batches import Masked
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.ops.distributions import (
     Categorical,
     Deterministic,
@@ -17,10 +20,8 @@ from functional_rl.ops.distributions import (
 )
 from functional_rl.ops.targets import smooth_action
 from functional_rl.phases.learner import Learner
-from functional_rl.settings import Setting, declare
 from functional_rl.spaces import Actions, BoxActions, MultiDiscreteActions, check_shape
 from functional_rl.tree import Tree
-from functional_rl.types import Masked, TrainState, Variables
 
 # (policy, state, next_obs, key) -> the next action, and a bonus to add to its value.
 NextAction = Callable[["Policy", TrainState, Tree, Tensor], tuple[Tensor, Tensor | float]]

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.core.batches import Rollout
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.ops import discounted_returns, gae, mse
 from functional_rl.phases.critic import CriticLoss, state_values
 from functional_rl.phases.learner import Phase, loss_and_metrics
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.values import GAMMA
-from functional_rl.settings import Setting, declare
 from functional_rl.spaces import check_shape
 from functional_rl.tree import Tree
-from functional_rl.types import Rollout, TrainState, Variables
 
 # (state, rollout, values, next values) -> advantages, all [T, N].
 Advantage = Callable[[TrainState, Rollout, Tensor, Tensor], Tensor]

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.batches import Transition, present
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets.noise import noise_from
 from functional_rl.ops.distributions import ActionValues, pick
 from functional_rl.phases.critic import CriticLoss, Target, backup, errors_of, head_of, loss_of, regression
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
-from functional_rl.settings import declare
 from functional_rl.spaces import check_shape
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, Transition, Variables, present
 
 # (online values, target values), each [N, B, A], -> the next actions, [N, B].
 GreedyRule = Callable[[Tensor, Tensor], Tensor]

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl.core.agent import Agent, Cycle
+from functional_rl.core.batches import Rollout, Transition, present
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState
 from functional_rl.exploration import Choice, Exploration, choice
 from functional_rl.nets.recurrence import Recurrent, with_history
 from functional_rl.phases.assembly import from_cycle, in_order
@@ -19,10 +23,8 @@ from functional_rl.phases.critic import state_values
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.policy_gradient import Advantage, Scored, gae_advantage
-from functional_rl.settings import declare
 from functional_rl.spaces import Actions, Observations, check_shape
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle, Rollout, TrainState, Transition, present
 
 # A rollout may have any size. `updates_per_call` counts the updates on one of this many rows.
 _USUAL_ROWS = 2048

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.batches import Transition, present
+from functional_rl.core.settings import declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets.recurrence import with_history
 from functional_rl.ops import td_lambda
 from functional_rl.ops.distributions import pick
@@ -15,9 +18,7 @@ from functional_rl.phases.learner import Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.q_learning import GreedyRule
 from functional_rl.phases.values import GAMMA, TRACE_DECAY
-from functional_rl.settings import declare
 from functional_rl.tree import Tree
-from functional_rl.types import TrainState, Transition, Variables, present
 
 
 def sequence_q_update(

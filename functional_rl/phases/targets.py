@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState, Variables
 from functional_rl.ops import polyak
 from functional_rl.phases.learner import Learner, Phase
-from functional_rl.settings import Setting, declare
-from functional_rl.types import TrainState, Variables
 
 # (target, online, state) -> the new target.
 TargetRule = Callable[[Variables, Variables, TrainState], Variables]

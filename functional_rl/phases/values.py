@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError, check_count, check_limit
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl.core.batches import Transition, present
+from functional_rl.core.settings import Setting, declare
+from functional_rl.core.state import TrainState
 from functional_rl.ops import fold_steps, mse, quantile_huber, td_target
 from functional_rl.ops.targets import project
-from functional_rl.settings import Setting, declare
 from functional_rl.spaces import check_shape
-from functional_rl.types import TrainState, Transition, present
 
 # Like every loss that can be swapped, it may return `(loss, metrics)`.
 CriticLoss = Callable[[Tensor, Tensor], Any]

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._loops import trees as loops
-from functional_rl._memory import SMALL_BYTES, check_fits
-from functional_rl._torch_transforms import inside_transform
-from functional_rl.errors import InputError, check_count
-from functional_rl.pure import ring, worlds
-from functional_rl.pure.acting import WORLD_STREAM
-from functional_rl.pure.environment import Env
+from functional_rl._base.errors import InputError, check_count
+from functional_rl._base.memory import SMALL_BYTES, check_fits
+from functional_rl._base.torch_transforms import inside_transform
+from functional_rl._scan import trees as loops
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Transition
+from functional_rl.core.settings import check_names
+from functional_rl.data.replay import ring
+from functional_rl.envs.pure import worlds
+from functional_rl.envs.pure.environment import Env
 from functional_rl.pure.loop_options import options_of, prior_of, wrapped
-from functional_rl.pure.schedule import Schedule
-from functional_rl.pure.stages import Carry, Stages
-from functional_rl.settings import check_names
 from functional_rl.spaces import actions_of
+from functional_rl.training.acting import WORLD_STREAM
+from functional_rl.training.schedule import Schedule
+from functional_rl.training.stages import Carry, Stages
 from functional_rl.transforms.population import per_member, population
 from functional_rl.transforms.scan import scan
-from functional_rl.types import Agent, Transition
 
 
 class Loop:
@@ -175,7 +177,7 @@ class Loop:
 
 
 def first_world(env: Env, keys: Tensor, num_envs: int, settings: dict[str, Tensor]) -> worlds.World:
-    return worlds.begun(env, random.split(random.fold_in(keys, WORLD_STREAM), num_envs), settings)
+    return worlds.reset_all(env, random.split(random.fold_in(keys, WORLD_STREAM), num_envs), settings)
 
 
 def check_apart(agent: Agent, env: Env) -> None:

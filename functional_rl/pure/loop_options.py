@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl.agents import normalize_observations, normalize_rewards, with_action_masks, with_bfloat16
-from functional_rl.errors import InputError, check_count, check_limit
-from functional_rl.pure import ring
-from functional_rl.pure.environment import Env
-from functional_rl.pure.prior import Prior
-from functional_rl.settings import check_names
-from functional_rl.types import Agent
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import check_names
+from functional_rl.data.datasets.mix import DatasetMix
+from functional_rl.data.replay import ring
+from functional_rl.envs.pure.environment import Env
 
 # Those of `train`.
 _DEFAULTS = {
@@ -86,7 +86,7 @@ def _without(name: str, off: object, cause: str) -> str:
     )
 
 
-def prior_of(agent: Agent, dataset: Any) -> Prior | None:
+def prior_of(agent: Agent, dataset: Any) -> DatasetMix | None:
     share = agent.run_defaults.get("dataset_share")
     if dataset is None:
         if share and agent.learns_from == "replay":
@@ -94,7 +94,7 @@ def prior_of(agent: Agent, dataset: Any) -> Prior | None:
         return None
     if agent.learns_from != "replay":
         raise InputError("only an agent that learns from replay takes a data set beside it")
-    return Prior(dataset.transitions, share or 0.5)
+    return DatasetMix(dataset.transitions, share or 0.5)
 
 
 def wrapped(agent: Agent, env: Env, options: Mapping[str, Any]) -> Agent:

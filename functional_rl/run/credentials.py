@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from functional_rl import naming
-from functional_rl.errors import SUMMARY, InputError
+from functional_rl._base import naming
+from functional_rl._base.errors import SUMMARY, InputError
 
 # Matched against a name in lower case, with one underscore between its words.
 _CREDENTIAL = re.compile(
@@ -67,7 +67,9 @@ class Vault:
             return {key: inner[key] for key in value}
         if type(value) in (list, tuple):
             # One item may name the next, as in ["--api-key", "..."] or a header's pair.
-            names = [x if _is_a_flag_or_header(x) and name not in _WORDS else name for x in (None, *value)]
+            names = [
+                str(x) if _is_a_flag_or_header(x) and name not in _WORDS else name for x in (None, *value)
+            ]
             return type(value)(self.hide(x, own) for x, own in zip(value, names, strict=False))
         if isinstance(value, str) and name in _WORDS:
             return re.sub(r"(?<!\S)[^\W\d]\w*=\S+", self._hidden_word, value)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run import credentials
 from functional_rl.run.members import Member
 from functional_rl.run.recipes import Recipe, with_implied

@@ -12,8 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from functional_rl.envs.buffers import Array
-from functional_rl.envs.evaluation import UNWRAPPED_RETURN
+from functional_rl.envs.host.buffers import Array
+from functional_rl.envs.host.evaluation import UNWRAPPED_RETURN
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
 from functional_rl.transforms.jit import compile_listeners

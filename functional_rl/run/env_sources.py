@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from functional_rl import pure
-from functional_rl.envs import aids
-from functional_rl.envs.adapter import PureAsGymnasium
-from functional_rl.envs.batched import Batched
-from functional_rl.envs.interface import AS_IS, check_same_interface, with_inherited
-from functional_rl.envs.layers import every_layer
-from functional_rl.envs.sources import EnvSource, calls_in, configured, make
-from functional_rl.envs.wrapper_trials import keeps_statistics
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.envs import pure
+from functional_rl.envs.checks.interface import AS_IS, check_same_interface, with_inherited
+from functional_rl.envs.checks.wrapper_trials import keeps_statistics
+from functional_rl.envs.host import aids
+from functional_rl.envs.host.adapter import PureAsGymnasium
+from functional_rl.envs.host.batched import Batched
+from functional_rl.envs.host.layers import every_layer
+from functional_rl.envs.host.sources import EnvSource, calls_in, configured, make
 from functional_rl.run.fields import as_json
 from functional_rl.run.options import OPTIONS, check_size
 

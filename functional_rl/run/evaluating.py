@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from functional_rl import checkpoint, tree
-from functional_rl.envs.buffers import Array
-from functional_rl.envs.evaluation import Played
+from functional_rl.core.agent import Agent
+from functional_rl.envs.host.buffers import Array
+from functional_rl.envs.host.evaluation import Played
 from functional_rl.run.plan import Plan
 from functional_rl.run.players import Player, Report, player
 from functional_rl.run.store import folder
 from functional_rl.transforms.in_place import overwrite
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
 
 
 class Evaluator:

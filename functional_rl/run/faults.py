@@ -3,15 +3,17 @@
 import traceback
 from collections.abc import Sequence
 
+from functional_rl._base.errors import SUMMARY, InputError
 from functional_rl.envs import Environments
-from functional_rl.envs.environments import POSITION
-from functional_rl.envs.groups import PlainGroup
-from functional_rl.envs.workers import PLACE
-from functional_rl.errors import SUMMARY, InputError
+from functional_rl.envs.host.environments import POSITION
+from functional_rl.envs.host.groups import PlainGroup
+from functional_rl.envs.host.workers import PLACE
 from functional_rl.run.members import Member, counted
 
 
-def blame(error: Exception, envs: Environments, members: Sequence[Member], when: str, outlook: str) -> None:
+def name_failed_member(
+    error: Exception, envs: Environments, members: Sequence[Member], when: str, outlook: str
+) -> None:
     """Note it on the error, which keeps its class and traceback. The command prints only the note."""
     group = envs._waiting_for
     assert group is not None

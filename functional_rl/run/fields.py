@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
 
 # Each kind of value: what it is called, and the Python types that it may have.
 KINDS: dict[type, tuple[str, Any]] = {

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from functional_rl import pure, tree
+from functional_rl import tree
+from functional_rl._base.errors import InputError
 from functional_rl.data import Dataset
-from functional_rl.data.columns import fitted, fitted_actions
-from functional_rl.data.hindsight import check_goal_rewards
-from functional_rl.envs import aids, checking, trials
-from functional_rl.envs.batched import Batched
-from functional_rl.envs.environments import spaces_of
-from functional_rl.envs.interface import check_same_interface
-from functional_rl.envs.sources import (
-    EnvSource,
-    make,
-    stack_of,
-)
-from functional_rl.errors import InputError
+from functional_rl.data.datasets.columns import fitted, fitted_actions
+from functional_rl.data.replay.hindsight import check_goal_rewards
+from functional_rl.envs import pure
+from functional_rl.envs.checks import checking, trials
+from functional_rl.envs.checks.interface import check_same_interface
+from functional_rl.envs.host import aids
+from functional_rl.envs.host.batched import Batched
+from functional_rl.envs.host.environments import spaces_of
+from functional_rl.envs.host.sources import EnvSource, make, stack_of
 from functional_rl.run.env_sources import check_statistics
 from functional_rl.run.outline import Outline, outline
 from functional_rl.spaces import Observations
@@ -86,14 +84,16 @@ def probe(
     return found
 
 
-def check_actions(agent_space: gym.Space[Any] | None, env_space: gym.Space[Any]) -> None:
+def check_actions(agent_space: gym.Space[object] | None, env_space: gym.Space[object]) -> None:
     if not _same_actions(agent_space, env_space):
         raise InputError(
             f"the agent acts in {_named(agent_space)}, but the environment in {_named(env_space)}"
         )
 
 
-def check_dataset(dataset: Dataset, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+def check_dataset(
+    dataset: Dataset, observation_space: gym.Space[object], action_space: gym.Space[object]
+) -> None:
     rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), dataset.transitions)
     fitted("observations", tree.take(rows.obs, slice(1)), observation_space)
     fitted_actions(rows.action, action_space)
@@ -103,7 +103,7 @@ def _named(space: Any) -> str:
     return f"{type(space).__name__}, a {space}" if hasattr(space, "actions") else str(space)
 
 
-def _same_actions(own: gym.Space[Any] | None, other: gym.Space[Any]) -> bool:
+def _same_actions(own: gym.Space[object] | None, other: gym.Space[object]) -> bool:
     if (
         own is not None
         and type(own) is not type(other)

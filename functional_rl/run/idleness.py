@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from functional_rl.pure.schedule import Schedule
+from functional_rl.core.agent import Agent
 from functional_rl.run.options import RunOptions
-from functional_rl.types import Agent
+from functional_rl.training.schedule import Schedule
 
 
 def why_no_update(agent: Agent, run: RunOptions, num_envs: int, chosen: Collection[str]) -> str:

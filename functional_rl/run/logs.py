@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from functional_rl import checkpoint
-from functional_rl.envs.buffers import Array
-from functional_rl.envs.evaluation import CUT_EPISODES, UNWRAPPED_RETURN, Played
-from functional_rl.errors import InputError
-from functional_rl.pure.stages import no_action
+from functional_rl._base.errors import InputError
+from functional_rl.envs.host.buffers import Array
+from functional_rl.envs.host.evaluation import CUT_EPISODES, UNWRAPPED_RETURN, Played
 from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
@@ -22,6 +21,7 @@ from functional_rl.run.store import folder, tables
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.run.store.states import finite_members
 from functional_rl.run.tensorboard import Boards
+from functional_rl.training.stages import no_action
 from functional_rl.tree import Tree
 
 Columns = dict[str, Sequence[Any]]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl.errors import InputError
-from functional_rl.settings import Setting, checked_value
+from functional_rl._base.errors import InputError
+from functional_rl.core.settings import Setting, checked_value
 
 LARGEST_POPULATION = 100_000
 # A grid, or a list with one value of each setting for each configuration.

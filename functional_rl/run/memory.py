@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._base.errors import InputError
+from functional_rl._base.memory import check_fits, free_bytes
+from functional_rl._base.torch_internals import TorchDispatchMode
 from functional_rl._compiler.cuda import without_garbage_collection
-from functional_rl._memory import check_fits, free_bytes
-from functional_rl._torch import TorchDispatchMode
-from functional_rl.data.frames import framed_row_bytes
-from functional_rl.data.prioritized import PRIORITY_BYTES
-from functional_rl.data.replay import row_bytes
-from functional_rl.errors import InputError
-from functional_rl.run.loops.replays import capacity_of, keeps_frames
+from functional_rl.core.agent import Agent, Cycle
+from functional_rl.core.batches import Rollout, Transition
+from functional_rl.data.replay.frames import framed_row_bytes
+from functional_rl.data.replay.prioritized import PRIORITY_BYTES
+from functional_rl.data.replay.uniform import row_bytes
 from functional_rl.run.members import root_keys
 from functional_rl.run.plan import Plan
+from functional_rl.run.replays import capacity_of, keeps_frames
 from functional_rl.run.store.folder import FORMAT
 from functional_rl.spaces import with_open_masks
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle, Rollout, Transition
 
 # A larger batch is extrapolated, so that estimating it cannot itself run out of memory.
 _MEASURED_ROWS, _MEASURED_BYTES = 256, 1 << 33

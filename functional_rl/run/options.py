@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from functional_rl.envs.environments import SEEDS_PER_STREAM
-from functional_rl.errors import InputError, check_limit
-from functional_rl.pure.ring import MOST_STEPS_AHEAD
+from functional_rl._base.errors import InputError, check_limit
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import check_names
+from functional_rl.data.replay.ring import MOST_STEPS_AHEAD
+from functional_rl.envs.host.environments import SEEDS_PER_STREAM
 from functional_rl.run.fields import Field, as_json, fits, is_object
-from functional_rl.settings import check_names
-from functional_rl.types import Agent
 
 _REPLAY, _ROLLOUTS, _DATASET = ("replay",), ("rollouts",), ("dataset",)
 _ONLINE, _ALL = _REPLAY + _ROLLOUTS, _REPLAY + _ROLLOUTS + _DATASET

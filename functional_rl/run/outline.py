@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from functional_rl.envs.sources import layers_of
+from functional_rl.envs.host.sources import layers_of
 from functional_rl.run.credentials import is_credential
 
 _USUAL = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)

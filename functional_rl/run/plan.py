@@ -18,20 +18,21 @@ import torch
 from torch import Tensor
 
 import functional_rl
-from functional_rl import pure, tree
+from functional_rl import tree
+from functional_rl._base.errors import InputError, check_limit
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import Setting, check_names
 from functional_rl.data import Dataset, load_dataset
-from functional_rl.data import keys as data_keys
-from functional_rl.envs.batched import Batched
-from functional_rl.envs.buffers import Array
-from functional_rl.envs.sources import EnvSource
-from functional_rl.envs.teams import STATE
-from functional_rl.errors import InputError, check_limit
+from functional_rl.data.datasets import keys as data_keys
+from functional_rl.data.datasets.mix import DatasetMix
+from functional_rl.data.replay.ring import check_one_way_ahead
+from functional_rl.envs import pure
+from functional_rl.envs.host.batched import Batched
+from functional_rl.envs.host.buffers import Array
+from functional_rl.envs.host.sources import EnvSource
+from functional_rl.envs.host.teams import STATE
 from functional_rl.phases import misreading
 from functional_rl.pure.loop import check_apart
-from functional_rl.pure.prior import Prior
-from functional_rl.pure.ring import check_one_way_ahead
-from functional_rl.pure.schedule import Schedule
-from functional_rl.pure.stages import Stages
 from functional_rl.run import credentials, fit, idleness, tensorboard, wrapping
 from functional_rl.run.description import Description, located, read_description
 from functional_rl.run.env_sources import sources_of
@@ -41,12 +42,12 @@ from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolv
 from functional_rl.run.outline import Outline
 from functional_rl.run.presets import PRESETS, with_preset
 from functional_rl.run.recipes import Recipe, is_built_in
-from functional_rl.settings import Setting, check_names
 from functional_rl.spaces import Observations, actions_of, bounds_of, stored_dtype
+from functional_rl.training.schedule import Schedule
+from functional_rl.training.stages import Stages
 from functional_rl.transforms.evolution import check_round
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
 
 _MOST_ENVS = 1_000_000
 _PACKAGES = ("torch", "torchopt", "optree", "gymnasium", "numpy")
@@ -69,7 +70,7 @@ class Plan:
     env: EnvSource | None
     eval_env: EnvSource | None
     dataset: Dataset | None
-    spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    spaces: tuple[gym.Space[object], gym.Space[object]]
     options: RunOptions
     members: list[Member]
     sources: dict[str, Any]
@@ -77,8 +78,8 @@ class Plan:
     num_envs: int
     stack: int
     # The agent as its recipe made it, with the observations that it takes; and the spaces it was made for.
-    bare: tuple[Agent, gym.Space[Any]]
-    agent_spaces: tuple[gym.Space[Any], gym.Space[Any]]
+    bare: tuple[Agent, gym.Space[object]]
+    agent_spaces: tuple[gym.Space[object], gym.Space[object]]
     outlines: Mapping[str, Outline]
     # A data set beside the replay. `dataset` is for offline runs.
     prior: Dataset | None = None
@@ -105,11 +106,11 @@ class Plan:
             self.agent, self.num_envs, warmup=o.warmup, utd=o.utd, rollout_steps=o.rollout_steps
         )
 
-    def prior_on(self, device: torch.device) -> Prior | None:
+    def prior_on(self, device: torch.device) -> DatasetMix | None:
         return (
             None
             if self.prior is None
-            else Prior(self.prior.to(device).transitions, self.options.dataset_share)
+            else DatasetMix(self.prior.to(device).transitions, self.options.dataset_share)
         )
 
     def stages(self, many: Agent, device: torch.device) -> Stages:
@@ -125,7 +126,7 @@ class Plan:
         )
 
     @property
-    def identity(self) -> str | None:
+    def compile_cache_key(self) -> str | None:
         """Names the agent's code, if that is all our own, so that its compiled form can be found again."""
         recipe = self.sources["recipe"]
         if (
@@ -140,14 +141,14 @@ class Plan:
         bounds = [(repr(x), *(np.asarray(bound).tobytes() for bound in bounds_of(x))) for x in spaces]
         return hashlib.sha256(repr((as_json(recipe), options, bounds)).encode()).hexdigest()
 
-    def identity_with(self, env: pure.Env) -> object:
+    def compile_cache_key_with(self, env: pure.Env) -> object:
         """The same for the agent in the pure `env` or `eval_env`. Its constants are tensors."""
         name = self.sources["env"] if env is self.env else self.options.eval_env
         return (
-            self.identity
+            self.compile_cache_key
             and isinstance(name, str)
             and name in pure.ENVS
-            and (self.identity, name, env.max_steps)
+            and (self.compile_cache_key, name, env.max_steps)
         )
 
     @property

@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from functional_rl import pure, random, tree
-from functional_rl.envs import Environments, evaluation
-from functional_rl.envs.evaluation import Played
-from functional_rl.envs.mask_guard import refuse_stuck
-from functional_rl.envs.scored import Scored
-from functional_rl.pure import worlds
-from functional_rl.pure.outside import DiscreteParts
+from functional_rl import random, tree
+from functional_rl.core.agent import Agent
+from functional_rl.envs import Environments, pure
+from functional_rl.envs.host import evaluation
+from functional_rl.envs.host.evaluation import Played
+from functional_rl.envs.host.mask_guard import refuse_stuck
+from functional_rl.envs.host.scored import Scored
+from functional_rl.envs.pure import worlds
 from functional_rl.run.plan import Plan
+from functional_rl.training.outside import DiscreteParts
 from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
 
 # Fixed, so that a member plays the same evaluation episodes in a population of any size.
 SLOTS = 10
@@ -55,7 +56,7 @@ class _HostPlayer:
     envs: Any
 
     def __init__(self, plan: Plan, many: Agent, envs: Environments, scored: Scored, episodes: int) -> None:
-        self._identity, self._many, self.envs, self._episodes = plan.identity, many, envs, episodes
+        self._identity, self._many, self.envs, self._episodes = plan.compile_cache_key, many, envs, episodes
         self._cap = plan.options.eval_max_steps
         self._unwrapped = scored.unwrapped_rewards if scored.may_change_rewards else None
 
@@ -81,7 +82,12 @@ class _PurePlayer:
     envs: Environments | None = None
 
     def __init__(self, plan: Plan, many: Agent, env: pure.Env, seeds: Sequence[int], episodes: int) -> None:
-        self._identity, self._many, self._env, self._episodes = plan.identity_with(env), many, env, episodes
+        self._identity, self._many, self._env, self._episodes = (
+            plan.compile_cache_key_with(env),
+            many,
+            env,
+            episodes,
+        )
         self._keys = torch.stack([random.key(seed, plan.options.device) for seed in seeds])
         # An environment of its own has its own constants.
         rows = [member.settings if env is plan.env else {} for member in plan.members]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run.description import Description
 from functional_rl.run.recipes import Recipe
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from functional_rl import agents, exploration, naming, ops, optim, phases
-from functional_rl.errors import InputError
+from functional_rl import agents, exploration, ops, optim, phases
+from functional_rl._base import naming
+from functional_rl._base.errors import InputError
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import check_names
 from functional_rl.run.fields import Field, fits
-from functional_rl.settings import check_names
-from functional_rl.types import Agent
 
 # The parts that can be chosen by name, for each argument of a recipe.
 PARTS: dict[str, dict[str, Callable[[], Any]]] = {
@@ -176,7 +177,7 @@ class Recipe(NamedTuple):
         defaults = {name: x.default for name, x in known.items() if x.default is not None}
         return Recipe(canonical(self.algorithm), {**defaults, **self.arguments})
 
-    def build(self, observation_space: Space[Any], action_space: Space[Any]) -> Agent:
+    def build(self, observation_space: Space[object], action_space: Space[object]) -> Agent:
         """The agent for these spaces."""
         given, known = dict(self.resolved().arguments), arguments(self.algorithm)
         defaults = {x.name: x.default for x in _keywords(self.algorithm)}

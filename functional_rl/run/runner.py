@@ -12,31 +12,32 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from functional_rl import checkpoint, naming, random, tree
+from functional_rl import checkpoint, random, tree
+from functional_rl._base import naming
+from functional_rl._base.errors import SUMMARY, InputError
 from functional_rl.envs import Environments
-from functional_rl.envs.buffers import Array
-from functional_rl.envs.checking import why_resuming_differs
-from functional_rl.envs.cuts import EndlessEpisodeError
-from functional_rl.envs.evaluation import Played
-from functional_rl.errors import SUMMARY, InputError
-from functional_rl.pure.acting import EVOLUTION_STREAM
+from functional_rl.envs.checks.checking import why_resuming_differs
+from functional_rl.envs.host.buffers import Array
+from functional_rl.envs.host.cuts import EndlessEpisodeError
+from functional_rl.envs.host.evaluation import Played
 from functional_rl.run import behaviour
 from functional_rl.run.display import Display
 from functional_rl.run.evaluating import Evaluator, best_record
-from functional_rl.run.faults import blame
+from functional_rl.run.faults import name_failed_member
 from functional_rl.run.logs import Logs, check_info_keys
 from functional_rl.run.loops.choice import make_loop
 from functional_rl.run.loops.common import Loop, Start
 from functional_rl.run.loops.compiled import CompiledLoop
-from functional_rl.run.loops.replays import save_replay
 from functional_rl.run.members import root_keys
 from functional_rl.run.memory import check_memory
 from functional_rl.run.plan import Plan
+from functional_rl.run.replays import save_replay
 from functional_rl.run.signals import Interrupted, Interruptions
 from functional_rl.run.store import folder, states, trust
 from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.store.source import source_of
 from functional_rl.run.warm_start import warm_started
+from functional_rl.training.acting import EVOLUTION_STREAM
 from functional_rl.transforms.evolution import exploit_and_explore
 from functional_rl.transforms.in_place import own_copy
 from functional_rl.transforms.jit import disable_jit, jit_is_disabled
@@ -183,7 +184,9 @@ class _Runner:
             )
         except Exception as error:
             if self.envs and self.envs._waiting_for:
-                blame(error, self.envs, plan.members, "in its first reset", "Nothing has been written.")
+                name_failed_member(
+                    error, self.envs, plan.members, "in its first reset", "Nothing has been written."
+                )
             raise
         if self.evaluator:
             self.evaluator.compile(loop.state if isinstance(loop, CompiledLoop) else own_copy(state))
@@ -206,7 +209,7 @@ class _Runner:
             if (envs := player.envs if player else self.envs) and envs._waiting_for:
                 when = f"in the evaluation at step {loop.step}" if player else f"after step {loop.step}"
                 self.signals.can_break = lambda: False
-                blame(error, envs, self.plan.members, when, self._saved_if_whole())
+                name_failed_member(error, envs, self.plan.members, when, self._saved_if_whole())
             elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 vars(error)[SUMMARY] = (
                     f"cannot write {error.filename or self.out}: {error.strerror}. Any checkpoint is whole; "

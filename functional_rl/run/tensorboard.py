@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from functional_rl import checkpoint
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run.members import Member
 
 _PREFIX = "events.out.tfevents."

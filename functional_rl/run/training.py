@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from gymnasium import Space
 
 from functional_rl import checkpoint
-from functional_rl.envs.sources import EnvSource
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.agent import Agent
+from functional_rl.envs.host.sources import EnvSource
 from functional_rl.run import behaviour
 from functional_rl.run.description import Description
 from functional_rl.run.evaluating import best_record
@@ -20,7 +21,6 @@ from functional_rl.run.runner import Callback, Result, execute
 from functional_rl.run.store import folder
 from functional_rl.run.store import trust as trusting
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
 
 
 def train(
@@ -114,8 +114,8 @@ class TrainedRun(NamedTuple):
     agent: Agent
     state: Tree
     members: list[Member]
-    observation_space: Space[Any]
-    action_space: Space[Any]
+    observation_space: Space[object]
+    action_space: Space[object]
 
     def __repr__(self) -> str:
         return (

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from functional_rl import checkpoint, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl.core.state import TrainState
 from functional_rl.run.members import Member, varied
 from functional_rl.run.store import folder
-from functional_rl.types import TrainState
 
 _NORMALISER, _RUNNING_RETURNS = "observation_moments", "extras/return_moments/1"
 

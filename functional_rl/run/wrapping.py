@@ -5,14 +5,14 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
+from functional_rl._base.errors import InputError
 from functional_rl.agents import normalize_observations, normalize_rewards, with_action_masks, with_bfloat16
-from functional_rl.agents.wrappers.teams import as_team
-from functional_rl.envs.masks import WithMasks
-from functional_rl.envs.teams import Team
-from functional_rl.errors import InputError
+from functional_rl.core.agent import Agent
+from functional_rl.envs.host.masks import WithMasks
+from functional_rl.envs.host.teams import Team
 from functional_rl.run.options import RunOptions
 from functional_rl.spaces import MASK
-from functional_rl.types import Agent
+from functional_rl.wrappers.teams import as_team
 
 
 def agent_spaces(env: Any, spaces: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -22,7 +22,7 @@ def agent_spaces(env: Any, spaces: tuple[Any, Any]) -> tuple[Any, Any]:
     return (env.agent_space, spaces[1]) if isinstance(env, WithMasks) else spaces
 
 
-def wrapped(agent: Agent, run: RunOptions, env: Any, space: Space[Any], num_envs: int) -> Agent:
+def wrapped(agent: Agent, run: RunOptions, env: Any, space: Space[object], num_envs: int) -> Agent:
     """`space` is the agent's own observation space."""
     team = env if isinstance(env, Team) else None
     if run.separate_players and not team:

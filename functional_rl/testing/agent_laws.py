@@ -7,18 +7,19 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor
 
-from functional_rl import _torch, random, tree
-from functional_rl._layout import flatten
-from functional_rl._tracer.recording import trace
+from functional_rl import random, tree
+from functional_rl._base import torch_internals
+from functional_rl._base.tracer.recording import trace
+from functional_rl._scan.layout import flatten
+from functional_rl.core.agent import Agent, Cycle
+from functional_rl.core.settings import Setting, check_names
 from functional_rl.samples import act, observed
-from functional_rl.settings import Setting, check_names
 from functional_rl.testing import laws, purity
 from functional_rl.testing.assertions import assert_finite, assert_no_aliasing
 from functional_rl.testing.cases import ROWS, Case
 from functional_rl.testing.leaves import copied, differences, fail_if, map_tensors, named_tensors
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle
 
 __tracebackhide__ = True
 
@@ -85,7 +86,7 @@ def _population_equals_loop(case: Case) -> None:
         actions = {"act": act(agent, state, case.obs), "exploring act": act(agent, state, case.obs, key)}
         alone.append({**actions, "train_step": agent.train_step(state, batch)})
     states, stacked, obs = many.init(keys, **columns), tree.stack(batches), tree.stack([case.obs] * _MEMBERS)
-    with _torch.without_vmap_fallback():
+    with torch_internals.without_vmap_fallback():
         states = tree.vmap(functools.partial(observed, agent))(states, stacked) if agent.observe else states
         actions = {"act": act(many, states, obs), "exploring act": act(many, states, obs, keys)}
         together = {**actions, "train_step": many.train_step(states, stacked)}
@@ -241,7 +242,7 @@ AGENT_LAWS = tuple(_LAWS)
 
 def assert_agent_laws(
     agent: Agent,
-    observation_space: Space[Any],
+    observation_space: Space[object],
     laws: str | Iterable[str] = AGENT_LAWS,
     *,
     settings: Mapping[str, float] | None = None,

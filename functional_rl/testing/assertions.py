@@ -8,7 +8,7 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.testing.leaves import differences, fail_if, named_tensors, structure_differences
 from functional_rl.tree import Tree
 

@@ -9,9 +9,9 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import random
+from functional_rl.core.agent import Agent
 from functional_rl.samples import observed, sample_batch, sample_space
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
 
 ROWS = 64
 
@@ -21,7 +21,7 @@ class Case:
     """An agent, and the arguments of `assert_agent_laws`."""
 
     agent: Agent
-    space: Space[Any]
+    space: Space[object]
     settings: Mapping[str, float]
     key: Tensor
     size: int

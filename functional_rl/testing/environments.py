@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count
-from functional_rl.pure import Env, worlds
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.settings import Setting, resolve
+from functional_rl.envs.pure import Env, worlds
 from functional_rl.samples import sample_space
-from functional_rl.settings import Setting, resolve
 from functional_rl.spaces import Observations, bounds_of
 from functional_rl.testing.laws import assert_compiled_equals_eager, assert_population_equals_loop
 from functional_rl.testing.leaves import differences, fail_if
@@ -75,7 +75,7 @@ def _assert_compiled_play_equals_eager(env: Env, keys: Tensor, actions: Tensor) 
     def advance(carry: Tree, action: Tensor, index: Tensor) -> Tree:
         return worlds.advanced(env, carry[0], action, index)
 
-    world = worlds.begun(env, keys[None], worlds.constants(env, [{}], keys.device))
+    world = worlds.reset_all(env, keys[None], worlds.constants(env, [{}], keys.device))
     # A donating function returns its state, so the outcome is a part of it.
     carry = world, advance((world,), actions[0, None], torch.tensor([0]))[1]
     compiled = jit(advance, donate=True)
@@ -95,7 +95,7 @@ def _assert_compiled_play_equals_eager(env: Env, keys: Tensor, actions: Tensor) 
 
 
 def _played(env: Env, keys: Tensor, actions: Tensor, changes: Mapping[str, float]) -> tuple[Tree, Tensor]:
-    world, steps = worlds.begun(env, keys[None], worlds.constants(env, [changes], keys.device)), []
+    world, steps = worlds.reset_all(env, keys[None], worlds.constants(env, [changes], keys.device)), []
     for index, action in enumerate(actions):
         shown = world.episodes.obs
         world, outcome = worlds.advanced(env, world, action[None], torch.tensor([index]))

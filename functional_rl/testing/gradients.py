@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
 from functional_rl.testing.leaves import copied, differences, fail_if, map_tensors, name_of
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.tree import Tree

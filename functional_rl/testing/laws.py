@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
 from functional_rl.testing.leaves import copied, differences, fail_if, name_of, structure_differences
 from functional_rl.transforms.jit import check_jit, disable_jit, jit, switch_jit
 from functional_rl.tree import Tree

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from functional_rl.settings import check_names
+from functional_rl.core.settings import check_names
 
 
 class _Outcome(NamedTuple):

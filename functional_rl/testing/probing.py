@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError, check_count
-from functional_rl.pure.acting import where
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Rollout, Transition
 from functional_rl.samples import act, as_rows, observed, sample_space
 from functional_rl.testing.leaves import fail_if
 from functional_rl.testing.probes import ProbeEnv, lead_in, shown, suspect
+from functional_rl.training.acting import where
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Rollout, Transition
 
 __tracebackhide__ = True
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from functional_rl import _torch
-from functional_rl._threefry import threefry
-from functional_rl.errors import check_count
+from functional_rl._base import torch_internals
+from functional_rl._base.errors import check_count
+from functional_rl._base.threefry import threefry
 from functional_rl.testing.leaves import copied, differences, fail_if, name_of, named
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.tree import Tree
@@ -30,7 +30,7 @@ def assert_pure(fn: Callable[..., Tree], *args: Tree) -> None:
     headline = f"{name_of(fn)} is not pure"
     given = copied(args)
     tensors = {path: x for path, x in named(_by_name(fn, given)).items() if isinstance(x, Tensor)}
-    writes = {path: _torch.write_count(x) for path, x in tensors.items()}
+    writes = {path: torch_internals.write_count(x) for path, x in tensors.items()}
     with _generators_restored():
         before = _generator_states()
         result = fn(*given)
@@ -40,7 +40,7 @@ def assert_pure(fn: Callable[..., Tree], *args: Tree) -> None:
         problems += [f"it changes its argument {problem}" for problem in changed] or [
             f"it writes in place to its argument {path}"
             for path, x in tensors.items()
-            if _torch.write_count(x) != writes[path]
+            if torch_internals.write_count(x) != writes[path]
         ]
         fail_if(problems, headline)
         first = copied(result)

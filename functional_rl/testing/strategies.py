@@ -10,10 +10,11 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl.errors import check_count
+from functional_rl._base.errors import check_count
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Rollout, Transition
 from functional_rl.samples import sample_batch
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Rollout, Transition
 
 try:
     from hypothesis import strategies as st
@@ -54,7 +55,7 @@ def tensors(shape: Sequence[int], low: float = -10.0, high: float = 10.0) -> st.
     return rows.map(lambda values: torch.tensor(values, dtype=torch.float32).reshape(tuple(shape)))
 
 
-def action_spaces(*, discrete: bool = False, max_size: int = 3) -> st.SearchStrategy[Space[Any]]:
+def action_spaces(*, discrete: bool = False, max_size: int = 3) -> st.SearchStrategy[Space[object]]:
     """Bounded float32 and float64 Boxes with uneven bounds, or Discretes that start anywhere."""
     if discrete:
         return st.builds(Discrete, member_counts(max_size), start=st.integers(-2, 2))
@@ -62,13 +63,13 @@ def action_spaces(*, discrete: bool = False, max_size: int = 3) -> st.SearchStra
     return _boxes(bounds, max_size)
 
 
-def observation_spaces(*, max_size: int = 3) -> st.SearchStrategy[Space[Any]]:
+def observation_spaces(*, max_size: int = 3) -> st.SearchStrategy[Space[object]]:
     """Boxes, bounded or not, of floats or bytes; Discretes; and nested Dicts and Tuples of them."""
     bounds = st.sampled_from([(-np.inf, np.inf), (-1.0, 1.0), (0.0, np.inf), (-3.0, 5.0)])
     pixels = _shapes(max_size).map(lambda shape: Box(0, 255, shape, np.uint8))
     leaves = st.one_of(_boxes(bounds, max_size), action_spaces(discrete=True, max_size=max_size), pixels)
 
-    def nest(parts: st.SearchStrategy[Space[Any]]) -> st.SearchStrategy[Space[Any]]:
+    def nest(parts: st.SearchStrategy[Space[object]]) -> st.SearchStrategy[Space[object]]:
         named = st.dictionaries(st.sampled_from("zab"), parts, min_size=1, max_size=2)
         return st.one_of(named.map(Dict), st.lists(parts, min_size=1, max_size=2).map(Tuple))
 
@@ -76,7 +77,7 @@ def observation_spaces(*, max_size: int = 3) -> st.SearchStrategy[Space[Any]]:
 
 
 def batches(
-    agent: Agent, state: Tree, observation_space: Space[Any], *, max_size: int = 5
+    agent: Agent, state: Tree, observation_space: Space[object], *, max_size: int = 5
 ) -> st.SearchStrategy[Transition | Rollout]:
     """Batches from `sample_batch`, with one row, or as many rows as updates or steps, among them."""
 
@@ -91,9 +92,9 @@ def _shapes(max_size: int) -> st.SearchStrategy[tuple[int, ...]]:
     return st.one_of(sizes(1, max_size), sizes(2, max_size), st.just(()))
 
 
-def _boxes(bounds: st.SearchStrategy[tuple[float, float]], max_size: int) -> st.SearchStrategy[Space[Any]]:
-    def of_shape(shape: tuple[int, ...]) -> st.SearchStrategy[Space[Any]]:
-        def box(pairs: list[tuple[float, float]], dtype: Any) -> Space[Any]:
+def _boxes(bounds: st.SearchStrategy[tuple[float, float]], max_size: int) -> st.SearchStrategy[Space[object]]:
+    def of_shape(shape: tuple[int, ...]) -> st.SearchStrategy[Space[object]]:
+        def box(pairs: list[tuple[float, float]], dtype: Any) -> Space[object]:
             low, high = (np.array(column, dtype).reshape(shape) for column in zip(*pairs, strict=True))
             return Box(low, high, shape, dtype)
 

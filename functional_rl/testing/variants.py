@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl._layout import flatten
-from functional_rl.settings import check_names
+from functional_rl._scan.layout import flatten
+from functional_rl.core.settings import check_names
 from functional_rl.testing.leaves import map_tensors
 from functional_rl.transforms.jit import check_jit, compile_listeners, jit
 from functional_rl.tree import Tree

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.errors import InputError
-from functional_rl.settings import Setting, check_names
+from functional_rl._base.errors import InputError
+from functional_rl.core.settings import Setting, check_names
+from functional_rl.core.state import TrainState
 from functional_rl.spaces import check_shape
-from functional_rl.types import TrainState
 
 
 def exploit_and_explore(

@@ -9,7 +9,7 @@ import torch
 
 from functional_rl import tree
 from functional_rl._compiler import resident
-from functional_rl._layout import like
+from functional_rl._scan.layout import like
 from functional_rl.transforms.jit import announce, jit_is_disabled
 from functional_rl.tree import Tree
 

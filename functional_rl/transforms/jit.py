@@ -5,9 +5,9 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from functional_rl import _torch, _torch_transforms
+from functional_rl._base import torch_internals, torch_transforms
+from functional_rl._base.errors import InputError
 from functional_rl._compiler import calls
-from functional_rl.errors import InputError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,14 +52,14 @@ def announce(fn: Callable[..., Any]) -> None:
 
 class _Jitted(calls.Compiled, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        run_eagerly = _disabled.get() or _torch_transforms.inside_transform()
+        run_eagerly = _disabled.get() or torch_transforms.inside_transform()
         result: R = (
             self.fn(*args, **kwargs) if run_eagerly else self.call(args, kwargs, check=_checking.get())
         )
         return result
 
 
-_torch.hide_from_dynamo(_Jitted.__call__)
+torch_internals.hide_from_dynamo(_Jitted.__call__)
 
 
 def disable_jit() -> contextlib.AbstractContextManager[None]:

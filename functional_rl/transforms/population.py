@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl._loops import trees as loops
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl._scan import trees as loops
+from functional_rl.core.agent import Agent, Cycle
 from functional_rl.nets.ensembles import over_members
 from functional_rl.spaces import actions_of, check_choices
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle
 
 
 def population(agent: Agent, *, sequential: bool = False) -> Agent:

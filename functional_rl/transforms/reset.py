@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.errors import InputError
-from functional_rl.settings import check_names
+from functional_rl._base.errors import InputError
+from functional_rl.core.settings import check_names
 from functional_rl.tree import T
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl._layout import like
-from functional_rl._loops import marks
-from functional_rl._loops import trees as loops
-from functional_rl.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count
+from functional_rl._scan import marks
+from functional_rl._scan import trees as loops
+from functional_rl._scan.layout import like
 from functional_rl.tree import T, Tree
 
 _RULE = "the body of a scan must return a carry"

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import functional_rl as frl
 from functional_rl import testing, tree
-from functional_rl.envs.masks import WithMasks, allowed_action
+from functional_rl.envs.host.masks import WithMasks, allowed_action
 from tests.run.toys import train
 
 KEY, SPACE = frl.key(0), Box(-9, 9, (1,))

@@ -15,7 +15,7 @@ from PIL import Image
 
 import functional_rl as frl
 from functional_rl import cli
-from functional_rl.naming import keyword
+from functional_rl._base.naming import keyword
 from tests.run.toys import WALK, Crash, Walk, contents, results, rows, stopped
 
 OAC = Path(__file__).parents[2] / "examples" / "oac.py"

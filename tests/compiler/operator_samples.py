@@ -18,8 +18,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import functional_rl as frl
+from functional_rl._base.torch_internals import TorchDispatchMode
 from functional_rl._compiler.cpu.operators import DECOMPOSITIONS, PRIMITIVES
-from functional_rl._torch import TorchDispatchMode
 
 DTYPES = [
     torch.float,

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import functional_rl as frl
 from functional_rl import tree
 from functional_rl._compiler import cuda, program, tracing
-from functional_rl._layout import flatten
+from functional_rl._scan.layout import flatten
 
 
 def record(call):

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import functional_rl as frl
-from functional_rl._tracer import shapes
+from functional_rl._base.tracer import shapes
 
 ROWS = torch.arange(4)
 

@@ -8,7 +8,7 @@ import pytest
 FAULTS = """
 import os, resource, torch
 from functional_rl._compiler.cpu import heap
-from functional_rl._tracer.recording import trace
+from functional_rl._base.tracer.recording import trace
 
 def faults():
     counts = []

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import functional_rl as frl
 from functional_rl._compiler import planning, program
 from functional_rl._compiler.cpu import segment
-from functional_rl._loops import trees as loops
+from functional_rl._scan import trees as loops
 
 TABLE = torch.arange(36.0).view(6, 6).sin()
 STATE = [torch.arange(9.0).view(3, 3).add(9 * i).cos() for i in range(3)]

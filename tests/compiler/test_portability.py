@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl._compiler.cpu import libraries, native, tape, toolchain
-from functional_rl._loops.trees import by_member
+from functional_rl._scan.trees import by_member
 
 ARM = "aarch64-linux-gnu-g++"
 # Reads the tape's tensors, plays it on two threads, and writes them back.

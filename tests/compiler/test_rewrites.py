@@ -3,8 +3,8 @@ import torch
 
 import functional_rl as frl
 from functional_rl import random
+from functional_rl._base.tracer.recording import trace
 from functional_rl._compiler import pruning, rewrites
-from functional_rl._tracer.recording import trace
 
 
 def traced(fn, examples):

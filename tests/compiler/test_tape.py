@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import functional_rl as frl
 from functional_rl._compiler.cpu import assembly, tape
-from functional_rl._loops.trees import by_member
+from functional_rl._scan.trees import by_member
 
 ROWS = torch.arange(20.0).view(5, 4)
 

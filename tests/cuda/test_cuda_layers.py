@@ -7,7 +7,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import functional_rl as frl
-from functional_rl import _memory, random, tree
+from functional_rl import random, tree
+from functional_rl._base import memory
 from tests.cuda import layers
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -51,7 +52,7 @@ def test_a_graph_outlives_others_that_used_cublas():
     expected = first(x)
     for _ in range(33):
         frl.jit(lambda x: x @ x.T)(x)
-    _memory.free_bytes(torch.device(DEVICE))
+    memory.free_bytes(torch.device(DEVICE))
     assert torch.equal(first(x), expected)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import _memory, _transfers
+from functional_rl._base import memory, transfers
 from functional_rl.run.loops.fused import FusedLoop
 from tests.run.toys import WALK, results, stopped
 
@@ -63,20 +63,20 @@ def test_finished_runs_keep_no_memory(tmp_path):
     held = []
     for name in "abc":
         frl.train(frl.Recipe("td3", {"hidden": [16]}), WALK, out=tmp_path / name, **SHORT, **REPLAY)
-        _memory.free_bytes(torch.device("cuda"))
+        memory.free_bytes(torch.device("cuda"))
         held.append(torch.cuda.memory_allocated())
     assert held[1] == held[2]
 
 
 def test_sending_arrays_and_adding_to_a_replay_never_wait_for_the_gpu():
     arrays = [np.ones((2, 1, 3), np.float32), np.ones((2, 1), np.float32), np.zeros((2, 1), bool)]
-    obs, reward, flag = _transfers.to_device(arrays, torch.device("cuda"))
+    obs, reward, flag = transfers.to_device(arrays, torch.device("cuda"))
     step = frl.Transition(obs, obs, reward, flag, obs, flag)
     replay = frl.data.Replay(step, 8, n_step=2)
     torch.cuda.set_sync_debug_mode("error")
     try:
         replay.add(step)
-        replay.add(step._replace(reward=_transfers.to_device([3 * arrays[1]], reward.device)[0]))
+        replay.add(step._replace(reward=transfers.to_device([3 * arrays[1]], reward.device)[0]))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert replay.gather(torch.tensor([0], device="cuda")).later_rewards.tolist() == [[3]]

@@ -12,7 +12,7 @@ import torch
 from functional_rl import tree
 from functional_rl._compiler import calls, program, resident, steps, tracing
 from functional_rl._compiler import gpu as back_end
-from functional_rl._layout import flatten
+from functional_rl._scan.layout import flatten
 from functional_rl.data import Replay
 from functional_rl.testing.leaves import copied
 from functional_rl.transforms.in_place import overwrite

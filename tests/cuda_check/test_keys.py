@@ -3,7 +3,8 @@ import torch
 from triton.compiler import CompilationError
 
 import functional_rl as frl
-from functional_rl import _threefry, random
+from functional_rl import random
+from functional_rl._base import threefry
 from functional_rl._compiler import gpu as back_end
 from tests.cuda_check.pretend_gpu import KERNEL
 
@@ -43,5 +44,5 @@ def test_the_check_catches_a_counter_that_is_folded_into_index_arithmetic(gpu, m
 
 def test_the_check_catches_a_kernel_with_other_numbers(gpu, monkeypatch):
     expected = frl.split(KEYS, 5)
-    monkeypatch.setattr(_threefry, "_ROTATIONS", _threefry._ROTATIONS[::-1])
+    monkeypatch.setattr(threefry, "_ROTATIONS", threefry._ROTATIONS[::-1])
     assert not torch.equal(gpu.jit(lambda keys: frl.split(keys, 5))(KEYS), expected)

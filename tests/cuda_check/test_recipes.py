@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import functional_rl as frl
 from functional_rl._compiler import gpu as back_end
+from functional_rl.envs.pure import ENVS
 from tests.agents.test_conformance import CASES
 from tests.agents.test_masks import Strict
 from tests.cuda import layers
@@ -93,7 +94,7 @@ def test_priorities_several_steps_and_running_statistics(gpu_beside_every_jit, t
     ],
 )
 def test_the_compiled_loop(gpu_beside_every_jit, tmp_path, name, env):
-    train(name, None, tmp_path, frl.pure.ENVS[f"frl/{env}"](), env_kwargs={"max_episode_steps": 3})
+    train(name, None, tmp_path, ENVS[f"frl/{env}"](), env_kwargs={"max_episode_steps": 3})
     # A whole step, learning and evaluation.
     assert len(set(gpu_beside_every_jit.compared)) == 3
 

@@ -3,8 +3,8 @@
 import torch
 
 import functional_rl as frl
-from functional_rl._tracer.recording import trace
-from functional_rl._tracer.shapes import Form
+from functional_rl._base.tracer.recording import trace
+from functional_rl._base.tracer.shapes import Form
 from tests.cuda_check import pretend_gpu
 
 

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from scipy.stats import chisquare
 
 import functional_rl as frl
-from functional_rl import _memory
+from functional_rl._base import memory
 from functional_rl.data import dataset_from_replay, load_dataset
 
 KEYS = frl.split(frl.key(0), 3)
@@ -31,7 +31,7 @@ def test_each_member_draws_whole_rows_uniformly_by_its_own_key(columns):
 def test_moving_checks_the_room_and_copies_only_to_another_device(columns, monkeypatch):
     data = load_dataset(columns)
     assert data.to("meta").sample(KEYS, (4,)).obs.is_meta
-    monkeypatch.setattr(_memory, "free_bytes", lambda place: 10)
+    monkeypatch.setattr(memory, "free_bytes", lambda place: 10)
     assert data.to("cpu") is data
     with pytest.raises(frl.InputError, match="12 rows needs"):
         data.to("meta")

@@ -8,8 +8,8 @@ from gymnasium.spaces import Box, Dict
 
 import functional_rl as frl
 from functional_rl import testing
-from functional_rl.data.frames import FramedPrioritizedReplay, FramedReplay
-from functional_rl.run.loops import replays
+from functional_rl.data.replay.frames import FramedPrioritizedReplay, FramedReplay
+from functional_rl.run import replays
 from tests.run.toys import Crash, results, stopped, toy, train
 
 KEYS = frl.split(frl.key(0), 2)

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text, Tuple
 
 import functional_rl as frl
-from functional_rl import _memory
+from functional_rl._base import memory
 from functional_rl.data import load_dataset
 
 
@@ -242,7 +242,7 @@ def test_a_file_larger_than_memory_is_refused_before_it_is_read(columns, tmp_pat
         file.create_dataset("observations", (10**13, 2), np.float32, chunks=True)
     with pytest.raises(frl.InputError, match=r"needs 160\.0 TB"):
         load_dataset(tmp_path / "a.h5")
-    monkeypatch.setattr(_memory, "free_bytes", lambda place: 100)
+    monkeypatch.setattr(memory, "free_bytes", lambda place: 100)
     with pytest.raises(frl.InputError, match="only 100 bytes of memory"):
         load_dataset(write(tmp_path / "a.npz", columns))
 

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from minari.data_collector import EpisodeBuffer
 
 import functional_rl as frl
-from functional_rl import _memory
+from functional_rl._base import memory
 from functional_rl.data import load_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set to None|env_spec|eval_env):UserWarning")
@@ -75,7 +75,7 @@ def test_an_absent_set_is_not_downloaded(create, monkeypatch):
 def test_a_set_that_is_too_large_damaged_or_no_set_is_refused(create, monkeypatch):
     folder = create(episode([1], [0]))
     with monkeypatch.context() as patch, pytest.raises(frl.InputError, match="of memory"):
-        patch.setattr(_memory, "free_bytes", lambda place: 10)
+        patch.setattr(memory, "free_bytes", lambda place: 10)
         load_dataset(NAME)
     file = folder / "data" / "main_data.hdf5"
     file.write_bytes(file.read_bytes()[:1000])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import _memory
+from functional_rl._base import memory
 from functional_rl.data import PrioritizedReplay, Replay
 
 KEYS = frl.split(frl.key(0), 2)
@@ -84,8 +84,8 @@ def test_rows_on_disk_equal_rows_in_memory_and_leave_no_file(fill, tmp_path):
 
 
 def test_a_replay_on_disk_may_exceed_memory(tmp_path, monkeypatch):
-    free = _memory.free_bytes
-    monkeypatch.setattr(_memory, "free_bytes", lambda place: free(place) if place == tmp_path else 999)
+    free = memory.free_bytes
+    monkeypatch.setattr(memory, "free_bytes", lambda place: free(place) if place == tmp_path else 999)
     with pytest.raises(frl.InputError, match="keep it on disk"):
         Replay(step(0), 1000)
     assert Replay(step(0), 1000, directory=tmp_path).capacity == 1000
@@ -100,7 +100,7 @@ def test_a_replay_that_cannot_fit_is_refused(kind, tmp_path):
 
 
 def test_bookkeeping_counts_towards_the_size(monkeypatch):
-    monkeypatch.setattr(_memory, "free_bytes", lambda place: 2 * 1000 * 20)
+    monkeypatch.setattr(memory, "free_bytes", lambda place: 2 * 1000 * 20)
     assert Replay(step(0), 1000).capacity == 1000
     with pytest.raises(frl.InputError, match="needs"):
         Replay(step(0), 1000, n_step=3)

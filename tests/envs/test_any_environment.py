@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import functional_rl as frl
-from functional_rl.envs.environments import SEEDS_PER_STREAM
+from functional_rl.envs.host.environments import SEEDS_PER_STREAM
 from functional_rl.run import runner
 from tests.run.toys import train
 

@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import functional_rl as frl
-from functional_rl.envs import checking
+from functional_rl.envs.checks import checking
 from tests.run.toys import Walk, results, stopped, toy, train
 
 pytestmark = pytest.mark.filterwarnings("error:the environment")

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl.envs import Environments, evaluate, evaluation
+from functional_rl.envs import Environments, evaluate
+from functional_rl.envs.host import evaluation
 
 
 def act(state, obs):

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import functional_rl as frl
-from functional_rl.envs import global_generators, streams
+from functional_rl.envs.host import global_generators, streams
 from tests.run.toys import Walk, results, stopped, toy, train
 
 pytestmark = pytest.mark.filterwarnings("error:.*environment")

@@ -10,7 +10,7 @@ from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel, parallel_to_a
 
 import functional_rl as frl
 from functional_rl import testing, tree
-from functional_rl.envs.teams import Team
+from functional_rl.envs.host.teams import Team
 from functional_rl.run.description import Description
 from functional_rl.run.plan import make_plan
 from tests.envs.test_teams import KEY, Relay, rollout_of

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 
 import functional_rl as frl
-from functional_rl import _torch
+from functional_rl._base import torch_internals
 from functional_rl.testing import assert_trees_close, assert_trees_equal
 
 MEMBERS, ROWS = 2, 5
@@ -241,7 +241,7 @@ def check(kind, *, jit=False, population=False, sequential=False):
     if not population:
         args, expected = frl.tree.take((args, expected), 0)
     before = copy.deepcopy(args)
-    with _torch.without_vmap_fallback():
+    with torch_internals.without_vmap_fallback():
         actual = (frl.jit(run) if jit else run)(*args)
     assert_trees_close(actual, expected, atol=1e-4)
     assert_trees_equal(args, before)

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import functional_rl as frl
-from functional_rl import _torch, testing
+from functional_rl import testing
+from functional_rl._base import torch_internals
 from functional_rl._compiler import program
 
 LAYERS = {
@@ -42,7 +43,7 @@ def check(name, transform, batched=True):
 
     # The outer axis is a population's.
     params = frl.tree.stack([network.init(frl.key(0)).params] * 2)
-    with _torch.without_vmap_fallback():
+    with torch_internals.without_vmap_fallback():
         (gradients, of_x), outputs = transform(frl.tree.vmap(torch.func.grad(loss, (0, 1), True)))(
             params, x, starts
         )

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import functional_rl as frl
+from functional_rl.core.settings import resolve
 from functional_rl.pure import ENVS
-from functional_rl.settings import resolve
 
 # The lowest and highest states, which reach the walls, the speed limits and the ends of episodes.
 STATES = {

@@ -1,7 +1,7 @@
 import torch
 
 import functional_rl as frl
-from functional_rl.pure.games import _Board
+from functional_rl.envs.pure.games import _Board
 
 UP, DOWN, LEFT, RIGHT = range(4)
 

@@ -14,7 +14,7 @@ import pytest
 
 import functional_rl as frl
 from functional_rl import cli
-from functional_rl.envs.environments import SEEDS_PER_STREAM
+from functional_rl.envs.host.environments import SEEDS_PER_STREAM
 from functional_rl.run import display
 from tests.run.toys import Walk, results, rows, stopped, toy, train
 

@@ -18,8 +18,8 @@ import torch
 
 import functional_rl as frl
 from functional_rl import cli
+from functional_rl.experiments.sweeps import record
 from functional_rl.run import options
-from functional_rl.sweeps import record
 from tests.run import stored_code
 from tests.run.toys import WALK, Crash, columns, rows, stopped, train
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import _memory, cli
+from functional_rl import cli
+from functional_rl._base import memory
 from functional_rl.run.store import tables
 from tests.run.toys import columns, rows, train
 
@@ -90,9 +91,9 @@ def test_the_quota_of_a_container_or_job_counts(tmp_path, monkeypatch, line, gro
     }
     for name, text in files.items():
         (tmp_path / group / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(_memory, "_GROUPS", tmp_path)
-    assert _memory.free_bytes(torch.device("cpu")) == 5_000_000
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    assert memory.free_bytes(torch.device("cpu")) == 5_000_000
     with pytest.raises(frl.InputError, match=r"only 5\.0 MB of memory"):
         train(tmp_path / "run", steps=10**6)
 

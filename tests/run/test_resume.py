@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import functional_rl as frl
+from functional_rl._base.memory import check_fits
 from functional_rl._compiler.cuda import without_garbage_collection
-from functional_rl._memory import check_fits
 from functional_rl.testing import assert_trees_equal
 from tests.run.toys import (
     WALK,

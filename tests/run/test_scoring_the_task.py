@@ -16,8 +16,8 @@ from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeE
 
 import functional_rl as frl
 from functional_rl import cli
-from functional_rl.envs import cuts
-from functional_rl.envs.scored import Scored
+from functional_rl.envs.host import cuts
+from functional_rl.envs.host.scored import Scored
 from functional_rl.run.env_sources import sources_of
 from tests.run.scored_toys import (
     HERE,

@@ -12,6 +12,7 @@ import torch
 from gymnasium.spaces import Box
 
 import functional_rl as frl
+from functional_rl.core.settings import resolve
 from functional_rl.run.display import Display
 
 WALK = "tests.run.toys:Walk-v0"
@@ -55,7 +56,7 @@ def toy(learns_from="replay", updates_per_call=1):
             variables={"toy": frl.Variables({"weight": (key[1] % 97) / 97}, {})},
             targets={},
             optimizers={},
-            settings=frl.settings.resolve(settings, given),
+            settings=resolve(settings, given),
             key=key.clone(),
             step=torch.tensor(0),
             metrics={"signal": torch.tensor(0.0)},

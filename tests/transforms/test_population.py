@@ -7,7 +7,8 @@ from gymnasium.spaces import Box
 from torch.testing import assert_close
 
 import functional_rl as frl
-from functional_rl import _torch, optim, random, tree
+from functional_rl import optim, random, tree
+from functional_rl._base import torch_internals
 from functional_rl._compiler import program
 
 AGENT = frl.agents.td3(
@@ -101,7 +102,7 @@ def test_the_graph_does_not_grow_with_the_population(monkeypatch):
     totals = []
     for size in (2, 64):
         keys = frl.split(frl.key(0), size)
-        with _torch.without_vmap_fallback():
+        with torch_internals.without_vmap_fallback():
             frl.jit(MANY.train_step)(MANY.init(keys), batches(keys))
         totals.append(sum(nodes))
         nodes.clear()

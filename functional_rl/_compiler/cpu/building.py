@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.aliases import contiguous_strides
 from functional_rl._compiler.cpu.expressions import Buffer, Expression, Index, apply, cast, working
 from functional_rl._compiler.cpu.statements import Loop, Statement, View
-from functional_rl._tracer.shapes import Form
 
 Element = Callable[[list[Index]], Expression]
 

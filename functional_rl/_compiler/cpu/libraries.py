@@ -6,9 +6,9 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from importlib import resources
 
+from functional_rl._base.errors import InputError
 from functional_rl._compiler import cache
 from functional_rl._compiler.cpu import toolchain
-from functional_rl.errors import InputError
 
 
 @functools.cache

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
+from functional_rl._base.tracer import recording
+from functional_rl._base.tracer.places import refusal
+from functional_rl._base.tracer.shapes import Form, found, mapped
 from functional_rl._compiler.cpu.building import Builder, blank, form
 from functional_rl._compiler.cpu.expressions import C_TYPES, Buffer, constant
 from functional_rl._compiler.cpu.operators import DECOMPOSITIONS, PRIMITIVES
 from functional_rl._compiler.cpu.statements import Call, Statement, TorchCall, View
 from functional_rl._compiler.steps import Place
-from functional_rl._tracer import recording
-from functional_rl._tracer.places import refusal
-from functional_rl._tracer.shapes import Form, found, mapped
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ def lower(graph: fx.Graph, places: Sequence[Place]) -> Lowered:
         memory = _Memory(inputs[-1], place.offset * place.dtype.itemsize)
         given.append(_Tensor(memory, example.as_strided(place.shape, place.strides, place.offset)))
     lowering = _Lowering()
-    with torch.no_grad(), _torch.without_autocast():
+    with torch.no_grad(), torch_internals.without_autocast():
         returned = [x.memory.buffer for x in lowering.run(graph, given)]
     outputs = [Buffer(x.size, x.dtype) for x in returned]
     results = {
@@ -198,7 +198,7 @@ class _Lowering:
     def left_to_torch(self, node: fx.Node, like: Any, args: Any, kwargs: Any) -> Any:
         op = node.target
         views = {id(x): self.view(x) for x in found(_Tensor, (args, kwargs))}
-        written = found(_Tensor, _torch.written_arguments(op, args, kwargs))
+        written = found(_Tensor, torch_internals.written_arguments(op, args, kwargs))
         results, changed = (
             mapped(blank, Form, like),
             [blank(form(x.example.shape, x.example.dtype)) for x in written],

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
+from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.shapes import mapped
 from functional_rl._compiler import steps
 from functional_rl._compiler.cpu import tape
 from functional_rl._compiler.cpu.assembly import FIRST_TENSOR, Assembly, ByTorch, Instruction, Repeat
 from functional_rl._compiler.cpu.expressions import Buffer
 from functional_rl._compiler.cpu.statements import View
-from functional_rl._tracer.shapes import mapped
-from functional_rl.errors import InputError
 
 # It is given the address of each tensor and row, and last that of the scratch memory.
 Leg = Callable[["array[int]"], None]
@@ -59,9 +59,9 @@ class Relay(tape.Tape):
 
     def run(self, pointers: "array[int]") -> None:
         _, rows, size, _ = self.sizes
-        scratch = _torch.empty_on_cpu((size,), (1,), torch.uint8)
+        scratch = torch_internals.empty_on_cpu((size,), (1,), torch.uint8)
         pointers.extend([*[0] * rows, scratch.data_ptr()])
-        with torch.no_grad(), _torch.without_autocast():
+        with torch.no_grad(), torch_internals.without_autocast():
             for leg in self._legs:
                 leg(pointers)
 
@@ -94,7 +94,7 @@ def _call_torch(instruction: ByTorch, pointers: "array[int]") -> None:
         memory = copies[view.buffer] if view.buffer in copies else whole(view.buffer)
         x = memory.as_strided(view.shape, view.strides, view.offset * bool(view.size))
         x = x.conj() if "conj" in view.marked else x
-        return _torch.negated(x) if "neg" in view.marked else x
+        return torch_internals.negated(x) if "neg" in view.marked else x
 
     args, kwargs = mapped(tensor, View, call.arguments)
     try:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from functional_rl._base.tracer.shapes import found
 from functional_rl._compiler.cpu.expressions import Buffer, Expression, Index, load, parts
-from functional_rl._tracer.shapes import found
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl import _torch
+from functional_rl._base import torch_internals
 from functional_rl._compiler.cpu import native, pace
 from functional_rl._compiler.cpu.assembly import ZERO, Instruction, Repeat
 
@@ -95,7 +95,7 @@ class Tape:
         self._pace.run(self.work(array("q", [address(play), 1]), 1, beside_torch=True))
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        outputs = list(itertools.starmap(_torch.empty_on_cpu, self.outputs))
+        outputs = list(itertools.starmap(torch_internals.empty_on_cpu, self.outputs))
         self.run(array("q", map(Tensor.data_ptr, (*inputs, *outputs))))
         torch.autograd.graph.increment_version([inputs[i] for i in self.overwritten])
         return outputs

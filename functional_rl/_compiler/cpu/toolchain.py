@@ -11,8 +11,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from functional_rl._base.errors import InputError
 from functional_rl._compiler import cache
-from functional_rl.errors import InputError
 
 NO_JIT = "or run without compiling (--no-jit, or frl.disable_jit() in Python)"
 _KILLED = re.compile(

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from functional_rl import errors
+import functional_rl
 
 STANDARD, OURS = "the standard library", "functional_rl"
 # These keep no user's settings in their globals, and reading their code would take long.
@@ -20,7 +20,7 @@ KNOWN_LIBRARIES = frozenset(
 # These may be imported from a checkout.
 _PACKAGE_FOLDERS = {
     f"{Path(file).parent}{os.sep}": name
-    for name, file in [("torch", torch.__file__), ("numpy", np.__file__), (OURS, errors.__file__)]
+    for name, file in [("torch", torch.__file__), ("numpy", np.__file__), (OURS, functional_rl.__file__)]
 }
 _INSTALL_FOLDERS = tuple(
     folder + os.sep

@@ -16,12 +16,13 @@ from torch import Tensor
 
 import functional_rl
 from functional_rl import random, tree
+from functional_rl.core.agent import Agent, Cycle
+from functional_rl.core.settings import Setting
+from functional_rl.core.state import TrainState
 from functional_rl.run.behaviour import numbers
 from functional_rl.samples import act, observed, sample_batch, sample_space
-from functional_rl.settings import Setting
 from functional_rl.spaces import MASK, Observations
 from functional_rl.tree import Tree
-from functional_rl.types import Agent, Cycle, TrainState
 
 _ROWS, _UPDATES = 64, 2
 # Where schedules have moved, and where most have ended.
@@ -36,7 +37,9 @@ _TOLERANCE_OF_FIRST_WEIGHTS = 0.3
 _VERBS = {"acts": "acts", "explores": "explores", "metrics": "learns", "learns": "learns"}
 
 
-def record(agent: Agent, space: Space[Any], earlier: Mapping[str, Any], *, learning: bool) -> dict[str, Any]:
+def record(
+    agent: Agent, space: Space[object], earlier: Mapping[str, Any], *, learning: bool
+) -> dict[str, Any]:
     """An `earlier` record lends its settings. What the agent cannot do on made-up inputs is left out."""
     values = {name: _telling_value(x) for name, x in agent.settings.items()}
     values |= {name: x for name, x in earlier.get("settings", {}).items() if name in values}
@@ -126,7 +129,7 @@ def _sizes(state: Tree) -> str:
     return numbers.to_text(float(x.float().square().mean().sqrt()) for x in large)
 
 
-def _observations(space: Space[Any]) -> Tree:
+def _observations(space: Space[object]) -> Tree:
     """Small ones leave no layer saturated, and large ones reach a clip."""
 
     def scaled(part: Any, leaf: Tensor) -> Tensor:
@@ -138,7 +141,7 @@ def _observations(space: Space[Any]) -> Tree:
     return Observations(space).map(scaled, sample_space(space, random.key(1), (_ROWS,)))
 
 
-def _allowing_all(space: Any) -> Space[Any]:
+def _allowing_all(space: Any) -> Space[object]:
     """A mask that is drawn at random might allow nothing."""
     ones = Observations(space[MASK]).map(lambda part: Box(1, 1, part.shape, np.int8))
     return Dict({**space.spaces, MASK: Tuple(ones) if isinstance(ones, tuple) else ones})
@@ -173,7 +176,7 @@ def _exploring(agent: Agent, state: Tree, obs: Tree) -> dict[str, str]:
     return found
 
 
-def _learning(agent: Agent, state: Tree, space: Space[Any]) -> dict[str, dict[str, str]]:
+def _learning(agent: Agent, state: Tree, space: Space[object]) -> dict[str, dict[str, str]]:
     batch = sample_batch(agent, state, space, random.key(3))
     # Some rewards lie far out, where losses and clips differ.
     batch = batch._replace(reward=batch.reward**3)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from functional_rl import pure, random, tree
-from functional_rl.envs import Environments
-from functional_rl.envs.buffers import Array
-from functional_rl.envs.masks import allowed_action
-from functional_rl.envs.sources import EnvSource
-from functional_rl.pure import worlds
+from functional_rl import random, tree
+from functional_rl.envs import Environments, pure
+from functional_rl.envs.host.buffers import Array
+from functional_rl.envs.host.masks import allowed_action
+from functional_rl.envs.host.sources import EnvSource
+from functional_rl.envs.pure import worlds
 from functional_rl.run.behaviour import child, numbers
 from functional_rl.run.outline import Outline
 from functional_rl.spaces import MASK, Observations, actions_of, bounds_of, torch_dtype
@@ -39,7 +39,7 @@ _EXACT_STEPS, _FASTEST_GROWTH = 10, 100
 
 
 def record(
-    source: EnvSource, spaces: tuple[Space[Any], Space[Any]], outline: Outline, *, plays: bool
+    source: EnvSource, spaces: tuple[Space[object], Space[object]], outline: Outline, *, plays: bool
 ) -> dict[str, Any]:
     """Unless it `plays`, only what the environment declares."""
     limit = source.max_steps if isinstance(source, pure.Env) else outline.time_limit
@@ -115,7 +115,7 @@ def _errors(old: str, new: str) -> Array:
     return errors
 
 
-def _described(observations: Space[Any], actions: Space[Any]) -> str:
+def _described(observations: Space[object], actions: Space[object]) -> str:
     parts = [*tree.leaves(Observations(observations).map(lambda part: part)), actions]
     bounds = np.arcsinh(numbers.flat([np.clip(x, -1e30, 1e30) for x in bounds_of(actions)]))
     return f"{' '.join(str(list(x.shape or ())) for x in parts)} {numbers.projection(bounds):.5g}"
@@ -158,7 +158,7 @@ def _allowed(envs: Environments, leaves: list[Array], generator: np.random.Gener
 
 def _pure_steps(env: pure.Env) -> Iterator[tuple[Any, ...]]:
     actions, keys = actions_of(env.action_space), random.split(random.key(_SEED), _PURE_COPIES)[None]
-    world = worlds.begun(env, keys, worlds.constants(env, [{}], keys.device))
+    world = worlds.reset_all(env, keys, worlds.constants(env, [{}], keys.device))
     yield (), world.episodes.obs, (), ()
     drawn = actions.sample(random.key(0), _PURE_STEPS * _PURE_COPIES).to(torch_dtype(env.action_space))
     for step, action in enumerate(drawn.unflatten(0, (_PURE_STEPS, 1, _PURE_COPIES))):

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from functional_rl import tree
-from functional_rl.envs.buffers import Array
+from functional_rl.envs.host.buffers import Array
 
 # Primes, so that neither lines up with the rows of a matrix.
 _TABLE_SIZE, _FOLDED_SIZE = 100_003, 50_021

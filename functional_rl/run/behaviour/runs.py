@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from functional_rl import pure
-from functional_rl._tracer.switches import gradients_without_dynamo
-from functional_rl.envs import Batched
-from functional_rl.envs.batched import ENVPOOL
-from functional_rl.envs.checking import watching_global_generators
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.switches import gradients_without_dynamo
+from functional_rl.envs import Batched, pure
+from functional_rl.envs.checks.checking import watching_global_generators
+from functional_rl.envs.host.batched import ENVPOOL
 from functional_rl.run.behaviour import agent, environment
 from functional_rl.run.outline import hashed
 from functional_rl.run.plan import Plan

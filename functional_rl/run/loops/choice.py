@@ -6,7 +6,7 @@ from functional_rl.run.loops.hosted import HostedLoop
 from functional_rl.run.loops.off_policy import OffPolicyLoop
 from functional_rl.run.loops.offline import OfflineLoop
 from functional_rl.run.loops.overlapped import OverlappedLoop
-from functional_rl.run.loops.replays import keeps_frames
+from functional_rl.run.replays import keeps_frames
 
 
 def make_loop(start: Start) -> Loop:

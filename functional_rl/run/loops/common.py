@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from functional_rl.envs.buffers import Array
+from functional_rl.core.agent import Agent
+from functional_rl.envs.host.buffers import Array
 from functional_rl.run.plan import Plan
 from functional_rl.run.signals import Interruptions
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.tree import Tree
-from functional_rl.types import Agent
 
 
 class Start(NamedTuple):

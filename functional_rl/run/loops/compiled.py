@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from functional_rl import tree
-from functional_rl._memory import check_fits
-from functional_rl.pure import ring
-from functional_rl.pure.acting import Choice
-from functional_rl.pure.stages import Carry
-from functional_rl.run.loops import rehearsal
+from functional_rl._base.memory import check_fits
+from functional_rl.data.replay import ring
+from functional_rl.run import dry_run
 from functional_rl.run.loops.common import Episodes, Start
-from functional_rl.run.loops.replays import make_replay
+from functional_rl.run.replays import make_replay
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.spaces import check_choices
+from functional_rl.training.acting import Choice
+from functional_rl.training.stages import Carry
 from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
 from functional_rl.transforms.jit import jit_is_disabled
 from functional_rl.tree import Tree
@@ -36,7 +36,7 @@ class CompiledLoop:
         carry = own_copy(self._stages.start(start.state, start.keys, obs, **timing)._replace(world=world))
         self._first_choice: Choice = self._stages.choose(carry, obs, carry.tally.lengths == 0)
         example = self._stages.example(self._first_choice)
-        self._learns = rehearsal.will_learn(self._schedule, options.steps - options.steps % self.stride)
+        self._learns = dry_run.will_learn(self._schedule, options.steps - options.steps % self.stride)
         if self._stages.is_on_policy:
             size = options.rollout_steps * sum(x.nbytes for x in tree.leaves(example))
             check_fits("the rollout", size, start.keys.device, "lower rollout_steps or the number of members")
@@ -47,13 +47,15 @@ class CompiledLoop:
         # Compiling shows a faulty part too, and the built-in recipes have tests for the other checks.
         if self._learns and jit_is_disabled() and self._stages.is_on_policy:
             start.many.train_step(carry.state, self._carry.data)
-        elif self._learns and self.replay and (jit_is_disabled() or not plan.identity):
-            rehearsal.rehearse(start, start.many.train_step, example, is_compiled_later=not jit_is_disabled())
+        elif self._learns and self.replay and (jit_is_disabled() or not plan.compile_cache_key):
+            dry_run.dry_run_update(
+                start, start.many.train_step, example, is_compiled_later=not jit_is_disabled()
+            )
 
     def _compile(self, functions: Mapping[str, tuple[Callable[[Any], Any], Tree]], stored: object) -> None:
         # The update comes first, because tracing it hides the C++ compiler's slow first build.
         update = {"learn": (self._stages.learn, self._carry._replace(world=()))} if self._learns else {}
-        names = {**dict.fromkeys(functions, stored), "learn": self._plan.identity}
+        names = {**dict.fromkeys(functions, stored), "learn": self._plan.compile_cache_key}
         self._routines = InPlace({**update, **functions}, names, ring.overwriting)
 
     @property

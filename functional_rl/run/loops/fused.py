@@ -5,12 +5,12 @@ import time
 
 from torch import Tensor
 
-from functional_rl.pure import Env, worlds
+from functional_rl.envs.pure import Env, worlds
 from functional_rl.pure.loop import first_world
-from functional_rl.pure.outside import DiscreteParts
-from functional_rl.pure.stages import Carry, Stages, no_action
 from functional_rl.run.loops.common import Start
 from functional_rl.run.loops.compiled import CompiledLoop
+from functional_rl.training.outside import DiscreteParts
+from functional_rl.training.stages import Carry, Stages, no_action
 
 # A signal waits for the call to end. How the steps are grouped into calls changes no result.
 _SECONDS_PER_CALL, _MOST_STEPS = 0.2, 512
@@ -44,7 +44,7 @@ class FusedLoop(CompiledLoop):
             if self._parts
             else (functools.partial(worlds.stepped, self._stages, env), self._carry)
         )
-        self._compile({"step": step}, plan.identity_with(env))
+        self._compile({"step": step}, plan.compile_cache_key_with(env))
         self._count = 1
 
     def advance(self, stop: int) -> None:

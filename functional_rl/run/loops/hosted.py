@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl.envs import Environments, infos
-from functional_rl.envs.buffers import Array, Link
-from functional_rl.envs.collector import refuse_empty_masks
-from functional_rl.errors import InputError
-from functional_rl.pure.acting import Choice
-from functional_rl.pure.environment import Outcome
-from functional_rl.pure.stages import Carry, Stages
+from functional_rl._base.errors import InputError
+from functional_rl.envs import Environments
+from functional_rl.envs.host import infos
+from functional_rl.envs.host.buffers import Array, Link
+from functional_rl.envs.pure.environment import Outcome
 from functional_rl.run.loops.common import Episodes, Start
 from functional_rl.run.loops.compiled import CompiledLoop
-from functional_rl.run.loops.shared_values import SharedValues
+from functional_rl.training.acting import Choice
+from functional_rl.training.collector import refuse_empty_masks
+from functional_rl.training.shared_values import SharedValues
+from functional_rl.training.stages import Carry, Stages
 from functional_rl.transforms.in_place import own_copy
 from functional_rl.transforms.jit import jit_is_disabled
 from functional_rl.tree import Tree
@@ -67,7 +68,7 @@ class HostedLoop(CompiledLoop):
         functions: dict[str, Any] = {"store": (_store, storing), "choose": (_choose, choosing)}
         self._compile(
             {n: (functools.partial(fn, self._stages), x) for n, (fn, x) in functions.items()},
-            start.plan.identity,
+            start.plan.compile_cache_key,
         )
         # The sum of each info key over the episodes since the last row, and how many of them gave it.
         self._infos = np.zeros((2, envs.shape[0], len(envs._info_keys)))
@@ -75,7 +76,7 @@ class HostedLoop(CompiledLoop):
         self._infos_on_device = torch.from_numpy(self._infos).to(envs._buffers.device, copy=True)
         self._calls, self._has_chosen, self._has_rows = 0, False, not envs._may_lose_final_obs
         # An environment's step may change a value that a compiled agent of the user's closes over.
-        is_watched = envs._runs_users_code and not (start.plan.identity or jit_is_disabled())
+        is_watched = envs._runs_users_code and not (start.plan.compile_cache_key or jit_is_disabled())
         self._shared = SharedValues(self._stages, envs._first) if is_watched else None
 
     def _state_changed(self) -> None:

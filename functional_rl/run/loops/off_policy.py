@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._transfers import to_device
+from functional_rl._base.transfers import to_device
+from functional_rl.core.batches import Transition
 from functional_rl.data import Replay
+from functional_rl.data.datasets.mix import DatasetMix
 from functional_rl.envs import Collector
-from functional_rl.envs.buffers import Array
-from functional_rl.pure.acting import ACTING_STREAM, SAMPLING_STREAM
-from functional_rl.pure.prior import Prior
-from functional_rl.run.loops import rehearsal
+from functional_rl.envs.host.buffers import Array
+from functional_rl.run import dry_run
 from functional_rl.run.loops.common import Episodes, Start
 from functional_rl.run.loops.compiled import finished_of
-from functional_rl.run.loops.replays import make_replay
+from functional_rl.run.replays import make_replay
 from functional_rl.run.store.checkpoints import Checkpoints
+from functional_rl.training.acting import ACTING_STREAM, SAMPLING_STREAM
 from functional_rl.transforms.jit import disable_jit, jit_detached, jit_is_disabled
 from functional_rl.tree import Tree
-from functional_rl.types import Transition
 
 
 class OffPolicyLoop:
@@ -56,11 +56,11 @@ class OffPolicyLoop:
         self._keys = random.fold_in(keys, SAMPLING_STREAM).to(self.replay.device)
         # An overlapped run learns from whole blocks, and not from its last.
         block, steps = self.stride * plan.options.overlap, plan.options.steps
-        self._learns = rehearsal.will_learn(
+        self._learns = dry_run.will_learn(
             plan.schedule, max(steps // block - 1, 0) * block if block else steps
         )
         if self._learns:
-            rehearsal.rehearse(start, self._train_step, example)
+            dry_run.dry_run_update(start, self._train_step, example)
         # Acting compiles second, because tracing the update hides the C++ compiler's slow first build.
         self.collector.example(state)
 
@@ -141,7 +141,7 @@ class OffPolicyLoop:
 
 
 def _sampler(
-    replay: Replay, shape: tuple[int, int], prior: Prior | None
+    replay: Replay, shape: tuple[int, int], prior: DatasetMix | None
 ) -> Callable[[Tensor, Tensor], tuple[Tensor, Transition]]:
     """Not a method, since a loop that held its own bound method would keep its replay after the run."""
 

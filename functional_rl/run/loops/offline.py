@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.data.dataset import reward_scale
-from functional_rl.pure.acting import SAMPLING_STREAM
+from functional_rl.core.batches import Transition
+from functional_rl.data.datasets.dataset import reward_scale
 from functional_rl.run.loops.common import Start
 from functional_rl.run.store.checkpoints import Checkpoints
+from functional_rl.training.acting import SAMPLING_STREAM
 from functional_rl.transforms.jit import jit_detached
 from functional_rl.tree import Tree
-from functional_rl.types import Transition
 
 _OBSERVED_AT_ONCE = 8192
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from functional_rl import checkpoint
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run.store import folder
 from functional_rl.tree import Tree
 

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from functional_rl import checkpoint
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 
 FORMAT = 3
 DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from functional_rl import checkpoint, tree
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run.store import folder
 from functional_rl.tree import Tree
 

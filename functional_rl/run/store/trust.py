@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from functional_rl.errors import InputError
+from functional_rl._base.errors import InputError
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import digest
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder
 from functional_rl._compiler.cpu.expressions import Index, cast, position
 from functional_rl._compiler.cpu.operators.pointwise import element
 from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
 from functional_rl._compiler.cpu.statements import View
-from functional_rl._tracer.shapes import Form
 
 
 @primitive("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder, blank, form
 from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
 from functional_rl._compiler.cpu.statements import Call, View
-from functional_rl._tracer.shapes import Form
 
 # Images, [B, H, W, C], to a convolution's windows, [B, rows, columns, height, width, C], and the adjoint.
 _NAME = "functional_rl::windows"

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder, form
 from functional_rl._compiler.cpu.expressions import HALVES, Expression, Index, checked, load, where
 from functional_rl._compiler.cpu.operators.pointwise import element
 from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
 from functional_rl._compiler.cpu.statements import View
-from functional_rl._tracer.shapes import Form
 
 Place = Callable[[list[Index]], list[Index]]
 _COMBINERS = {"add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from functional_rl._base.tracer.shapes import Form, found
 from functional_rl._compiler.cpu.building import Builder
 from functional_rl._compiler.cpu.expressions import (
     HALVES,
@@ -20,7 +21,6 @@ from functional_rl._compiler.cpu.expressions import (
 )
 from functional_rl._compiler.cpu.operators.tables import PRIMITIVES, primitive
 from functional_rl._compiler.cpu.statements import View
-from functional_rl._tracer.shapes import Form, found
 
 Formula = Callable[..., Expression]
 exp, log1p, tanh = (functools.partial(apply, name) for name in ("exp", "log1p", "tanh"))

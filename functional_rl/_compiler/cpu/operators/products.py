@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functional_rl._base.threefry import WORD
+from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder, blank, form
 from functional_rl._compiler.cpu.expressions import cast
 from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
 from functional_rl._compiler.cpu.statements import Call, Product, View
-from functional_rl._threefry import WORD
-from functional_rl._tracer.shapes import Form
 
 # A batched product of float32 or float64. With `paired`, each float32 holds two bfloat16 along the sum.
 _NAME = "functional_rl::matmul"

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from functional_rl._base.recurrence import sum_backwards
+from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder, blank, form
 from functional_rl._compiler.cpu.expressions import constant, working
 from functional_rl._compiler.cpu.operators.tables import DECOMPOSITIONS, PRIMITIVES, decomposition, primitive
 from functional_rl._compiler.cpu.statements import Call, View
-from functional_rl._recurrence import sum_backwards
-from functional_rl._tracer.shapes import Form
 
 Axes = Sequence[int] | int | None
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from functional_rl._base.tracer.shapes import mapped
 from functional_rl._compiler.cpu.expressions import HALVES
-from functional_rl._tracer.shapes import mapped
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 

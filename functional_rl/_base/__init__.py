@@ -1,0 +1,1 @@
+"""What the rest stands on. It knows neither trees nor learning."""

@@ -1,0 +1,1 @@
+"""The records and protocols that pass between the layers. They know no algorithm."""

@@ -1,0 +1,131 @@
+"""`Agent`: an algorithm as pure functions over one state."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gymnasium import Space
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl._base.errors import InputError, check_count
+from functional_rl._scan import trees as loops
+from functional_rl._scan.layout import ChangedStateError
+from functional_rl.core.assumptions import Assumptions
+from functional_rl.core.settings import Setting
+from functional_rl.tree import Tree
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """A `train_step` in three visible parts, so that `jit` compiles the inner update only once.
+
+    `prepare(state, batch)` returns the state and K minibatches stacked along `axis`.
+    `update(state, minibatch)` runs on each in turn, as a `scan`, and `finish(state, minibatch)` on the last.
+    """
+
+    prepare: Callable[[Any, Any], tuple[Any, Any]]
+    update: Callable[[Any, Any], Any]
+    finish: Callable[[Any, Any], Any]
+    axis: int = 0
+
+    def __call__(self, state: Any, batch: Any) -> Any:
+        """Run the whole cycle and return the new state."""
+        state, minibatches = self.prepare(state, batch)
+        if self.axis > 0 and loops.is_separable(self.update) and loops.is_separable(self.finish):
+            return loops.by_member(self._after_preparing, state, minibatches)
+        return self._after_preparing(state, minibatches)
+
+    def _after_preparing(self, state: Any, minibatches: Any) -> Any:
+        def body(state: Any, minibatch: Any) -> tuple[Any, None]:
+            return self.update(state, minibatch), None
+
+        stacked = tree.map(lambda leaf: leaf.movedim(self.axis, 0), minibatches)
+        count = tree.leading_size(stacked, "the minibatches")
+        check_count("the number of minibatches", count)
+        try:
+            state, _ = loops.scan(body, state, stacked, count, "a Cycle's update should return a state")
+        except ChangedStateError as error:
+            warnings.warn(f"{error}. So jit compiles each of its {count} updates", stacklevel=1)
+            state, _ = loops.in_python(body, state, stacked, count)
+        return self.finish(state, tree.take(stacked, -1))
+
+
+def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:
+    """For an exploration that remembers nothing."""
+    return ()
+
+
+@dataclass(frozen=True)
+class Acting:
+    """An agent's `act`, which follows the agent's `explore` when that is replaced."""
+
+    greedy: Callable[..., Any]
+    explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    init_carry: Callable[[Any, Tree, Tensor], Tree]
+    has_memory: bool = False
+
+    def __call__(self, state: Any, obs: Tree, key: Tensor | None = None, *, memory: Any = None) -> Any:
+        if self.has_memory != (memory is not None):
+            raise InputError(
+                "this agent has memory: start with memory = agent.init_memory(state, obs), and at each step "
+                "call action, memory = agent.act(state, obs, memory=memory)"
+                if self.has_memory
+                else "this agent has no memory"
+            )
+        if key is None:
+            return self.greedy(state, obs, memory) if self.has_memory else self.greedy(state, obs)
+        carry = self.init_carry(state, obs, random.fold_in(key, 0))
+        action, _, carry = self.explore(
+            state, {**carry, "policy": memory} if self.has_memory else carry, obs, key
+        )
+        return (action, carry["policy"]) if self.has_memory else action
+
+
+@dataclass(frozen=True)
+class Agent:
+    """An algorithm as pure functions over one state. Vary one with `dataclasses.replace`.
+
+    - `init(key, **settings) -> state`
+    - `train_step(state, batch) -> state`, making `updates_per_call` inner updates
+    - `act(state, obs, key=None) -> action`, in the environment's units; a key makes it explore
+    - `explore(state, carry, obs, key) -> (action, extras, carry)`, which collectors call
+    - `init_carry(state, obs, key) -> carry`: what `explore` remembers, for N new episodes
+    - `observe(state, transitions) -> state`, if set, is shown each piece of new data once
+    - `td_error(state, batch) -> [K, B]`, if set, gives the priorities of a batch
+    - `value(state, obs, action) -> [N]`, if set, is the critics' mean estimate; a state value
+      ignores the action
+    - `init_memory(state, obs) -> zeros`, [N, M], is set if the policy remembers earlier steps. Then
+      `act(state, obs, key=None, memory=memory)` returns `(action, memory)`, and `value` takes the `carry`
+    - `action_mask(obs) -> [..., choices]`, if set, says which actions an observation allows
+
+    `learns_from` picks the training loop, and `run_defaults` overrides that loop's defaults. With an
+    `action_space`, training refuses an environment that has another. With a `sequence_length`, each row of
+    a batch is that many consecutive steps. `act` never reads the entries of a Dict that are `critic_only`.
+    `assumes` holds what a recipe's defaults take for granted, such as a range of rewards, for a run to check.
+    """
+
+    init: Callable[..., Any]
+    train_step: Callable[[Any, Any], Any]
+    act: Callable[..., Any]
+    explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    updates_per_call: int
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    init_carry: Callable[[Any, Tree, Tensor], Tree] = _no_carry
+    observe: Callable[[Any, Any], Any] | None = None
+    td_error: Callable[[Any, Any], Tensor] | None = None
+    value: Callable[..., Tensor] | None = None
+    learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
+    run_defaults: Mapping[str, Any] = field(default_factory=dict)
+    action_space: Space[object] | None = None
+    init_memory: Callable[[Any, Tree], Tensor] | None = None
+    action_mask: Callable[[Tree], Tensor] | None = None
+    sequence_length: int = 0
+    critic_only: tuple[str, ...] = ()
+    assumes: Assumptions = field(default_factory=Assumptions)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.act, Acting):
+            act = Acting(self.act.greedy, self.explore, self.init_carry, self.init_memory is not None)
+            object.__setattr__(self, "act", act)

@@ -1,0 +1,1 @@
+"""Data sets: fixed transitions, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""Replays: rings of the latest transitions."""

@@ -1,0 +1,101 @@
+"""`PrioritizedReplay`: proportional prioritized replay (Schaul et al., 2016)."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from functional_rl._base.errors import InputError
+from functional_rl._base.memory import check_fits
+from functional_rl.core.batches import Transition
+from functional_rl.data.replay import ring
+from functional_rl.data.replay.uniform import Replay
+
+# For each row: its priority, and whether that has changed since the last snapshot.
+PRIORITY_BYTES = 9
+
+
+class PrioritizedReplay(Replay):
+    """A `Replay` that draws a row in proportion to `(|error| + 1e-6) ** alpha`.
+
+    A new row gets its member's highest priority so far. A batch's `weight` is
+    `(size * probability) ** -beta`, divided by the largest in its minibatch. `beta` is a tensor:
+    change it in place, with `anneal` or `replay.beta.fill_(value)`.
+    """
+
+    _READ_WHEN_TRACED = (*Replay._READ_WHEN_TRACED, "beta")
+
+    def __init__(
+        self,
+        example: Transition,
+        capacity: int,
+        *,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        n_step: int = 1,
+        directory: str | Path | None = None,
+        sequence_length: int = 0,
+    ) -> None:
+        if not (0 <= alpha <= 1 and 0 <= beta <= 1):
+            raise InputError(f"alpha and beta must be in [0, 1], got {alpha} and {beta}")
+        super().__init__(
+            example, capacity, n_step=n_step, directory=directory, sequence_length=sequence_length
+        )
+        self.alpha, self._first_beta = alpha, beta
+        self.beta = torch.tensor(float(beta), device=self.device)
+        size = self.members * capacity * PRIORITY_BYTES
+        check_fits("the replay's table of priorities", size, self.device, "lower the replay size")
+        self._rest = ring.with_priorities(self._rest)
+        self.highest: Tensor = self._rest.priorities.highest
+
+    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
+        """As `Replay.add`; the new rows are the likeliest to be drawn."""
+        return super().add(transitions, valid)
+
+    def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
+        """Set the priorities of `rows`, from `draw`, by their TD errors. A repeated row takes its largest."""
+        if errors.shape != rows.shape:
+            raise InputError(
+                f"errors must have the shape of rows, {list(rows.shape)}, got {list(errors.shape)}"
+            )
+        priorities = ring.priorities_of(errors.to(self.device), self.alpha)
+        self.highest.scatter_reduce_(0, rows.flatten() // self.capacity, priorities.flatten(), "amax")
+        self.set_priorities(rows.flatten(), priorities.flatten())
+
+    def anneal(self, progress: float) -> None:
+        """Move `beta` in a straight line from its first value to 1, as `progress` goes from 0 to 1."""
+        self.beta.fill_(self._first_beta + (1 - self._first_beta) * min(progress, 1.0))
+
+    def priorities(self, rows: Tensor) -> Tensor:
+        """The priorities of `rows`, which already include the exponent."""
+        priorities: Tensor = self._rest.priorities.levels[0][ring.located(self._rest, rows)]
+        return priorities
+
+    def set_priorities(self, rows: Tensor, priorities: Tensor) -> None:
+        """The inverse of `priorities`, for flat `rows`."""
+        rows, priorities = ring.largest_of_each(rows, priorities)
+        with ring.overwriting():
+            ring.set_priorities(self._rest, ring.located(self._rest, rows), priorities)
+
+    def draw(self, keys: Tensor, shape: Sequence[int]) -> Tensor:
+        """The rows that `sample` takes for these keys."""
+        return super().draw(keys, shape)
+
+    def gather(self, rows: Tensor) -> Transition:
+        """The transitions that start at `rows`, with their importance weights."""
+        return ring.weighted(super().gather(rows), ring.importance(self._rest, rows, self.beta))
+
+    def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
+        rows = self._rest.priorities.changed.view(-1).nonzero()[:, 0]
+        self._rest.priorities.changed.zero_()
+        own = {"priority": [rows, self.priorities(rows)], "highest": [self.highest]}
+        return super()._changes(new, continued) | own
+
+    def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
+        super()._apply(changes, moved)
+        self.set_priorities(moved(changes["priority/0"]), changes["priority/1"].to(self.device))
+        self.highest.copy_(changes["highest/0"])
+        self._rest.priorities.changed.zero_()

@@ -1,0 +1,206 @@
+"""`Replay`: one ring of transitions per member, written and sampled in batched calls."""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._base.memory import check_fits
+from functional_rl._base.transfers import to_device
+from functional_rl.core.batches import Transition, present
+from functional_rl.data.replay import ring
+from functional_rl.data.replay.journal import Files, Journal
+from functional_rl.data.replay.ring import MOST_STEPS_AHEAD, NO_ROW, Ring
+
+
+class Replay:
+    """The last `capacity` transitions of each member, on the device of `example`.
+
+    `example` leads with [P, N], for N environments per member, and so does all that is added.
+    With `n_step` above 1, a sampled row runs on for up to that many steps of its episode. With a
+    `directory`, rows live in memory-mapped files there, which vanish with the replay. With a
+    `sequence_length`, a sampled row is that many steps of one environment, along a new axis; its `weight` is
+    0 beyond the newest.
+
+    Sampling is a pure function of its keys and the stored rows, so it can be jitted.
+    """
+
+    _READ_WHEN_TRACED: tuple[str, ...] = (
+        "storage",
+        "sizes",
+        "members",
+        "capacity",
+        "n_step",
+        "sequence_length",
+        "device",
+        "_rest",
+    )
+
+    def __init__(
+        self,
+        example: Transition,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        directory: str | Path | None = None,
+        sequence_length: int = 0,
+    ) -> None:
+        check_count("n_step", n_step)
+        check_limit("n_step", n_step, MOST_STEPS_AHEAD)
+        check_count("sequence_length", sequence_length, 0)
+        ring.check_one_way_ahead(n_step, sequence_length)
+        self.sequence_length, self._is_linked = sequence_length, n_step > 1 or sequence_length > 0
+        if example.reward.ndim != 2:
+            raise InputError(
+                f"the example must lead with [members, environments], got {list(example.reward.shape)}"
+            )
+        if self._is_linked and not present(example.truncated):
+            raise InputError("n-step replay needs the truncated flag, to see where episodes end")
+        self.members, self.num_envs = example.reward.shape
+        check_count("the replay's capacity", capacity, 2 * self.num_envs)
+        self.capacity, self.n_step = capacity, n_step
+        self.device = example.reward.device if directory is None else torch.device("cpu")
+        self._directory = None if directory is None else Path(directory).expanduser()
+        if self._directory is not None:
+            try:
+                self._directory.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"cannot keep a replay in {directory}: {error.strerror}") from error
+        rows = self.members * capacity
+        check_fits(
+            f"a replay of {self.members} x {capacity:,} rows",
+            rows * row_bytes(example, max(n_step, sequence_length)),
+            self._directory or self.device,
+            "lower the replay size or the number of members, or keep it on disk",
+        )
+        template = tree.map(lambda x: x.to(self.device), example)
+        self._rest = ring.empty(template, capacity, linked=self._is_linked, allocate=self._allocate)
+        # Member m owns the rows from m * capacity.
+        self.storage, self.sizes = tree.map(lambda x: x.flatten(0, 1), self._rest.rows), self._rest.sizes
+        self._structure = optree.tree_structure(example)  # type: ignore[arg-type]
+        self.added = np.zeros(self.members, np.int64)
+        self._journal = Journal(self.members)
+
+    def _ring(self) -> Ring:
+        """The same memory, as the pure functions take it."""
+        rows = tree.map(lambda x: x.unflatten(0, (self.members, self.capacity)), self.storage)
+        return self._rest._replace(rows=rows, sizes=self.sizes)
+
+    def _catch_up(self) -> None:
+        """After a compiled loop has written to the ring."""
+        self.added[:] = self._rest.added.cpu().numpy()
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._directory is None or 0 in shape:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        with tempfile.TemporaryFile(dir=self._directory) as file:
+            size = math.prod(shape) * dtype.itemsize
+            # Reserved now, because a write to a mapped file on a full disk kills the process.
+            try:
+                if sys.platform == "linux":
+                    os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                raise InputError(
+                    f"cannot reserve a replay's space in {self._directory}: {error.strerror}"
+                ) from None
+            mapped = np.memmap(file, np.uint8, "r+", shape=size)
+        return torch.from_numpy(mapped).view(dtype).view(shape)
+
+    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
+        """Store one step of every environment, except where `valid` is false. Return the rows written."""
+        shape = (self.members, self.num_envs)
+        mask = np.ones(shape, bool) if valid is None else np.asarray(valid, bool)
+        if mask.shape != shape:
+            raise InputError(f"valid must have shape {list(shape)}, got {list(mask.shape)}")
+        self._check_matches(transitions)
+        step, before = tree.map(lambda x: x.detach().to(self.device), transitions), self._ring()
+        places = (self.added[:, None] + mask.cumsum(1) - 1) % self.capacity
+        rows, kept = to_device(
+            [(places + self.capacity * np.arange(self.members)[:, None])[mask], mask], self.device
+        )
+        with ring.overwriting():
+            after = ring.add(before, step, None if mask.all() else kept)
+        tree.map(lambda old, new: old is new or old.copy_(new), before, after)
+        self.added += mask.sum(1)
+        return rows
+
+    def _check_matches(self, transitions: Transition) -> None:
+        leaves: list[Tensor]
+        leaves, structure = optree.tree_flatten(transitions)  # type: ignore[arg-type]
+        if structure != self._structure:
+            wanted_fields, fields = (list(tree.named_leaves(x)) for x in (self.storage, transitions))
+            raise InputError(f"the replay stores the fields {wanted_fields}, but was given {fields}")
+        for index, (store, values) in enumerate(zip(tree.leaves(self.storage), leaves, strict=True)):
+            if values.shape != (wanted := (self.members, self.num_envs, *store.shape[1:])):
+                name = list(tree.named_leaves(self.storage))[index]
+                raise InputError(f"{name} must have shape {list(wanted)}, got {list(values.shape)}")
+            if values.is_floating_point() and store.dtype not in (torch.float32, torch.bool):
+                name = list(tree.named_leaves(self.storage))[index]
+                raise InputError(
+                    f"{name} is stored as {store.dtype}, like the example, but is {values.dtype}"
+                )
+
+    def sample(self, keys: Tensor, shape: Sequence[int]) -> Transition:
+        """Draw transitions that lead with [P, *shape], with replacement. `keys` is [P, 2]."""
+        return self.gather(self.draw(keys, shape))
+
+    def draw(self, keys: Tensor, shape: Sequence[int]) -> Tensor:
+        """The rows that `sample` takes for these keys."""
+        if keys.shape != (self.members, 2):
+            raise InputError(
+                f"sampling takes one key per member, [{self.members}, 2], got {list(keys.shape)}"
+            )
+        if not self.added.all():
+            raise InputError("the replay is empty; add transitions before sampling")
+        return ring.draw(self._ring(), keys.to(self.device), shape)
+
+    def gather(self, rows: Tensor) -> Transition:
+        """The transitions that start at `rows`."""
+        return ring.gather(self._ring(), rows, self.n_step, self.sequence_length)
+
+    def _in_full(self, steps: Transition, rows: Tensor) -> Transition:
+        """The stored `rows` as they were added."""
+        return steps
+
+    def end_episodes(self, ended: NDArray[Any]) -> None:
+        """Say that the next rows of these environments, [P, N], do not continue their last ones."""
+        if self._is_linked:
+            self._rest.latest[ended] = NO_ROW
+
+    def snapshot(self, files: Files) -> Any:
+        """Save what has changed by `files.write(name, tensors)`. Return JSON with the references it gave."""
+        return self._journal.save(self, files)
+
+    def restore(self, files: Files, snapshot: Any) -> None:
+        """Bring a new replay to a snapshot, by `files.read(reference)`. The capacity may have grown."""
+        self._journal.restore(self, files, snapshot)
+
+    def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
+        """What a snapshot holds besides the `new` rows."""
+        if not self._is_linked:
+            return {}
+        rows = torch.cat([new, continued]).unique()
+        gaps = self._rest.gaps.view(-1)[rows]
+        return {"successor": [rows, torch.where(gaps == 0, NO_ROW, rows + gaps)]}
+
+    def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
+        if self._is_linked:
+            rows, later = moved(changes["successor/0"]), moved(changes["successor/1"])
+            self._rest.gaps.view(-1)[rows] = torch.where(later == NO_ROW, 0, later - rows)
+
+
+def row_bytes(example: Transition, n_step: int) -> int:
+    """What a replay stores for one transition. `example` leads with [P, N]."""
+    links = (n_step > 1) * torch.int64.itemsize + (example.reward.shape[1] > 1) * torch.int32.itemsize
+    return links + sum(x[0, 0].numel() * ring.stored_dtype(x).itemsize for x in tree.leaves(example))

@@ -1,0 +1,1 @@
+"""Trials of spare environments, which find what would spoil a run."""

@@ -1,0 +1,138 @@
+"""`Env`: an environment as two pure functions, and the automatic reset around them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from gymnasium.vector.utils import batch_space
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl._base.errors import InputError, check_count
+from functional_rl._scan.layout import like
+from functional_rl.core.settings import Setting, check_names, checked_value
+from functional_rl.spaces import Observations, actions_of, check_shape, stored_dtype
+from functional_rl.tree import Tree
+
+Constants = Mapping[str, Tensor]
+
+
+class Episode(NamedTuple):
+    """Where one environment stands: its own `state`, what it shows, and the steps since its reset."""
+
+    state: Tree
+    obs: Tree
+    steps: Tensor
+
+
+class Outcome(NamedTuple):
+    """What a step gave. `next_obs` is the last observation of an episode that has ended."""
+
+    next_obs: Tree
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+
+@dataclass(frozen=True)
+class Env:
+    """One environment as pure functions of tensors, which a run maps over its members and copies.
+
+    - `reset(key, settings) -> (state, obs)`
+    - `step(state, action, key, settings) -> (state, obs, reward, terminated)`
+
+    `state` is any tree of tensors. `settings` holds a float32 tensor for each declared constant, so that
+    each member may have its own. An episode is truncated after `max_steps`.
+    """
+
+    reset: Callable[[Tensor, Constants], tuple[Tree, Tree]]
+    step: Callable[[Tree, Tensor, Tensor, Constants], tuple[Tree, Tree, Any, Any]]
+    observation_space: Space[object]
+    action_space: Space[object]
+    max_steps: int
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_count("max_steps", self.max_steps)
+        Observations(self.observation_space)
+        actions_of(self.action_space)
+        for name, setting in self.settings.items():
+            if not isinstance(setting, Setting):
+                raise InputError(
+                    f"settings holds entries such as {name!r}: frl.Setting(9.8), got {setting!r}"
+                )
+
+    def begin(self, key: Tensor, settings: Constants) -> Episode:
+        """A new episode, with the fields `state`, `obs` and `steps`."""
+        state, obs = _unpacked("reset", self.reset(key, settings), ("state", "obs"))
+        state = tree.map(lambda leaf: torch.as_tensor(leaf, device=key.device), state)
+        return Episode(state, self._stored(obs, key), torch.zeros((), dtype=torch.int64, device=key.device))
+
+    def advance(
+        self, episode: Episode, action: Tensor, key: Tensor, settings: Constants
+    ) -> tuple[Episode, Outcome]:
+        """Take one step, and begin anew if that ends the episode.
+
+        The outcome has the fields `next_obs`, `reward`, `terminated` and `truncated`. Its `next_obs` is from
+        before the reset.
+        """
+        step_key, reset_key = random.split(key)
+        result = self.step(episode.state, action, step_key, settings)
+        state, obs, *numbers = _unpacked("step", result, ("state", "obs", "reward", "terminated"))
+        state = tree.map(lambda leaf: torch.as_tensor(leaf, device=key.device), state)
+        state = like(episode.state, state, "an environment's step must return a state")
+        reward, terminated = (torch.as_tensor(x, device=key.device) for x in numbers)
+        check_shape("the environment's reward", reward, ())
+        check_shape("the environment's terminated", terminated, ())
+        after = Episode(state, self._stored(obs, key), episode.steps + 1)
+        outcome = Outcome(after.obs, reward.float(), terminated.bool(), after.steps >= self.max_steps)
+        ended, fresh = outcome.terminated | outcome.truncated, self.begin(reset_key, settings)
+        return tree.map(lambda old, new: torch.where(ended, new, old), after, fresh), outcome
+
+    def _stored(self, obs: Tree, key: Tensor) -> Tree:
+        def leaf(space: Any, value: Any) -> Tensor:
+            x, dtype = torch.as_tensor(value, device=key.device), stored_dtype(space)
+            check_shape("the environment's observation", x, space.shape)
+            if x.is_floating_point() and not dtype.is_floating_point:
+                raise InputError(f"the environment's observation is {x.dtype}, but its space is {space}")
+            return x.to(dtype)
+
+        return Observations(self.observation_space).map(leaf, obs)
+
+
+def _unpacked(name: str, result: Any, parts: tuple[str, ...]) -> Any:
+    if type(result) not in (tuple, list) or len(result) != len(parts):
+        raise InputError(f"a pure environment's {name} must return ({', '.join(parts)})")
+    return result
+
+
+def with_constants(env: Env, values: Mapping[str, Any]) -> Env:
+    """The environment with other defaults for its settings, or another `max_episode_steps`."""
+    check_names("argument of the environment", values, [*env.settings, "max_episode_steps"])
+    settings = {
+        name: dataclasses.replace(x, default=checked_value(name, x, values.get(name, x.default)))
+        for name, x in env.settings.items()
+    }
+    return dataclasses.replace(
+        env, settings=settings, max_steps=values.get("max_episode_steps", env.max_steps)
+    )
+
+
+def with_frames(env: Env, frames: int) -> Env:
+    """The environment whose observation is its latest `frames`, oldest first, with the first one repeated."""
+
+    def reset(key: Tensor, settings: Constants) -> tuple[Tree, Tree]:
+        state, obs, _ = env.begin(key, settings)
+        stack = tree.map(lambda x: torch.stack([x] * frames), obs)
+        return (state, stack), stack
+
+    def step(both: Tree, action: Tensor, key: Tensor, settings: Constants) -> tuple[Tree, Tree, Any, Any]:
+        state, obs, reward, terminated = env.step(both[0], action, key, settings)
+        stack = tree.map(lambda old, x: torch.cat([old[1:], x[None]]), both[1], env._stored(obs, key))
+        return (state, stack), stack, reward, terminated
+
+    space = batch_space(env.observation_space, frames)
+    return dataclasses.replace(env, reset=reset, step=step, observation_space=space)

@@ -1,0 +1,99 @@
+"""A population's copies of a pure environment, for training and for evaluation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.core.agent import Agent
+from functional_rl.core.settings import resolve
+from functional_rl.envs.pure.environment import Env, Episode, Outcome
+from functional_rl.spaces import actions_of, has_no_choice, with_open_masks
+from functional_rl.training import acting
+from functional_rl.training.stages import Carry, Stages
+from functional_rl.tree import Tree
+
+
+class World(NamedTuple):
+    """`episodes` and their `keys` lead with [P, N], and `settings` with [P]."""
+
+    episodes: Episode
+    keys: Tensor
+    settings: dict[str, Tensor]
+
+
+def constants(env: Env, rows: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Tensor]:
+    """From each member's settings, those of the environment."""
+    own = [resolve(env.settings, {n: x for n, x in row.items() if n in env.settings}) for row in rows]
+    return tree.map(lambda x: x.to(device), tree.stack(own))
+
+
+def reset_all(env: Env, keys: Tensor, settings: dict[str, Tensor]) -> World:
+    first, later = random.split(keys).unbind(2)
+    episodes = tree.vmap(tree.vmap(env.begin, (0, None)))(first, settings)
+    return tree.map(
+        lambda x: x.clone(memory_format=torch.contiguous_format), World(episodes, later, settings)
+    )
+
+
+def advanced(env: Env, world: World, action: Tensor, step: Tensor) -> tuple[World, Outcome]:
+    """`step`, [P], is a number that no earlier call had."""
+    keys = random.fold_in(world.keys, step[:, None])
+    episodes, outcome = tree.vmap(tree.vmap(env.advance, (0, 0, 0, None)))(
+        world.episodes, action, keys, world.settings
+    )
+    return world._replace(episodes=episodes), outcome
+
+
+def stepped(stages: Stages, env: Env, carry: Carry) -> Carry:
+    """Choose, simulate and store one step of every environment."""
+    choice = stages.choose(carry, carry.world.episodes.obs, carry.world.episodes.steps == 0)
+    world, outcome = advanced(env, carry.world, choice.action, carry.clock.steps)
+    return stages.store(carry, choice, outcome)._replace(world=world)
+
+
+class Trial(NamedTuple):
+    """Greedy episodes, [P, N], that are played once each. `steps` is [P].
+
+    `stuck`, [P], says whose action mask has allowed no action.
+    """
+
+    state: Tree
+    world: World
+    returns: Tensor
+    playing: Tensor
+    steps: Tensor
+    memory: Tree
+    stuck: Tensor
+
+
+def trial(
+    many: Agent, env: Env, state: Tree, keys: Tensor, settings: dict[str, Tensor], numbers: Tensor
+) -> Trial:
+    """The episodes with these `numbers`, [N], of the members with these `keys`."""
+    keys = random.fold_in(random.fold_in(keys, acting.EVALUATION_STREAM)[:, None], numbers)
+    returns = keys.new_zeros(keys.shape[:2], dtype=torch.float64)
+    world = reset_all(env, keys, settings)
+    memory = many.init_memory(state, world.episodes.obs) if many.init_memory else ()
+    steps = keys.new_zeros(len(keys))
+    return Trial(state, world, returns, returns == 0, steps, memory, steps != 0)
+
+
+def played(many: Agent, env: Env, before: Trial) -> Trial:
+    """One more step. A member that gives a NaN action, or is allowed no action, gets NaN returns."""
+    _, obs, age = before.world.episodes
+    stuck = before.stuck
+    if many.action_mask:
+        is_empty = has_no_choice(actions_of(env.action_space), many.action_mask(obs))
+        # The step is taken in any case, so its action must at least lie in the space.
+        obs, stuck = with_open_masks(obs, is_empty), stuck | (is_empty & before.playing).any(1)
+    action, memory = acting.greedy(many.act, before.state, obs, before.memory, age == 0)
+    usable = acting.usable(action, env.action_space)
+    world, outcome = advanced(env, before.world, usable, before.steps)
+    is_sound = action.flatten(1).isfinite().all(1) & ~stuck
+    reward = acting.where(is_sound, outcome.reward, torch.full_like(outcome.reward, torch.nan))
+    returns = before.returns + torch.where(before.playing, reward.double(), 0.0)
+    playing = before.playing & ~(outcome.terminated | outcome.truncated)
+    return Trial(before.state, world, returns, playing, before.steps + 1, memory, stuck)

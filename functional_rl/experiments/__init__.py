@@ -1,0 +1,1 @@
+"""What is done with many runs, or with a finished one."""

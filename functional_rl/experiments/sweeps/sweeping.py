@@ -1,0 +1,239 @@
+"""`sweep` and `resume_sweep`."""
+
+import contextlib
+import functools
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.filesize import decimal
+
+from functional_rl._base.errors import InputError
+from functional_rl._base.memory import free_bytes
+from functional_rl.envs.host.sources import EnvSource
+from functional_rl.experiments.sweeps import cluster, record
+from functional_rl.experiments.sweeps.jobs import Job
+from functional_rl.experiments.sweeps.layout import Group, Population, Shard, count_parts, divide, make_groups
+from functional_rl.experiments.sweeps.request import AgentSource, Request
+from functional_rl.experiments.sweeps.summary import show_plan
+from functional_rl.run import credentials
+from functional_rl.run.description import Description
+from functional_rl.run.members import Settings
+from functional_rl.run.memory import parse_bytes
+from functional_rl.run.options import RunOptions
+from functional_rl.run.recipes import Recipe
+from functional_rl.run.store import folder
+from functional_rl.run.store import trust as trusting
+
+# The rest is for environments, the compiler and what the estimate misses.
+_USABLE_SHARE = 0.8
+_WHOLE = Shard(1, 1)
+
+
+class SweepResult(NamedTuple):
+    """The plan and, by member number, the last returns and the steps at which any diverged.
+
+    `returns` and `diverged` cover the populations that are finished.
+    """
+
+    populations: list[Population]
+    returns: dict[int, float]
+    diverged: dict[int, int]
+
+    def __repr__(self) -> str:
+        members = sum(len(population.members) for population in self.populations)
+        counts = f"{members} members in {len(self.populations)} populations, {len(self.returns)} returns"
+        return f"SweepResult({counts}, diverged={self.diverged})"
+
+
+def sweep(
+    agent: AgentSource,
+    env: EnvSource | None = None,
+    *,
+    steps: int,
+    out: str | Path,
+    dataset: Any = None,
+    settings: Settings | None = None,
+    static: Mapping[str, Sequence[Any]] | None = None,
+    memory: int | str | None = None,
+    shard: str | None = None,
+    ray: bool | int | str = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+    allow_changes: bool = False,
+    **options: Any,
+) -> SweepResult:
+    """Train a grid, with one population for each combination of `static`. Call it again to go on.
+
+    `static` lists values for run options, `env`, `dataset` and the arguments of `agent`, if that is a
+    `Recipe` or a function that makes an `Agent`. A population that needs more than `memory`, in bytes
+    or as in "8GB", is split. `shard="K/N"` runs every Nth population from the Kth. `ray` is a number
+    of workers to start on this machine, True for as many as fit, or a cluster's address. `dry_run`
+    prints the plan and writes nothing. `allow_changes` is as in `resume`,
+    and the other arguments as in `train`.
+
+    >>> grid = {"settings": {"lr": [1e-4, 1e-3]}, "static": {"env_kwargs": [{"g": 5.0}, {"g": 10.0}]}}
+    >>> sweep(Recipe("td3"), "Pendulum-v1", steps=10**5, out="runs/gravity", dry_run=True, quiet=True, **grid)
+    SweepResult(4 members in 2 populations, 0 returns, diverged={})
+    """
+    request = Request(
+        Description(agent, env, dataset, {} if settings is None else settings, {"steps": steps, **options}),
+        static or {},
+    )
+    shards = [_WHOLE if shard is None else Shard.parse(shard)]
+    return _carry_out(request, Path(out).expanduser(), memory, shards, ray, dry_run, quiet, allow_changes)
+
+
+def resume_sweep(
+    out: str | Path,
+    *,
+    steps: int | None = None,
+    dataset: str | None = None,
+    shard: str | None = None,
+    ray: bool | int | str = False,
+    env_kwargs: Mapping[str, Any] = {},
+    trust: bool = False,
+    allow_changes: bool = False,
+) -> SweepResult:
+    """Go on with the sweep in a folder: with `shard`, or else with the shards that were started there."""
+    out = Path(out).expanduser()
+    if (stored := record.read(out)) is None:
+        raise InputError(f"{out} holds no sweep: {folder.SWEEP} is missing")
+    if (parts := stored["request"]) is None:
+        raise InputError(f"{out} was swept with Python objects; make the same call to frl.sweep again")
+    if trust:
+        trusting.grant(out)
+    else:
+        trusting.require(out, stored, parts)
+    parts = credentials.given_again(parts, env_kwargs, out, parts)
+    options = {**parts["options"], "steps": stored["steps"][-1] if steps is None else steps}
+    shared = Description(
+        Recipe(**parts["agent"]), parts["env"], dataset or parts["dataset"], parts["settings"], options
+    )
+    shards = [Shard.parse(shard)] if shard is not None else record.started_shards(out) or [_WHOLE]
+    return _carry_out(Request(shared, parts["static"]), out, None, shards, ray, False, False, allow_changes)
+
+
+def _carry_out(
+    request: Request,
+    out: Path,
+    memory: int | str | None,
+    shards: Sequence[Shard],
+    ray: bool | int | str,
+    dry_run: bool,
+    quiet: bool,
+    allow_changes: bool,
+) -> SweepResult:
+    console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
+    say = functools.partial(console.print, soft_wrap=True)
+    limit = None if memory is None else parse_bytes(memory)
+    where = None if ray is False else cluster.resolve(ray, request.device)
+    if not (isinstance(where, str) or (dry_run and request.device == "cuda")):
+        RunOptions(steps=1, device=request.device)  # Refuses a device that is not here.
+    stored = record.read(out)
+    request = record.as_begun(request, stored) if stored else request
+    groups = make_groups(request, stored.get("behaviour", ()) if stored else ())
+    if limit is not None:
+        parts = [count_parts(group, limit) for group in groups]
+    else:
+        parts = stored["parts"] if stored else _parts_for_this_machine(request, groups, shards, where)
+    idle = next((group.idle for group in groups if group.idle), "")
+    if idle and not dry_run:
+        raise InputError(idle)
+    with contextlib.ExitStack() as stack:
+        if stored:
+            record.check_same(out, stored, groups)
+        populations = divide(groups, parts)
+        described = record.describe(request, groups, parts, populations)
+        if not dry_run:
+            stack.enter_context(record.turn(out))
+            stored = record.read(out)
+        if stored:
+            described = record.with_checked_code(
+                out, _continued(out, stored, groups, described), groups, allow_changes
+            )
+        records = [group.records for group, count in zip(groups, parts, strict=True) for _ in range(count)]
+        jobs = [
+            Job(request, population, out, described["identity"], described["steps"], own)
+            for population, own in zip(populations, records, strict=True)
+        ]
+        own = [job for index, job in enumerate(jobs) if any(shard.holds(index) for shard in shards)]
+        show_plan(console, groups, jobs, own)
+        if dry_run:
+            if idle:
+                say(f"This sweep would be refused, since {idle}.")
+            return _result(jobs)
+        if stored and described["steps"] != stored["steps"]:
+            for job in jobs:
+                job.check_resumable()
+            (out / folder.EVALUATIONS).unlink(missing_ok=True)
+        if described != stored:
+            record.write(out, described)
+        for shard in shards:
+            record.note_shard(out, shard)
+    if not own:
+        say("This shard has no population. A lower --memory splits the sweep into more.")
+    pending = [job for job in own if not job.finished()]
+    if where is not None and pending:
+        cluster.run(pending, where, say, quiet=quiet)
+    for job in pending if where is None else ():
+        say(f"Training {job.population.folder}.")
+        try:
+            job.run(quiet=quiet)
+        except (KeyboardInterrupt, SystemExit):
+            say(
+                f"To go on with the whole sweep, start it again, or: "
+                f"functional-rl resume {shlex.quote(str(out))}"
+            )
+            raise
+    say(_conclude(out, jobs))
+    return _result(jobs)
+
+
+def _parts_for_this_machine(
+    request: Request, groups: Sequence[Group], shards: Sequence[Shard], where: int | str | None
+) -> list[int]:
+    device = torch.device(request.device)
+    if isinstance(where, str) or (device.type == "cuda" and not torch.cuda.is_available()):
+        return [1] * len(groups)  # The memory that matters is on another machine.
+    limit = int(_USABLE_SHARE * free_bytes(device)) // ((where or 1) if device.type == "cpu" else 1)
+    parts = [count_parts(group, limit) for group in groups]
+    if max(parts) > 1 and shards[0].total > 1:
+        raise InputError(
+            f"the sweep must be split to fit in this machine's {decimal(limit)}, and another shard's machine "
+            "could split it differently; give every shard the same --memory"
+        )
+    return parts
+
+
+def _continued(
+    out: Path, stored: dict[str, Any], groups: Sequence[Group], new: dict[str, Any]
+) -> dict[str, Any]:
+    record.check_same(out, stored, groups)
+    if new["parts"] != stored["parts"]:
+        raise InputError(
+            f"{out} holds this sweep in {sum(stored['parts'])} populations, and this memory limit splits it "
+            f"differently, into {sum(new['parts'])}; leave out --memory to keep the folder's plan"
+        )
+    return record.extended(out, stored, new["steps"][-1])
+
+
+def _conclude(out: Path, jobs: Sequence[Job]) -> str:
+    with record.turn(out):
+        # Another shard may have extended the sweep since this one started.
+        lengths = (record.read(out) or {"steps": jobs[0].lengths})["steps"]
+        if left := sum(not job._replace(lengths=lengths).finished() for job in jobs):
+            return f"{left} of {len(jobs)} populations are left to other shards; --shard 1/1 runs them here."
+        merged = record.merge_evaluations(out, [job.population for job in jobs])
+    return "The sweep is finished." + (
+        f" All evaluations are in {out / folder.EVALUATIONS}" if merged else ""
+    )
+
+
+def _result(jobs: Sequence[Job]) -> SweepResult:
+    outcomes = [job.outcome() for job in jobs if job.finished()]
+    returns, diverged = ({n: x for o in outcomes for n, x in o[name]} for name in ("returns", "diverged"))
+    return SweepResult([job.population for job in jobs], returns, diverged)

@@ -1,0 +1,76 @@
+"""Refuses an argument of a recipe that another argument would cancel, or that no run could reach."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec
+
+from functional_rl._base.errors import InputError, check_limit
+from functional_rl.core.agent import Agent
+from functional_rl.nets import Ensemble
+from functional_rl.phases import ValueHead
+
+P = ParamSpec("P")
+# No run has more steps or updates, and tensors could not count much further.
+_LARGEST = 10**15
+# What the variants that are running have filled in, and pass on as if it had been asked for.
+_filled_in: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("filled_in")
+
+
+@contextlib.contextmanager
+def binding(signature: inspect.Signature, args: Any, kwargs: Any) -> Iterator[inspect.BoundArguments]:
+    """Every argument of a call. Inside the block, it is known which of them nobody chose."""
+    bound = signature.bind(*args, **kwargs)
+    given, outer = dict(bound.arguments), _filled_in.get({})
+    bound.apply_defaults()
+
+    def is_filled_in(name: str, value: Any) -> bool:
+        # A `Recipe` writes out every number, so one that equals its default says nothing.
+        is_usual_number = isinstance(value, int) and value == signature.parameters[name].default
+        return name not in given or is_usual_number or (name in outer and outer[name] is value)
+
+    token = _filled_in.set({name: x for name, x in bound.arguments.items() if is_filled_in(name, x)})
+    try:
+        yield bound
+    finally:
+        _filled_in.reset(token)
+
+
+def checked_recipe(recipe: Callable[P, Agent]) -> Callable[P, Agent]:
+    """Decorate a recipe, so that it refuses an argument that another would cancel.
+
+    Those are a `critic_loss` beside a `value_head`, and a `num_critics` beside a `critic` that is an ensemble
+    of another size. The recipe gets the head's loss as its `critic_loss`. An absurd whole number is refused.
+    """
+    signature = inspect.signature(recipe)
+
+    @functools.wraps(recipe)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Agent:
+        with binding(signature, args, kwargs) as bound:
+            values = bound.arguments
+            for name, value in values.items():
+                if isinstance(value, numbers.Integral):
+                    check_limit(name, int(value), _LARGEST)
+            _check_chosen(values, values.keys() - _filled_in.get().keys())
+            if isinstance(values.get("value_head"), ValueHead):
+                values["critic_loss"] = values["value_head"].loss
+            return recipe(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def _check_chosen(values: Mapping[str, Any], chosen: set[str]) -> None:
+    head, critic = values.get("value_head"), values.get("critic")
+    if "critic_loss" in chosen and isinstance(head, ValueHead) and values["critic_loss"] is not head.loss:
+        raise InputError(
+            "critic_loss would have no effect, since a critic with a value_head learns by the head's loss. "
+            "Leave it out, and give yours to the head, as in frl.phases.scalar_values(loss)"
+        )
+    if "num_critics" in chosen and isinstance(critic, Ensemble) and values["num_critics"] != critic.size:
+        raise InputError(
+            f"num_critics is {values['num_critics']}, but the critic is already an ensemble of "
+            f"{critic.size}. Leave num_critics out, or pass one member as the critic"
+        )

@@ -1,0 +1,126 @@
+"""`with_action_masks`: an agent that takes only the actions that its observation allows."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Dict, Tuple
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl._base.errors import InputError
+from functional_rl.core.agent import Acting, Agent
+from functional_rl.core.batches import Masked, Transition
+from functional_rl.core.state import TrainState
+from functional_rl.spaces import (
+    MASK,
+    Observations,
+    actions_of,
+    check_choices,
+    check_mask_parts,
+    counts_of,
+    has_no_choice,
+    made_allowed,
+    without_entries,
+)
+from functional_rl.tree import Tree
+from functional_rl.wrappers.mapping import seeing
+
+
+def with_action_masks(agent: Agent, observation_space: Space[object]) -> Agent:
+    """Make an agent of discrete actions obey the entry `action_mask` of each observation, where 0 forbids.
+
+    `observation_space` is the one that `agent` was built for. If it has no such entry, the new agent takes
+    its Dict with that entry added, or else `{"observation": ..., "action_mask": ...}`. An entry of the space
+    may be a Tuple of arrays. A mask with a negative, NaN or infinite number allows nothing.
+    """
+    if agent.action_space is None or not isinstance(agent.act, Acting) or agent.action_mask:
+        raise InputError("action masks need an agent from frl.agents or its assemblers, and are applied once")
+    actions = actions_of(agent.action_space)
+    mask_of = _mask_reader(observation_space, agent.action_space, counts_of(actions))
+
+    def seen(state: TrainState, obs: Tree) -> Masked:
+        mask = mask_of(obs).to(state.key.device)
+        return Masked(without_entries(obs, observation_space), mask)
+
+    def observe(state: TrainState, rows: Transition) -> Any:
+        assert agent.observe
+        obs, next_obs = (without_entries(x, observation_space) for x in (rows.obs, rows.next_obs))
+        return agent.observe(state, rows._replace(obs=obs, next_obs=next_obs))
+
+    def greedy(state: TrainState, obs: Tree, *memory: Tensor) -> Any:
+        masked = seen(state, obs)
+        check_choices(actions, masked.mask)
+        action, *rest = tree.leaves(inner(state, masked, *memory))
+        action = made_allowed(actions, action, masked.mask)
+        # Compiled code cannot raise, so it gives an action that the environment will refuse.
+        stuck = has_no_choice(actions, masked.mask).view(-1, *[1] * len(actions.shape))
+        action = torch.where(stuck, torch.iinfo(action.dtype).max, action)
+        return (action, *rest) if memory else action
+
+    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
+        masked = seen(state, obs)
+        action, extras, carry = agent.explore(state, carry, masked, key)
+        return made_allowed(actions, action, masked.mask), extras, carry
+
+    def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
+        masked = seen(state, obs)
+        check_choices(actions, masked.mask)
+        return agent.init_carry(state, masked, key)
+
+    inner = agent.act.greedy
+    return dataclasses.replace(
+        seeing(agent, seen),
+        explore=explore,
+        init_carry=init_carry,
+        act=dataclasses.replace(agent.act, greedy=greedy),
+        observe=agent.observe and observe,
+        action_mask=mask_of,
+        critic_only=tuple(name for name in agent.critic_only if name != MASK),
+    )
+
+
+def _mask_reader(
+    space: Space[object], actions: Space[object], counts: Sequence[int]
+) -> Callable[[Tree], Tensor]:
+    """A function from observations to what they allow, [..., choices]."""
+    size = sum(counts)
+    own = space[MASK] if isinstance(space, Dict) and MASK in space.spaces else None
+    if isinstance(own, Dict):
+        raise InputError(f"an {MASK} must be an array or a Tuple of arrays, but its space is {own}")
+    shapes = [(size,)] if own is None else [x.shape for x in tree.leaves(Observations(own).map(lambda x: x))]
+    is_stacked = sum(map(math.prod, shapes)) != size
+    sizes = [math.prod(shape[1:] if is_stacked else shape) for shape in shapes]
+    if sum(sizes) != size or (is_stacked and not all(len(x) > 1 or isinstance(own, Tuple) for x in shapes)):
+        found = ", ".join(map(str, shapes))
+        raise InputError(f"an {MASK} for {actions} has {size} entries, but its shape is {found}")
+    check_mask_parts(sizes, counts)
+
+    def mask_of(obs: Tree) -> Tensor:
+        given = obs.get(MASK) if isinstance(obs, Mapping) else None
+        is_in_parts = isinstance(given, tuple) and (own is None or isinstance(own, Tuple))
+        parts = [
+            torch.as_tensor(x) for x in (tree.leaves(given) if is_in_parts or given is None else [given])
+        ]
+        if own is None and len(parts) > 1:
+            check_mask_parts([math.prod(part.shape[-1:]) for part in parts], counts)
+            parts = [torch.cat(parts, -1)]
+        if len(parts) != len(shapes) or any(
+            part.shape[part.ndim - len(shape) :] != shape for part, shape in zip(parts, shapes, strict=True)
+        ):
+            raise InputError(
+                f"this agent needs observations with an entry {MASK} of shape [..., {size}]; a run adds "
+                "it under action_masks"
+            )
+        flat = [
+            # With stacked frames, the last one counts.
+            (part.flatten(-len(shape)) if shape else part[..., None])[..., -count:]
+            for part, shape, count in zip(parts, shapes, sizes, strict=True)
+        ]
+        mask = torch.cat([part.float() for part in flat], -1)
+        return (mask > 0) & ((mask >= 0) & (mask < math.inf)).all(-1, keepdim=True)
+
+    return mask_of

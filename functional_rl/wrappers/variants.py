@@ -1,0 +1,39 @@
+"""A recipe that is another recipe with other defaults, and perhaps arguments of its own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from functional_rl.core.agent import Agent
+from functional_rl.wrappers.arguments import binding
+
+Recipe = Callable[..., Agent]
+
+
+def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> Callable[[Recipe], Recipe]:
+    """Make a recipe take the arguments of another, so that they become its flags too.
+
+    Decorate `recipe(observation_space, action_space, *, own arguments, **options)`. `options` arrives with
+    every argument of `base`, apart from those `without` and the recipe's own, and with `defaults` in place
+    of the base's. The signature shows them all.
+    """
+
+    def decorate(recipe: Recipe) -> Recipe:
+        own = {n: p for n, p in inspect.signature(recipe).parameters.items() if p.kind is not p.VAR_KEYWORD}
+        inherited = [
+            parameter.replace(default=defaults.get(name, parameter.default))
+            for name, parameter in list(inspect.signature(base).parameters.items())[2:]
+            if name not in own and name not in without
+        ]
+        signature = inspect.Signature([*own.values(), *inherited], return_annotation=Agent)
+
+        @functools.wraps(recipe)
+        def call(*args: Any, **kwargs: Any) -> Agent:
+            with binding(signature, args, kwargs) as bound:
+                return recipe(*bound.args, **bound.kwargs)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return decorate
