@@ -7,7 +7,7 @@ import torch
 
 import functional_rl as frl
 from functional_rl.core.settings import resolve
-from functional_rl.pure import ENVS
+from functional_rl.envs.pure import ENVS
 
 # The lowest and highest states, which reach the walls, the speed limits and the ends of episodes.
 STATES = {

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import functional_rl as frl
 from functional_rl import testing
-from functional_rl.pure import ENVS
+from functional_rl.envs.pure import ENVS
 from tests.run.toys import rows
 
 KEYS = frl.split(frl.key(0), 2)

@@ -6,8 +6,8 @@ from gymnasium.spaces import Box
 
 import functional_rl as frl
 from functional_rl import testing
+from functional_rl.envs.pure import ENVS
 from functional_rl.envs.pure.environment import with_frames
-from functional_rl.pure import ENVS
 from functional_rl.transforms.jit import jit_is_disabled
 from tests.pure.toys import SLIDE
 
