@@ -19,6 +19,7 @@ from benchmarks.whole_runs import TASKS
 from functional_rl.run.description import Description
 from functional_rl.run.plan import make_plan
 from functional_rl.run.runner import _Runner
+from functional_rl.training.driver import LEARN
 
 _STEPS = 128
 _open = contextlib.ExitStack()
@@ -48,8 +49,8 @@ def _whole_steps(name: str, members: int) -> Stepper:
 
 def _updates(name: str, members: int) -> Stepper:
     loop = _loop(name, members)
-    due = loop._schedule.due(loop.step + _STEPS * loop.stride) - loop._schedule.due(loop.step)
-    one = loop._routines.sequence((("learn", 1),))
+    due = loop.schedule.due(loop.step + _STEPS * loop.stride) - loop.schedule.due(loop.step)
+    one = loop.program.player(((LEARN, 1),))
     return Stepper(lambda: [one() for _ in range(due)], _STEPS)
 
 
@@ -135,7 +136,7 @@ def _bytes_per_row(rows: int) -> float:
     loop = loop_of(frl.Recipe("dqn"), Static, frame_stack=4, warmup=10**8, replay_size=rows)
     for _ in range(2 * rows):
         loop.advance(10**8)
-    held = [x for x in frl.tree.leaves(vars(loop.replay)) if isinstance(x, torch.Tensor)]
+    held = [x for x in frl.tree.leaves(vars(loop.storage.replay)) if isinstance(x, torch.Tensor)]
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in held}.values()) / rows
 
 

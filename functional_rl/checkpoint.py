@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from functional_rl import tree
+from functional_rl import _migrate, tree
 from functional_rl._base.errors import InputError
 from functional_rl.tree import T, Tree
 
@@ -88,9 +87,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def fill(like: T, stored: dict[str, Tensor], source: object) -> T:
     """Arrange tensors, by path, in the structure of `like`, whose shapes and dtypes they must have."""
     wanted = _named_tensors(like)
-    # A state from before learners had clips of their own was clipped by the shared one.
-    shared = {name: re.sub(r"(?<=settings/)[^/]+_(?=max_grad_norm$)", "", name) for name in wanted}
-    stored = {name: stored[old] for name, old in shared.items() if old in stored} | stored
+    stored = _migrate.tensors(stored, wanted)
     for name in {**wanted, **stored}:
         found, expected = (
             f"{x[name].dtype} {list(x[name].shape)}" if name in x else "nothing" for x in (stored, wanted)

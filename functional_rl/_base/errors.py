@@ -8,6 +8,10 @@ class InputError(ValueError):
     """An argument, setting, space or file is unusable. The message names the cause."""
 
 
+class Interrupted(BaseException):
+    """A signal has broken off work that left the run as it was, such as an evaluation or a step."""
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from functional_rl import tree
@@ -58,3 +59,8 @@ class Masked(NamedTuple):
 def present(value: object) -> bool:
     """Whether an optional field of a `Transition` or `Rollout` is filled in."""
     return bool(tree.leaves(value))
+
+
+def stored_dtype(value: Tensor) -> torch.dtype:
+    """The dtype in which a batch holds a value."""
+    return torch.float32 if value.is_floating_point() else value.dtype

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl import random, tree
+from functional_rl import tree
 from functional_rl._base.errors import InputError, check_count
 from functional_rl._base.memory import SMALL_BYTES, check_fits
 from functional_rl._base.torch_transforms import inside_transform
@@ -17,13 +17,16 @@ from functional_rl.core.agent import Agent
 from functional_rl.core.batches import Transition
 from functional_rl.core.settings import check_names
 from functional_rl.data.replay import ring
+from functional_rl.data.storages import RingStorage, RolloutStorage
 from functional_rl.envs.pure import worlds
 from functional_rl.envs.pure.environment import Env
+from functional_rl.envs.pure.simulator import PureSimulator
 from functional_rl.pure.loop_options import options_of, prior_of, wrapped
 from functional_rl.spaces import actions_of
-from functional_rl.training.acting import WORLD_STREAM
+from functional_rl.training.carry import Carry
+from functional_rl.training.collecting import Collecting, example_of
+from functional_rl.training.learning import Learning
 from functional_rl.training.schedule import Schedule
-from functional_rl.training.stages import Carry, Stages
 from functional_rl.transforms.population import per_member, population
 from functional_rl.transforms.scan import scan
 
@@ -73,48 +76,48 @@ class Loop:
             steps=steps,
         )
         check_apart(agent, env)
-        counts = {name: options[name] for name in ("num_envs", "batch_size", "n_step", "rollout_steps")}
         prior, agent = prior_of(agent, dataset), wrapped(agent, env, options)
         if prior:
             agent.assumes.check_rewards(dataset.transitions.reward)
         many = population(agent, sequential=bool(options.get("sequential")))
         self._env, self._options = env, options
-        self._stages = Stages(many, actions_of(env.action_space), **counts, prior=prior)
+        self._many, self._simulator = many, PureSimulator(env, options["num_envs"], is_checked=False)
+        self._collecting = Collecting(many, actions_of(env.action_space), self._simulator)
         self._schedule = Schedule.of(
             agent, options["num_envs"], warmup=0, utd=options["utd"], rollout_steps=options["rollout_steps"]
+        )
+        length, shape = self._schedule.rollout_steps, (agent.updates_per_call, options["batch_size"])
+        replay = RingStorage(shape, options["n_step"], agent.sequence_length, mix=prior)
+        self._learning = Learning(
+            many, RolloutStorage(length) if length else replay, options["num_envs"], length
         )
 
     def init(self, keys: Tensor, **settings: Any) -> Carry:
         """The carry of one member for each key. The agent's and the environment's settings are one or [P]."""
-        stages, env = self._stages, self._env
-        check_names("setting", settings, [*stages.many.settings, *env.settings])
-        state = stages.many.init(keys, **{n: x for n, x in settings.items() if n not in env.settings})
+        many, env, options, storage = self._many, self._env, self._options, self._learning.storage
+        check_names("setting", settings, [*many.settings, *env.settings])
+        state = many.init(keys, **{n: x for n, x in settings.items() if n not in env.settings})
         columns = {name: per_member(name, x, len(keys)) for name, x in settings.items()}
-        rows: Any = [{name: x[i] for name, x in columns.items()} for i in range(len(keys))]
-        world = first_world(env, keys, stages.num_envs, worlds.constants(env, rows, keys.device))
-        timing = {"horizon": self._options["steps"] or 1, "anneal_lr": self._options["anneal_lr"]}
-        carry = stages.start(state, keys, world.episodes.obs, warmup=0, **timing)
-        example = stages.example(stages.choose(carry, world.episodes.obs, world.episodes.steps == 0))
+        world = self._simulator.reset(keys, [{n: x[i] for n, x in columns.items()} for i in range(len(keys))])
+        carry = Carry.first(state, keys, horizon=options["steps"] or 1, anneal_lr=options["anneal_lr"])
+        carry = self._collecting.start(carry, world)
+        choice = self._collecting.choose(carry).choice
+        assert choice
+        example = example_of(choice)
         self._check_memory(example)
-        if stages.is_on_policy:
-            return carry._replace(data=stages.empty_rollout(example), world=world)
-        return carry._replace(
-            data=ring.empty(
-                example,
-                self._options["replay_size"],
-                linked=stages.n_step > 1 or bool(stages.many.sequence_length),
-            ),
-            world=world,
-        )
+        if isinstance(storage, RolloutStorage):
+            return carry._replace(data=storage.empty(example))
+        is_linked = options["n_step"] > 1 or bool(many.sequence_length)
+        return carry._replace(data=ring.empty(example, options["replay_size"], linked=is_linked))
 
     def warm_up(self, carry: Carry, steps: int | None = None) -> Carry:
         """Fill the replay with `steps` of uniformly random actions for each member, and learn nothing.
 
         Without `steps`, it takes the `warmup` that `train` would.
         """
-        if self._stages.is_on_policy:
+        if self._schedule.rollout_steps:
             raise InputError("an agent that learns from rollouts has no warm-up")
-        envs = self._stages.num_envs
+        envs = self._schedule.num_envs
         count = -(-self._options["warmup"] // envs) if steps is None else _times("steps", steps, envs)
         clock = carry.clock._replace(uniform_until=carry.clock.steps + count)
         carry = _by_member(functools.partial(_repeated, self._step, count), carry._replace(clock=clock))
@@ -138,25 +141,27 @@ class Loop:
         """The greedy policy's returns, [P, episodes]. A member's episodes depend on its row of `keys`."""
         check_count("episodes", episodes)
         self._with_checked_rewards(carry)
-        step = functools.partial(worlds.played, self._stages.many, self._env)
+        step = functools.partial(worlds.played, self._many, self._env)
         numbers = torch.arange(episodes, device=keys.device)
-        first = worlds.trial(self._stages.many, self._env, carry.state, keys, carry.world.settings, numbers)
+        first = worlds.trial(self._many, self._env, carry.state, keys, carry.world.settings, numbers)
         return _by_member(functools.partial(_repeated, step, self._env.max_steps), first).returns
 
     def _step(self, carry: Carry) -> Carry:
-        return worlds.stepped(self._stages, self._env, carry)
+        collecting, learning = self._collecting, self._learning
+        carry = collecting.record(collecting.simulate(collecting.choose(carry)))
+        return learning.store(learning.observe(carry)).between_calls()
 
     def _learn(self, carry: Carry) -> Carry:
         if self._options["anneal_lr"]:
             # Compiled calls cannot be refused after the last step, and a rate below 0 would unlearn.
-            begun = (carry.clock.steps - self._stages.rollout_steps) * self._stages.num_envs
+            begun = (carry.clock.steps - self._schedule.rollout_steps) * self._schedule.num_envs
             carry = carry._replace(clock=carry.clock._replace(horizon=carry.clock.horizon.maximum(begun)))
-        return self._stages.learn(carry)
+        return self._learning.update(self._learning.sample(carry)).between_calls()
 
     def _check_within_the_run(self, carry: Carry, steps: int) -> None:
         if not self._options["anneal_lr"]:
             return
-        taken = 0 if inside_transform() else int(carry.clock.steps.max()) * self._stages.num_envs
+        taken = 0 if inside_transform() else int(carry.clock.steps.max()) * self._schedule.num_envs
         if taken + steps - self._schedule.period >= self._options["steps"]:
             raise InputError(
                 f"anneal_lr brings the rate to 0 at step {self._options['steps']}, and this call would go on "
@@ -164,20 +169,16 @@ class Loop:
             )
 
     def _check_memory(self, example: Transition) -> None:
-        name = "rollout_steps" if self._stages.is_on_policy else "replay_size"
-        rows = self._options[name] // (1 if self._stages.is_on_policy else self._stages.num_envs)
+        name = "rollout_steps" if self._schedule.rollout_steps else "replay_size"
+        rows = self._options[name] // (1 if self._schedule.rollout_steps else self._schedule.num_envs)
         size = rows * sum(x.nbytes for x in tree.leaves(example))
         if size > SMALL_BYTES and not inside_transform() and not example.reward.is_meta:
             check_fits("this loop's data", size, example.reward.device, f"lower {name}")
 
     def _with_checked_rewards(self, carry: Carry) -> Carry:
-        if not self._stages.is_on_policy:
-            self._stages.many.assumes.check_rewards(carry.data.rows.reward)
+        if not self._schedule.rollout_steps:
+            self._many.assumes.check_rewards(carry.data.rows.reward)
         return carry
-
-
-def first_world(env: Env, keys: Tensor, num_envs: int, settings: dict[str, Tensor]) -> worlds.World:
-    return worlds.reset_all(env, random.split(random.fold_in(keys, WORLD_STREAM), num_envs), settings)
 
 
 def check_apart(agent: Agent, env: Env) -> None:

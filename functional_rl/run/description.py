@@ -5,14 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl._base.errors import InputError
+from functional_rl._migrate import FORMER_DEFAULTS
 from functional_rl.run import credentials
 from functional_rl.run.members import Member
 from functional_rl.run.recipes import Recipe, with_implied
 from functional_rl.run.store import folder
 from functional_rl.run.store import trust as trusting
-
-# What a run did before each of these options came. Its logs must keep their meaning when it goes on.
-FORMER_DEFAULTS = {"eval_max_steps": 200_000, "score_wrapped": True}
 
 
 class Description(NamedTuple):

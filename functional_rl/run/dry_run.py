@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,39 +9,39 @@ import torch
 from functional_rl import tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.batches import Transition, present
-from functional_rl.run.loops.common import Start
-from functional_rl.run.replays import make_replay
+from functional_rl.run.replays import Start, make_replay
 from functional_rl.training.schedule import Schedule
+from functional_rl.transforms.jit import jit_is_disabled
 from functional_rl.tree import Tree
 
 
 def will_learn(schedule: Schedule, steps: int) -> bool:
     """Whether any update comes due within the steps. If none does, it warns."""
-    if not (calls := schedule.due(steps)):
+    calls = schedule.due(steps)
+    if not calls:
         cause = f"warmup is {schedule.warmup} of the {steps} steps to learn from"
-        cause = f"one rollout takes {schedule.period} steps" if schedule.is_on_policy else cause
+        cause = f"one rollout takes {schedule.period} steps" if schedule.rollout_steps else cause
         warnings.warn(f"no update will be made: {cause}", stacklevel=2)
     return bool(calls)
 
 
-def dry_run_update(
-    start: Start,
-    step: Callable[[Tree, Transition], Tree],
-    example: Transition,
-    *,
-    is_compiled_later: bool = False,
-) -> None:
-    """Make one update and discard it, so that a faulty part fails now and not after the warm-up."""
-    scratch, keys = make_replay(start, example, 2 * start.plan.num_envs), start.keys
+def example_batch(start: Start, example: Transition) -> Transition:
+    """A batch from a small replay like the run's, whose rows are all the `example`."""
+    plan, keys = start.plan, start.keys
+    scratch = make_replay(start, example, is_scratch=True)
     scratch.add(example, np.ones(example.reward.shape, bool))
-    rows = scratch.draw(keys.to(scratch.device), (start.many.updates_per_call, start.plan.options.batch_size))
+    rows = scratch.draw(keys.to(scratch.device), plan.batch_shape)
     batch = tree.map(lambda x: x.to(keys.device), scratch.gather(rows))
-    if prior := start.plan.prior_on(torch.device("cpu")):
-        batch = prior.mixed(batch, keys)
-    if not is_compiled_later:
-        step(start.state, batch)
+    mix = plan.mix_on(torch.device("cpu"))
+    return mix.mixed(batch, keys) if mix else batch
+
+
+def dry_run_update(start: Start, batch: Transition) -> None:
+    """Make one update and discard it, so that a faulty part fails now and not after the warm-up."""
+    if jit_is_disabled():
+        start.many.train_step(start.state, batch)
     if start.is_new:
-        check_fields_are_used(step, start.state, batch)
+        check_fields_are_used(start.many.train_step, start.state, batch)
 
 
 def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree, batch: Transition) -> None:
@@ -68,7 +67,7 @@ def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree,
     usual = learned(batch)
 
     def noticing(field: str) -> set[str]:
-        spoiled: Any = tree.map(
+        spoiled: Tree = tree.map(
             lambda x: x * torch.nan if x.is_floating_point() else torch.ones_like(x), getattr(batch, field)
         )
         return {name for name, x in learned(batch._replace(**{field: spoiled})).items() if x != usual[name]}

@@ -16,7 +16,7 @@ def why_no_update(agent: Agent, run: RunOptions, num_envs: int, chosen: Collecti
             cause = f"they come {agent.updates_per_call} at a time. Raise steps"
     elif schedule.due(steps):
         return ""
-    elif schedule.is_on_policy:
+    elif schedule.rollout_steps:
         if "rollout_steps" not in chosen:
             cause = (
                 f"one rollout takes {schedule.period:,} steps, and the run has {run.steps:,}. "

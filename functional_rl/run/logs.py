@@ -14,14 +14,14 @@ from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
 from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.evaluation import CUT_EPISODES, UNWRAPPED_RETURN, Played
-from functional_rl.run.loops.common import Episodes
 from functional_rl.run.members import varied
 from functional_rl.run.plan import Plan
 from functional_rl.run.store import folder, tables
 from functional_rl.run.store.checkpoints import Checkpoints
 from functional_rl.run.store.states import finite_members
 from functional_rl.run.tensorboard import Boards
-from functional_rl.training.stages import no_action
+from functional_rl.training.carry import NO_ACTION
+from functional_rl.training.driver import Episodes
 from functional_rl.tree import Tree
 
 Columns = dict[str, Sequence[Any]]
@@ -47,7 +47,7 @@ class Logs:
         self.diverged: dict[int, int] = {}
         # Each member's last mean return beneath the wrappers, if one of them changed it.
         self.unwrapped: Array | None = None
-        self._blamed: set[tuple[int, int]] = set()
+        self._named: set[tuple[int, int]] = set()
         self._out, self._plan, self._members, self._say = out, plan, plan.members, say
         self._boards = Boards(out, plan.members) if plan.options.tensorboard else None
 
@@ -64,16 +64,15 @@ class Logs:
     def has_sound_member(self) -> bool:
         return len(self.diverged) < len(self._members)
 
-    def _blame(self, spoiled: Array) -> None:
-        for row, column in np.argwhere(spoiled).tolist():
-            if column == 2:
-                raise no_action(self._members[row].number, spoiled[row, column])
-            if (row, column) not in self._blamed:
-                self._blamed.add((row, column))
+    def _name_faults(self, first_step: Array) -> None:
+        for row, column in np.argwhere(first_step[:, :NO_ACTION]).tolist():
+            if (row, column) not in self._named:
+                self._named.add((row, column))
                 member, what = self._members[row], ("an observation", "a reward")[column]
                 warnings.warn(
                     f"the environment of member {member.number} (seed {member.seed}) returned {what} that "
-                    f"is NaN or infinite at step {spoiled[row, column]}, which can make that member diverge",
+                    f"is NaN or infinite at step {first_step[row, column]}, which can make that member "
+                    "diverge",
                     stacklevel=1,
                 )
 
@@ -94,7 +93,7 @@ class Logs:
         """Log the latest update's metrics, and the training episodes that ended since the last row."""
         columns: Columns = {}
         if episodes:
-            self._blame(episodes.spoiled)
+            self._name_faults(episodes.first_fault_step)
         self.watch(step, state)
         if episodes:
             counts, returns, lengths = episodes.finished.T
@@ -168,8 +167,7 @@ class Logs:
     def restore(self, saved: dict[str, Any] | None, store: Checkpoints) -> None:
         """Cut the logs back to a snapshot, or to nothing. The run writes the same rows again."""
         sizes, self.diverged = (saved["sizes"], dict(saved["diverged"])) if saved else ({}, {})
-        # Format 1 kept no copy.
-        copies = store.read(saved["copy"]) if saved and "copy" in saved else {}
+        copies = store.read(saved["copy"]) if saved and saved["copy"] else {}
         paths = {self._out / name: sizes.get(name, 0) for name in folder.LOGS}
         for path, size in paths.items():
             if path.name not in copies and size and not _ends_a_row(path, size):

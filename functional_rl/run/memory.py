@@ -21,9 +21,10 @@ from functional_rl.data.replay.prioritized import PRIORITY_BYTES
 from functional_rl.data.replay.uniform import row_bytes
 from functional_rl.run.members import root_keys
 from functional_rl.run.plan import Plan
-from functional_rl.run.replays import capacity_of, keeps_frames
-from functional_rl.run.store.folder import FORMAT
-from functional_rl.spaces import with_open_masks
+from functional_rl.run.replays import keeps_frames, needed_rows
+from functional_rl.spaces import actions_of, with_open_masks
+from functional_rl.training import acting
+from functional_rl.training.collecting import example_of
 from functional_rl.transforms.jit import disable_jit
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -95,12 +96,12 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
         if plan.dataset is not None:
             update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size, guess)
             return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
-        stages, obs, count = one.stages(many, keys.device), one.blank_obs("cpu"), plan.num_envs
-        obs = with_open_masks(obs, torch.ones(1, count, dtype=torch.bool))
-        carry = stages.start(state, keys, obs, warmup=0, horizon=1)
-        step = stages.example(stages.choose(carry, obs, carry.tally.lengths == 0))
+        count, started = plan.num_envs, torch.ones(1, plan.num_envs, dtype=torch.bool)
+        obs = with_open_masks(one.blank_obs("cpu"), started)
+        memory, actions = many.init_carry(state, obs, keys), actions_of(plan.spaces[1])
+        step = example_of(acting.choose(many, actions, state, memory, obs, started, keys, started[:, 0]))
         if plan.agent.learns_from == "rollouts":
-            rows = Rollout(*step[:6], extras=step.extras, valid=torch.ones(1, count, dtype=torch.bool))
+            rows = Rollout(*step[:6], extras=step.extras, valid=started)
             size = options.rollout_steps * _bytes(rows)
             check_fits("one member's rollout", size, keys.device, "lower rollout_steps")
             if guess:
@@ -113,9 +114,9 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
         if length := many.sequence_length:
             row = tree.map(lambda x: x[:, :, None].expand(1, 1, length, *x.shape[2:]), row)
         stored = row_bytes(step, ahead := max(options.n_step, length))
-        stored = framed_row_bytes(step, ahead, plan.stack) if keeps_frames(plan, FORMAT) else stored
+        stored = framed_row_bytes(step, ahead, plan.stack) if keeps_frames(plan) else stored
         return sizes._replace(
-            replay=capacity_of(plan)
+            replay=needed_rows(plan)
             * (stored * (not options.replay_dir) + PRIORITY_BYTES * options.prioritized),
             update=_batched_update(many, state, row, options.batch_size, guess),
             dataset=0 if plan.prior is None else _bytes(plan.prior.transitions),

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.metadata
-import itertools
 import platform
 import warnings
 import zlib
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor
 
 import functional_rl
-from functional_rl import tree
+from functional_rl import _migrate, tree
 from functional_rl._base.errors import InputError, check_limit
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import Setting, check_names
@@ -42,9 +41,8 @@ from functional_rl.run.options import OPTIONS, RunOptions, check_options, resolv
 from functional_rl.run.outline import Outline
 from functional_rl.run.presets import PRESETS, with_preset
 from functional_rl.run.recipes import Recipe, is_built_in
-from functional_rl.spaces import Observations, actions_of, bounds_of, stored_dtype
+from functional_rl.spaces import Observations, bounds_of, stored_dtype
 from functional_rl.training.schedule import Schedule
-from functional_rl.training.stages import Stages
 from functional_rl.transforms.evolution import check_round
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -89,6 +87,7 @@ class Plan:
     remarks: Sequence[str] = ()
     # Why defaults leave a new run without any update, if they do.
     idle: str = ""
+    habits: _migrate.Habits = _migrate.NEW
 
     @property
     def is_pure(self) -> bool:
@@ -106,17 +105,15 @@ class Plan:
             self.agent, self.num_envs, warmup=o.warmup, utd=o.utd, rollout_steps=o.rollout_steps
         )
 
-    def prior_on(self, device: torch.device) -> DatasetMix | None:
-        return (
-            None
-            if self.prior is None
-            else DatasetMix(self.prior.to(device).transitions, self.options.dataset_share)
-        )
+    @property
+    def batch_shape(self) -> tuple[int, int]:
+        """Of one member's batch from a replay or a data set."""
+        return self.agent.updates_per_call, self.options.batch_size
 
-    def stages(self, many: Agent, device: torch.device) -> Stages:
-        names = ("batch_size", "rollout_steps", "n_step", "priority_alpha", "priority_beta")
-        values: Any = {name: getattr(self.options, name) for name in names}
-        return Stages(many, actions_of(self.spaces[1]), self.num_envs, **values, prior=self.prior_on(device))
+    def mix_on(self, device: torch.device) -> DatasetMix | None:
+        if self.prior is None:
+            return None
+        return DatasetMix(self.prior.to(device).transitions, self.options.dataset_share)
 
     def blank_obs(self, device: str) -> Tree:
         """Zeros in the form of the population's observations."""
@@ -129,12 +126,8 @@ class Plan:
     def compile_cache_key(self) -> str | None:
         """Names the agent's code, if that is all our own, so that its compiled form can be found again."""
         recipe = self.sources["recipe"]
-        if (
-            not recipe
-            or not is_built_in(recipe["algorithm"])
-            or self.prior is not None
-            or self.has_own_actions
-        ):
+        has_data = self.prior is not None or self.dataset is not None
+        if not recipe or not is_built_in(recipe["algorithm"]) or has_data or self.has_own_actions:
             return None
         options = {n: x for n, x in self.options.stored().items() if n not in _NO_CODE}
         spaces = [*tree.leaves(Observations(self.spaces[0]).map(lambda x: x)), self.spaces[1]]
@@ -189,18 +182,20 @@ def versions() -> dict[str, str]:
     return {"functional-rl": functional_rl.__version__, "python": platform.python_version(), **packages}
 
 
-def make_plan(description: Description, static: Collection[str] = (), *, format: int | None = None) -> Plan:
+def make_plan(
+    description: Description, static: Collection[str] = (), *, habits: _migrate.Habits | None = None
+) -> Plan:
     """Check a description, and build its parts. `static` are the other names that a sweep may vary.
 
-    `format` is that of the folder of a run or a sweep that has begun. It is spared the checks for new runs.
+    `habits` are those of a run or a sweep that has begun. It is spared the checks for new runs.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(credentials.scrubbing(description.arguments))
-        if format:
+        if habits:
             stack.enter_context(misreading.as_stored())
-        if format in (1, 2):
+        if habits and habits.ignores_other_names:
             stack.enter_context(data_keys.without_other_names())
-        return _plan_of(description, static, is_new=not format)
+        return replace(_plan_of(description, static, is_new=not habits), habits=habits or _migrate.NEW)
 
 
 def _plan_of(description: Description, static: Collection[str], is_new: bool) -> Plan:
@@ -308,13 +303,11 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
 def stored_plan(out: Path, changes: Mapping[str, Any], **given: Any) -> tuple[Plan, dict[str, Any]]:
     """The plan in a run's folder, with `changes` to its options, and the content of its run.json."""
     description, stored = read_description(out, changes, **given)
-    plan = make_plan(description, format=stored["format"])
+    plan = make_plan(description, habits=_migrate.Habits.of(stored))
     if plan.sources.get("dataset_checksum") != stored.get("dataset_checksum"):
         raise InputError(f"the data set is not the one that {out} was trained on")
-    for name, member in itertools.product(plan.agent.settings, plan.members):
-        # As in `checkpoint.fill`, for a run from before learners had clips of their own.
-        if name.endswith("_max_grad_norm") and "max_grad_norm" in member.settings:
-            member.settings.setdefault(name, member.settings["max_grad_norm"])
+    for member in plan.members:
+        member.settings.update(_migrate.member_settings(member.settings, plan.agent.settings))
     if (trained := sorted(plan.members[0].settings)) != (own := sorted(plan.settings)):
         raise InputError(f"{out} was trained with the settings {trained}, but this agent has {own}")
     return plan, stored

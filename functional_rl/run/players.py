@@ -16,9 +16,9 @@ from functional_rl.envs.host import evaluation
 from functional_rl.envs.host.evaluation import Played
 from functional_rl.envs.host.mask_guard import refuse_stuck
 from functional_rl.envs.host.scored import Scored
+from functional_rl.envs.outside import DiscreteParts
 from functional_rl.envs.pure import worlds
 from functional_rl.run.plan import Plan
-from functional_rl.training.outside import DiscreteParts
 from functional_rl.transforms.in_place import InPlace, overwrite, own_copy
 from functional_rl.tree import Tree
 

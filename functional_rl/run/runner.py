@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from functional_rl import checkpoint, random, tree
+from functional_rl import _migrate, checkpoint, random, tree
 from functional_rl._base import naming
-from functional_rl._base.errors import SUMMARY, InputError
+from functional_rl._base.errors import SUMMARY, InputError, Interrupted
 from functional_rl.envs import Environments
 from functional_rl.envs.checks.checking import why_resuming_differs
 from functional_rl.envs.host.buffers import Array
@@ -25,21 +25,19 @@ from functional_rl.run.display import Display
 from functional_rl.run.evaluating import Evaluator, best_record
 from functional_rl.run.faults import name_failed_member
 from functional_rl.run.logs import Logs, check_info_keys
-from functional_rl.run.loops.choice import make_loop
-from functional_rl.run.loops.common import Loop, Start
-from functional_rl.run.loops.compiled import CompiledLoop
+from functional_rl.run.loop import make_driver, stages_in_python
 from functional_rl.run.members import root_keys
 from functional_rl.run.memory import check_memory
 from functional_rl.run.plan import Plan
-from functional_rl.run.replays import save_replay
-from functional_rl.run.signals import Interrupted, Interruptions
+from functional_rl.run.replays import Start, save_replay
+from functional_rl.run.signals import Interruptions
 from functional_rl.run.store import folder, states, trust
 from functional_rl.run.store.checkpoints import Checkpoints, digest
 from functional_rl.run.store.source import source_of
 from functional_rl.run.warm_start import warm_started
 from functional_rl.training.acting import EVOLUTION_STREAM
+from functional_rl.training.driver import Driver
 from functional_rl.transforms.evolution import exploit_and_explore
-from functional_rl.transforms.in_place import own_copy
 from functional_rl.transforms.jit import disable_jit, jit_is_disabled
 from functional_rl.transforms.population import population
 from functional_rl.tree import Tree
@@ -119,7 +117,7 @@ class _Runner:
         self.returns: Array | None = None
         if described is None:
             self.description = {**plan.describe(), "first_steps": self.options.steps}
-            self.loop = self._make_loop(self.options.steps, True, folder.FORMAT)
+            self.loop = self._make_loop(self.options.steps, True)
             stack.enter_context(folder.locked(out))
             folder.check_unused(out)
             self.store = Checkpoints(out)
@@ -134,7 +132,7 @@ class _Runner:
             self.description = {**described, "options": {**described["options"], "steps": self.options.steps}}
             if self.options.checkpoint_every:
                 self.store.begin()
-            self.loop = self._make_loop(described["first_steps"], not self.store.values, described["format"])
+            self.loop = self._make_loop(described["first_steps"], not self.store.values)
             self._restore()
         self.description["behaviour"] = records
         if described is None:
@@ -170,7 +168,7 @@ class _Runner:
             self.envs = stack.enter_context(envs)
         self.evaluator = Evaluator(plan, self.many, self.out, stack) if plan.eval_env else None
 
-    def _make_loop(self, first_steps: int, is_new: bool, format: int) -> Loop:
+    def _make_loop(self, first_steps: int, is_new: bool) -> Driver:
         plan, state = self.plan, self.plan.initial_state(self.keys)
         check_info_keys(plan, state)
         if self.options.pbt_every:
@@ -179,8 +177,8 @@ class _Runner:
         if self.options.init_from and is_new:
             state = warm_started(state, plan.members, Path(self.options.init_from))
         try:
-            loop = make_loop(
-                Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, format, self.signals)
+            loop = make_driver(
+                Start(plan, self.many, state, self.keys, self.envs, first_steps, is_new, self.signals)
             )
         except Exception as error:
             if self.envs and self.envs._waiting_for:
@@ -189,13 +187,16 @@ class _Runner:
                 )
             raise
         if self.evaluator:
-            self.evaluator.compile(loop.state if isinstance(loop, CompiledLoop) else own_copy(state))
+            self.evaluator.compile(loop.state)
         return loop
 
     def run(self, on_evaluation: Callback | None) -> Result:
         options, loop = self.options, self.loop
         self.on_evaluation, self.is_told_to_stop = on_evaluation, False
         self.signals.holding, self.signals.can_break = bool(options.checkpoint_every), self._can_break
+        in_python = stages_in_python(loop)
+        if in_python:
+            self.display.say(in_python)
         self.display.start_clock(loop.step)
         try:
             self._train()
@@ -224,10 +225,6 @@ class _Runner:
     def _train(self) -> None:
         options, loop, signals, progress = self.options, self.loop, self.signals, self.display.progress
         periods = {options.log_every, options.eval_every, options.checkpoint_every, options.pbt_every} - {0}
-        limits_rewards = self.plan.agent.assumes.limits_rewards and self.plan.dataset is None
-        if limits_rewards:
-            # No row of the replay may be overwritten before it has been looked at.
-            periods.add(options.replay_size // 2)
         if options.eval_at_start and self.returns is None:
             self._evaluated(0, self._played(0))
         while self.logged < options.steps and not self.is_told_to_stop and self.logs.has_sound_member:
@@ -235,9 +232,8 @@ class _Runner:
             while loop.step + loop.stride <= stop and not signals.pending:
                 loop.advance(stop)
                 progress(loop.step)
-            if limits_rewards:
-                # Before any save, so that no checkpoint has learned from a clipped reward.
-                self.plan.agent.assumes.check_rewards(loop.latest_rewards(stop - self.logged + loop.stride))
+            # Before any save, so that no checkpoint has learned from a clipped reward.
+            self.plan.agent.assumes.check_rewards(loop.reward_range)
             self._unless_interrupted()
             self._reach(stop)
         if not self.logs.has_sound_member:
@@ -258,7 +254,7 @@ class _Runner:
         if not self.options.checkpoint_every:
             return "Nothing is saved, since checkpoint_every is 0."
         command = f"functional-rl resume {shlex.quote(str(self.out))}"
-        if getattr(self.loop, "is_in_a_block", False):
+        if self.loop.is_in_a_block:
             return f"An overlapped run is saved only between blocks. To go on from its checkpoint: {command}"
         if not self._save():
             return f"Every member has diverged. To go on from the last checkpoint: {command}"
@@ -288,7 +284,8 @@ class _Runner:
             scores = self.logs.sound(step, loop.state, ranking).mean(1)
             loop.state, parents = self._evolved(loop.state, scores, step)
             self.logs.lineage(step, loop.state, scores, parents.tolist())
-        if last and options.save_replay and (replay := getattr(loop, "replay", None)):
+        replay = getattr(loop.storage, "replay", None)
+        if last and options.save_replay and replay:
             save_replay(replay, self.plan, self.out, loop.step, self.display.say)
         if due(options.checkpoint_every) or (self.is_told_to_stop and options.checkpoint_every):
             self._save()
@@ -375,7 +372,9 @@ class _Runner:
                 raise InputError(f"{self.out} has already reached step {saved['logged']}")
             loop.state = self.store.fill(saved["state"], loop.state)
             if lost := loop.restore(
-                self.store, functools.partial(self.store.fill, saved["tensors"]), saved["loop"]
+                self.store,
+                functools.partial(self.store.fill, saved["tensors"]),
+                _migrate.loop_values(saved["loop"]),
             ):
                 warnings.warn(
                     f"{lost} of the environments could not be restored in mid-episode and start a new one, "
@@ -389,12 +388,13 @@ class _Runner:
                     stacklevel=2,
                 )
             self.logged, self.returns = saved["logged"], saved["returns"] and np.array(saved["returns"])
-        self.logs.restore(saved and saved["logs"], self.store)
+        logs = saved and _migrate.log_values(saved["logs"])
+        self.logs.restore(logs, self.store)
         if saved and "best" in saved and self.evaluator:
             self.evaluator.set_best(self.store.fill(saved["best"], best_record(loop.state)))
         self.store.tidy()
-        if saved and "copy" not in saved["logs"]:
-            self._save()  # Format 1 knows the logs only by their sizes, which a new column would change.
+        if logs and not logs["copy"]:
+            self._save()  # A new column would change the sizes, by which alone it knows the logs.
         self.display.say(f"Resuming from step {loop.step}.")
 
 

@@ -6,9 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-
-class Interrupted(BaseException):
-    """A signal has broken off work that left the run as it was, such as an evaluation or a step."""
+from functional_rl._base.errors import Interrupted
 
 
 class Interruptions:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -12,20 +12,12 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.core.agent import Agent
 from functional_rl.core.batches import present
-from functional_rl.spaces import Actions, sample_allowed, torch_dtype, with_open_masks
+from functional_rl.core.protocols import Choice
+from functional_rl.spaces import Actions, has_no_choice, sample_allowed, torch_dtype, with_open_masks
 from functional_rl.tree import Tree
 
 # Each use of a member's key has its own stream.
 ACTING_STREAM, SAMPLING_STREAM, EVOLUTION_STREAM, WORLD_STREAM, EVALUATION_STREAM = 1, 2, 3, 4, 5
-
-
-class Choice(NamedTuple):
-    """One step's actions, [P, N], with what they were chosen for, and the exploration's next `memory`."""
-
-    obs: Tree
-    action: Tensor
-    extras: Tree
-    memory: Tree
 
 
 def choose(
@@ -44,11 +36,13 @@ def choose(
     fresh = many.init_carry(state, with_open_masks(obs, ~started) if many.action_mask else obs, memory_keys)
     memory = tree.map(lambda new, old: where(started, new, old), fresh, memory)
     action, extras, memory = many.explore(state, memory, obs, noise_keys)
-    if many.action_mask:
-        anywhere = tree.vmap(functools.partial(sample_allowed, actions))(uniform_keys, many.action_mask(obs))
+    mask = many.action_mask and many.action_mask(obs)
+    if mask is not None:
+        anywhere = tree.vmap(functools.partial(sample_allowed, actions))(uniform_keys, mask)
     else:
         anywhere = tree.vmap(lambda key: actions.sample(key, started.shape[1]))(uniform_keys)
-    return Choice(obs, usable(where(uniform, anywhere, action), actions.space), extras, memory)
+    action = usable(where(uniform, anywhere, action), actions.space)
+    return Choice(obs, action, extras, memory, () if mask is None else has_no_choice(actions, mask))
 
 
 def greedy(

@@ -13,12 +13,15 @@ class Schedule(NamedTuple):
     calls: int
     period: int
     num_envs: int
-    is_on_policy: bool = False
+    rollout_steps: int = 0
 
     @classmethod
     def of(cls, agent: Agent, num_envs: int, *, warmup: int, utd: float, rollout_steps: int) -> "Schedule":
         if agent.learns_from == "rollouts":
-            return cls(0, 1, rollout_steps * num_envs, num_envs, True)
+            return cls(0, 1, rollout_steps * num_envs, num_envs, rollout_steps)
+        if agent.learns_from == "dataset":
+            # Offline, a step is one update.
+            return cls(0, 1, agent.updates_per_call, 1)
         # Exact, so that the count does not depend on how the steps are grouped.
         rate = Fraction(utd).limit_denominator(1_000_000) / agent.updates_per_call
         return cls(warmup, rate.numerator, rate.denominator, num_envs)

@@ -42,10 +42,12 @@ class InPlace:
         )
         self.sequence = functools.lru_cache(_KEPT_ORDERS)(make)
 
-    def refresh(self) -> None:
-        """Catch up with Python values that the functions close over."""
-        if [routine for routine in self._routines.values() if routine.refresh()]:
+    def refresh(self) -> bool:
+        """Catch up with Python values that the functions close over. Return whether one had changed."""
+        changed = [routine for routine in self._routines.values() if routine.refresh()]
+        if changed:
             self.sequence.cache_clear()
+        return bool(changed)
 
 
 def _compiled(routines: Mapping[str, resident.Routine], order: Order) -> Callable[[], None]:

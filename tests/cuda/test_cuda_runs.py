@@ -8,7 +8,7 @@ import torch
 
 import functional_rl as frl
 from functional_rl._base import memory, transfers
-from functional_rl.run.loops.fused import FusedLoop
+from functional_rl.training.driver import Driver
 from tests.run.toys import WALK, results, stopped
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -42,7 +42,7 @@ def test_a_run_resumes_exactly(tmp_path, algorithm, options, env):
 
 
 def test_the_compiled_loop_never_waits_for_the_gpu(tmp_path, monkeypatch):
-    advance = FusedLoop.advance
+    advance = Driver.advance
 
     def watched(loop, stop):
         # Capturing a graph waits, so the later steps are the ones that count.
@@ -52,7 +52,7 @@ def test_the_compiled_loop_never_waits_for_the_gpu(tmp_path, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(FusedLoop, "advance", watched)
+    monkeypatch.setattr(Driver, "advance", watched)
     result = frl.train(
         frl.Recipe("td3", {"hidden": [16]}), "frl/Pendulum-v1", out=tmp_path, **SHORT, **REPLAY
     )

@@ -9,7 +9,7 @@ import pytest
 import functional_rl as frl
 from functional_rl import cli, testing
 from functional_rl._compiler import resident
-from functional_rl.run.loops import fused
+from functional_rl.training import driver
 from tests.agents.test_conformance import CASES
 from tests.pure.toys import NAME
 from tests.run.toys import WALK, Crash, at_step, results, rows, stopped, toy, train
@@ -37,7 +37,7 @@ def test_a_run_resumes_exactly(tmp_path, name, how):
 def test_how_steps_are_grouped_into_calls_changes_nothing(tmp_path, monkeypatch):
     options = {"log_every": 24, "eval_every": 24, "checkpoint_every": 0, "utd": 0.4, "jit": True}
     train(tmp_path / "many", env=NAME, **options)
-    monkeypatch.setattr(fused, "_MOST_STEPS", 1)
+    monkeypatch.setattr(driver, "_MOST_STEPS", 1)
     train(tmp_path / "one", env=NAME, **options)
     assert results(tmp_path / "one") == results(tmp_path / "many")
 

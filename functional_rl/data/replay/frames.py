@@ -12,7 +12,8 @@ from torch import Tensor
 from functional_rl import tree
 from functional_rl._base.memory import check_fits
 from functional_rl.core.batches import Transition
-from functional_rl.data.replay.journal import LARGEST_PART_BYTES, Files
+from functional_rl.core.protocols import Files, Saved
+from functional_rl.data.replay.journal import LARGEST_PART_BYTES
 from functional_rl.data.replay.prioritized import PrioritizedReplay
 from functional_rl.data.replay.ring import take_rows
 from functional_rl.data.replay.uniform import Replay, row_bytes
@@ -60,7 +61,7 @@ class FramedReplay(Replay):
         self._counts, self._floors = np.zeros((2, self.members), np.int64)
         # Each environment's last `next_obs`, and its numbers.
         self._latest: dict[tuple[int, int], tuple[Tensor, list[int]]] = {}
-        self._saved, self._entries = self._counts.copy(), list[dict[str, Any]]()
+        self._saved, self._entries = self._counts.copy(), list[Saved]()
 
     def _new_ring(self, size: int) -> Tensor:
         """One frame is those of all the images, side by side."""
@@ -74,7 +75,7 @@ class FramedReplay(Replay):
         )
         return self._allocate(shape, torch.uint8)
 
-    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
+    def add(self, transitions: Transition, valid: NDArray[np.bool_] | None = None) -> Tensor:
         self._make_room()
         before, after = self._joined(transitions.obs), self._joined(transitions.next_obs)
         numbers = np.zeros((2, self.members, self.num_envs, self._stack), np.int32)

@@ -12,8 +12,8 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.batches import Transition, present
+from functional_rl.core.protocols import Files
 from functional_rl.data.replay.goal_rewards import Rewards, agrees, check_step, computed
-from functional_rl.data.replay.journal import Files
 from functional_rl.data.replay.ring import take_rows
 from functional_rl.data.replay.uniform import Replay
 
@@ -60,7 +60,7 @@ class HindsightReplay(Replay):
         # A member and the number of each row after which an episode was lost.
         self._cuts: list[list[int]] = []
 
-    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
+    def add(self, transitions: Transition, valid: NDArray[np.bool_] | None = None) -> Tensor:
         """As `Replay.add`."""
         self._check_rewards(transitions, valid)
         numbers, rows = self.added.copy(), super().add(transitions, valid)
@@ -70,7 +70,7 @@ class HindsightReplay(Replay):
             numbers[member] += 1
         return rows
 
-    def _check_rewards(self, steps: Transition, valid: NDArray[Any] | None) -> None:
+    def _check_rewards(self, steps: Transition, valid: NDArray[np.bool_] | None) -> None:
         def rows(leaf: Tensor) -> Any:
             return leaf.numpy(force=True)[kept]
 
@@ -128,7 +128,7 @@ class HindsightReplay(Replay):
             steps.reward[is_new] = torch.as_tensor(self._rewards(*arrays)).to(self.device)
         return steps
 
-    def end_episodes(self, ended: NDArray[Any]) -> None:
+    def end_episodes(self, ended: NDArray[np.bool_]) -> None:
         """As `Replay.end_episodes`."""
         for member, env in np.argwhere(ended).tolist():
             if numbers := self._running.get((member, env)):

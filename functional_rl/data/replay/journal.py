@@ -1,29 +1,19 @@
-"""`Journal`: saves a replay as what has changed since the last checkpoint."""
+"""`Journal`: saves a ring as what has changed since the last checkpoint."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl import tree
+from functional_rl import _migrate, tree
 from functional_rl.core.batches import present
-from functional_rl.data.replay import ring
-from functional_rl.data.replay.ring import NO_ROW
-from functional_rl.tree import Tree
-
-if TYPE_CHECKING:
-    from functional_rl.data.replay.uniform import Replay
+from functional_rl.core.protocols import Files, Saved
+from functional_rl.data.replay.ring import NO_ROW, Ring, located, members_of, overwriting, set_priorities
 
 LARGEST_PART_BYTES = 1 << 27
-
-
-class Files(Protocol):
-    """A checkpoint's files. `write` returns JSON, and the file lasts as long as a snapshot includes that."""
-
-    def write(self, kind: str, tensors: Tree) -> Any: ...
-
-    def read(self, reference: Any) -> dict[str, Tensor]: ...
+# Gives a stored row's number in the ring that is being restored.
+Moved = Callable[[Tensor], Tensor]
 
 
 class Journal:
@@ -34,78 +24,87 @@ class Journal:
     """
 
     def __init__(self, members: int) -> None:
-        self._entries: list[dict[str, Any]] = []
-        self._added, self._open_rows = np.zeros(members, np.int64), np.zeros(0, np.int64)
+        self._entries: list[Saved] = []
+        self._added, self._open_rows = np.zeros(members, np.int64), torch.zeros(0, dtype=torch.int64)
 
-    def save(self, replay: "Replay", files: Files) -> dict[str, Any]:
-        spans = zip(np.maximum(self._added, replay.added - replay.capacity), replay.added, strict=True)
-        places = [m * replay.capacity + np.arange(*span) % replay.capacity for m, span in enumerate(spans)]
-        new, reopened = (
-            torch.as_tensor(x, device=replay.device) for x in (np.concatenate(places), self._open_rows)
-        )
-        columns = _columns(replay)
+    def save(self, ring: Ring, files: Files) -> Saved:
+        added, capacity, columns = ring.added.numpy(force=True), ring.capacity, _columns(ring)
+        spans = zip(np.maximum(self._added, added - capacity), added, strict=True)
+        places = [member * capacity + np.arange(*span) % capacity for member, span in enumerate(spans)]
+        new = torch.as_tensor(np.concatenate(places), device=ring.added.device)
         size = max(1, LARGEST_PART_BYTES // sum(x[0].nbytes for x in columns.values()))
         parts = [
             files.write("replay", [rows, *(x[rows] for x in columns.values())]) for rows in new.split(size)
         ]
-        changes = replay._changes(new, reopened)
-        self._entries = [e for e in self._entries if (replay.added - replay.capacity < e["added"]).any()]
-        entry = {
-            "added": replay.added.tolist(),
-            "capacity": replay.capacity,
-            "open_rows": _open_rows(replay).tolist(),
-        }
+        changes = _changes(ring, torch.cat([new, self._open_rows.to(new.device)]))
+        self._entries = [entry for entry in self._entries if (added - capacity < entry["added"]).any()]
+        entry = {"added": added.tolist(), "capacity": capacity, "open_rows": _open_rows(ring).tolist()}
         self._entries.append(
             {**entry, "parts": parts, "changes": files.write("changes", changes) if changes else None}
         )
-        self._mark_saved(replay)
+        self._mark_saved(ring)
         return {"columns": list(columns), "entries": self._entries}
 
-    def restore(self, replay: "Replay", files: Files, saved: dict[str, Any]) -> None:
-        def moved(stored: Any) -> Tensor:
-            """Extending a run may enlarge its ring, which moves each member's first row."""
-            rows, old = torch.as_tensor(stored, device=replay.device), entry["capacity"]
-            return torch.where(rows == NO_ROW, NO_ROW, rows // old * replay.capacity + rows % old)
+    def restore(self, ring: Ring, files: Files, saved: Saved) -> None:
+        """Overwrite a new ring."""
 
-        self._entries, columns = list(saved["entries"]), _columns(replay)
+        def moved(stored: Tensor) -> Tensor:
+            """Extending a run may enlarge its ring, which moves each member's first row."""
+            rows, old = stored.to(device), entry["capacity"]
+            return torch.where(rows == NO_ROW, NO_ROW, rows // old * ring.capacity + rows % old)
+
+        self._entries, columns, device = list(saved["entries"]), _columns(ring), ring.added.device
         for entry in self._entries:
             for part in map(files.read, entry["parts"]):
-                for index, name in enumerate(_in_stored_order(saved["columns"], part), 1):
-                    columns[name][moved(part["0"])] = part[str(index)].to(replay.device)
-            replay._apply(files.read(entry["changes"]) if entry["changes"] else {}, moved)
-        if present(latest := replay._rest.latest):
-            rows = moved(entry["open_rows"])
-            latest.copy_(torch.where(rows == NO_ROW, NO_ROW, rows % replay.capacity))
-        replay.added[:] = entry["added"]
-        replay._rest.added.copy_(torch.from_numpy(replay.added))
-        replay.sizes.copy_(torch.from_numpy(np.minimum(replay.added, replay.capacity)))
-        self._mark_saved(replay)
+                for index, name in enumerate(_migrate.replay_columns(saved["columns"], part), 1):
+                    columns[name][moved(part["0"])] = part[str(index)].to(device)
+            _apply(ring, files.read(entry["changes"]) if entry["changes"] else {}, moved)
+        if present(ring.latest):
+            rows = moved(torch.tensor(entry["open_rows"]))
+            ring.latest.copy_(torch.where(rows == NO_ROW, NO_ROW, rows % ring.capacity))
+        ring.added.copy_(torch.tensor(entry["added"]))
+        ring.sizes.copy_(ring.added.clamp(max=ring.capacity))
+        self._mark_saved(ring)
 
-    def _mark_saved(self, replay: "Replay") -> None:
-        rows = _open_rows(replay)
-        self._added, self._open_rows = replay.added.copy(), rows[rows != NO_ROW]
-
-
-def _in_stored_order(names: list[str], part: dict[str, Tensor]) -> list[str]:
-    """Format 1 wrote the origins last, and its parts stay beside later ones after a resume."""
-    others = [name for name in names if name != "origins"]
-    if len(others) == len(names):
-        return names
-    is_first = (part["1"].dtype, part["1"].ndim) == (torch.int32, 1)
-    return ["origins", *others] if is_first else [*others, "origins"]
+    def _mark_saved(self, ring: Ring) -> None:
+        rows = _open_rows(ring)
+        self._added, self._open_rows = ring.added.numpy(force=True).copy(), rows[rows != NO_ROW]
+        if present(ring.priorities):
+            ring.priorities.changed.zero_()
 
 
-def _open_rows(replay: "Replay") -> Any:
+def _changes(ring: Ring, relinked: Tensor) -> dict[str, list[Tensor]]:
+    """What an entry holds besides its new rows."""
+    changes = {}
+    if present(ring.gaps):
+        rows = relinked.unique()
+        gaps = ring.gaps.view(-1)[rows]
+        changes["successor"] = [rows, torch.where(gaps == 0, NO_ROW, rows + gaps)]
+    if present(ring.priorities):
+        rows = ring.priorities.changed.view(-1).nonzero()[:, 0]
+        changes["priority"] = [rows, ring.priorities.levels[0][located(ring, rows)]]
+        changes["highest"] = [ring.priorities.highest]
+    return changes
+
+
+def _apply(ring: Ring, changes: dict[str, Tensor], moved: Moved) -> None:
+    if present(ring.gaps):
+        rows, later = moved(changes["successor/0"]), moved(changes["successor/1"])
+        ring.gaps.view(-1)[rows] = torch.where(later == NO_ROW, 0, later - rows)
+    if present(ring.priorities):
+        rows = moved(changes["priority/0"])
+        with overwriting():
+            set_priorities(ring, located(ring, rows), changes["priority/1"].to(rows.device))
+        ring.priorities.highest.copy_(changes["highest/0"])
+
+
+def _open_rows(ring: Ring) -> Tensor:
     """Each environment's latest row, which its next may continue."""
-    if not present(latest := replay._rest.latest):
-        return np.full((replay.members, replay.num_envs), NO_ROW)
-    return (
-        torch.where(latest == NO_ROW, NO_ROW, ring.members_of(latest) * replay.capacity + latest)
-        .cpu()
-        .numpy()
-    )
+    if not present(ring.latest):
+        return torch.zeros(0, dtype=torch.int64)
+    return torch.where(ring.latest == NO_ROW, NO_ROW, members_of(ring.latest) * ring.capacity + ring.latest)
 
 
-def _columns(replay: "Replay") -> dict[str, Tensor]:
-    origins = tree.map(Tensor.flatten, replay._rest.origins)
-    return tree.named_leaves({"rows": replay.storage, "origins": origins})
+def _columns(ring: Ring) -> dict[str, Tensor]:
+    columns = tree.map(lambda x: x.flatten(0, 1), {"rows": ring.rows, "origins": ring.origins})
+    return tree.named_leaves(columns)

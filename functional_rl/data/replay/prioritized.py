@@ -1,11 +1,8 @@
 """`PrioritizedReplay`: proportional prioritized replay (Schaul et al., 2016)."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl._base.errors import InputError
@@ -51,10 +48,6 @@ class PrioritizedReplay(Replay):
         self._rest = ring.with_priorities(self._rest)
         self.highest: Tensor = self._rest.priorities.highest
 
-    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
-        """As `Replay.add`; the new rows are the likeliest to be drawn."""
-        return super().add(transitions, valid)
-
     def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
         """Set the priorities of `rows`, from `draw`, by their TD errors. A repeated row takes its largest."""
         if errors.shape != rows.shape:
@@ -80,22 +73,6 @@ class PrioritizedReplay(Replay):
         with ring.overwriting():
             ring.set_priorities(self._rest, ring.located(self._rest, rows), priorities)
 
-    def draw(self, keys: Tensor, shape: Sequence[int]) -> Tensor:
-        """The rows that `sample` takes for these keys."""
-        return super().draw(keys, shape)
-
     def gather(self, rows: Tensor) -> Transition:
         """The transitions that start at `rows`, with their importance weights."""
         return ring.weighted(super().gather(rows), ring.importance(self._rest, rows, self.beta))
-
-    def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
-        rows = self._rest.priorities.changed.view(-1).nonzero()[:, 0]
-        self._rest.priorities.changed.zero_()
-        own = {"priority": [rows, self.priorities(rows)], "highest": [self.highest]}
-        return super()._changes(new, continued) | own
-
-    def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
-        super()._apply(changes, moved)
-        self.set_priorities(moved(changes["priority/0"]), changes["priority/1"].to(self.device))
-        self.highest.copy_(changes["highest/0"])
-        self._rest.priorities.changed.zero_()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError
-from functional_rl.core.batches import Transition, present
+from functional_rl.core.batches import Transition, present, stored_dtype
 from functional_rl.transforms.scan import scan
 
 NO_ROW = -1
@@ -85,10 +85,6 @@ def with_priorities(ring: Ring) -> Ring:
         levels.append(highest.new_zeros(len(highest), nodes * _BRANCHES))
     changed = highest.new_zeros(len(highest), ring.capacity, dtype=torch.bool)
     return ring._replace(priorities=Priorities(levels, highest, changed))
-
-
-def stored_dtype(value: Tensor) -> torch.dtype:
-    return torch.float32 if value.is_floating_point() else value.dtype
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,10 @@ from functional_rl import tree
 from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl._base.memory import check_fits
 from functional_rl._base.transfers import to_device
-from functional_rl.core.batches import Transition, present
+from functional_rl.core.batches import Transition, present, stored_dtype
+from functional_rl.core.protocols import Files
 from functional_rl.data.replay import ring
-from functional_rl.data.replay.journal import Files, Journal
+from functional_rl.data.replay.journal import Journal
 from functional_rl.data.replay.ring import MOST_STEPS_AHEAD, NO_ROW, Ring
 
 
@@ -117,7 +118,7 @@ class Replay:
             mapped = np.memmap(file, np.uint8, "r+", shape=size)
         return torch.from_numpy(mapped).view(dtype).view(shape)
 
-    def add(self, transitions: Transition, valid: NDArray[Any] | None = None) -> Tensor:
+    def add(self, transitions: Transition, valid: NDArray[np.bool_] | None = None) -> Tensor:
         """Store one step of every environment, except where `valid` is false. Return the rows written."""
         shape = (self.members, self.num_envs)
         mask = np.ones(shape, bool) if valid is None else np.asarray(valid, bool)
@@ -173,34 +174,22 @@ class Replay:
         """The stored `rows` as they were added."""
         return steps
 
-    def end_episodes(self, ended: NDArray[Any]) -> None:
+    def end_episodes(self, ended: NDArray[np.bool_]) -> None:
         """Say that the next rows of these environments, [P, N], do not continue their last ones."""
         if self._is_linked:
             self._rest.latest[ended] = NO_ROW
 
     def snapshot(self, files: Files) -> Any:
         """Save what has changed by `files.write(name, tensors)`. Return JSON with the references it gave."""
-        return self._journal.save(self, files)
+        return self._journal.save(self._ring(), files)
 
     def restore(self, files: Files, snapshot: Any) -> None:
         """Bring a new replay to a snapshot, by `files.read(reference)`. The capacity may have grown."""
-        self._journal.restore(self, files, snapshot)
-
-    def _changes(self, new: Tensor, continued: Tensor) -> dict[str, list[Tensor]]:
-        """What a snapshot holds besides the `new` rows."""
-        if not self._is_linked:
-            return {}
-        rows = torch.cat([new, continued]).unique()
-        gaps = self._rest.gaps.view(-1)[rows]
-        return {"successor": [rows, torch.where(gaps == 0, NO_ROW, rows + gaps)]}
-
-    def _apply(self, changes: dict[str, Tensor], moved: Callable[[Tensor], Tensor]) -> None:
-        if self._is_linked:
-            rows, later = moved(changes["successor/0"]), moved(changes["successor/1"])
-            self._rest.gaps.view(-1)[rows] = torch.where(later == NO_ROW, 0, later - rows)
+        self._journal.restore(self._ring(), files, snapshot)
+        self._catch_up()
 
 
 def row_bytes(example: Transition, n_step: int) -> int:
     """What a replay stores for one transition. `example` leads with [P, N]."""
     links = (n_step > 1) * torch.int64.itemsize + (example.reward.shape[1] > 1) * torch.int32.itemsize
-    return links + sum(x[0, 0].numel() * ring.stored_dtype(x).itemsize for x in tree.leaves(example))
+    return links + sum(x[0, 0].numel() * stored_dtype(x).itemsize for x in tree.leaves(example))

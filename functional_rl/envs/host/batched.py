@@ -24,8 +24,8 @@ from functional_rl.envs.host.groups import (
     small_seed,
     takes_each_seed,
 )
+from functional_rl.envs.outside import DiscreteParts
 from functional_rl.training.acting import where
-from functional_rl.training.outside import DiscreteParts
 
 ENVPOOL = "envpool/"
 

@@ -24,9 +24,9 @@ from functional_rl.envs.host.records import Record, Records
 from functional_rl.envs.host.sources import EnvSource, make, resolved, time_limit
 from functional_rl.envs.host.teams import Team
 from functional_rl.envs.host.workers import WorkerGroup
+from functional_rl.envs.outside import DiscreteParts
 from functional_rl.spaces import MASK, Observations, actions_of, with_entries
 from functional_rl.training.acting import where
-from functional_rl.training.outside import DiscreteParts
 from functional_rl.tree import Tree
 
 # Gymnasium seeds sub-environments s, s + 1, ..., so each stream gets a block of seeds to itself.

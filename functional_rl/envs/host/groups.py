@@ -9,6 +9,7 @@ import numpy as np
 import optree
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from functional_rl import _migrate
 from functional_rl._base.errors import InputError
 from functional_rl.envs.host import global_generators, infos, streams
 from functional_rl.envs.host.buffers import Array, Fields
@@ -192,8 +193,7 @@ class PlainGroup:
                 if ended:
                     break
         self._site.write(shown, self.at, obs)
-        # Format 1 took its checksum of the observation as the environment gave it.
-        forms = ([leaf[self.at] for leaf in shown], obs)
+        forms = _migrate.checksummed_forms([leaf[self.at] for leaf in shown], obs)
         if not ended and record["checksum"] in (checksum(form, rewards) for form in forms):
             return True, record, rewards
         position = streams.as_json(stream.position(), seed)

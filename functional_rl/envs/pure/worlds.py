@@ -1,30 +1,34 @@
 """A population's copies of a pure environment, for training and for evaluation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl.core.agent import Agent
+from functional_rl.core.protocols import Absent
 from functional_rl.core.settings import resolve
 from functional_rl.envs.pure.environment import Env, Episode, Outcome
 from functional_rl.spaces import actions_of, has_no_choice, with_open_masks
 from functional_rl.training import acting
-from functional_rl.training.stages import Carry, Stages
 from functional_rl.tree import Tree
 
 
 class World(NamedTuple):
-    """`episodes` and their `keys` lead with [P, N], and `settings` with [P]."""
+    """`episodes` and their `keys` lead with [P, N], and `settings` with [P].
+
+    `outside` notes observations that lay outside their space, where a run looks for those.
+    """
 
     episodes: Episode
     keys: Tensor
     settings: dict[str, Tensor]
+    outside: Tensor | Absent = ()
 
 
-def constants(env: Env, rows: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Tensor]:
+def constants(env: Env, rows: Sequence[Mapping[str, object]], device: torch.device) -> dict[str, Tensor]:
     """From each member's settings, those of the environment."""
     own = [resolve(env.settings, {n: x for n, x in row.items() if n in env.settings}) for row in rows]
     return tree.map(lambda x: x.to(device), tree.stack(own))
@@ -45,13 +49,6 @@ def advanced(env: Env, world: World, action: Tensor, step: Tensor) -> tuple[Worl
         world.episodes, action, keys, world.settings
     )
     return world._replace(episodes=episodes), outcome
-
-
-def stepped(stages: Stages, env: Env, carry: Carry) -> Carry:
-    """Choose, simulate and store one step of every environment."""
-    choice = stages.choose(carry, carry.world.episodes.obs, carry.world.episodes.steps == 0)
-    world, outcome = advanced(env, carry.world, choice.action, carry.clock.steps)
-    return stages.store(carry, choice, outcome)._replace(world=world)
 
 
 class Trial(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from functional_rl._migrate import Habits
 from functional_rl.envs.host.teams import STATE
 from functional_rl.experiments.reports.evaluations import UNWRAPPED, logged_names
 from functional_rl.experiments.reports.likeness import Recorded, short_names, variants, varies
@@ -112,10 +113,12 @@ def are_shaped(
     logs = [folder.EVALUATIONS, *[folder.METRICS] * is_training]
     # A wrapper may have changed rewards in only some of a task's runs so far.
     seen = {task for x, task in zip(paths, scored_on, strict=True) if UNWRAPPED in logged_names(x, logs)}
-    # Up to format 2, evaluation kept every wrapper, and no column said so.
     return [
         task in seen
-        or ((is_training or each["format"] <= 2) and has_reward_wrapper(each, in_evaluation=not is_training))
+        or (
+            (is_training or Habits.of(each).has_former_defaults)
+            and has_reward_wrapper(each, in_evaluation=not is_training)
+        )
         for each, task in zip(descriptions, scored_on, strict=True)
     ]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
+from functional_rl._migrate import FORMER_DEFAULTS, Habits, outlines_alone
 from functional_rl.experiments.sweeps.layout import Group, Population, Shard, varied_settings
 from functional_rl.experiments.sweeps.request import Request
 from functional_rl.run import behaviour, credentials, recipes
-from functional_rl.run.description import FORMER_DEFAULTS
 from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import counted
 from functional_rl.run.options import OPTIONS
@@ -80,10 +80,9 @@ def as_begun(request: Request, stored: dict[str, Any]) -> Request:
     if isinstance(agent, Recipe) and agent.algorithm == first["algorithm"] and "decay_updates" in first:
         # Its default follows the steps.
         agent = agent._replace(arguments={"decay_updates": first["decay_updates"], **agent.arguments})
-    defaults = {name: first.get(name, x) for name, x in FORMER_DEFAULTS.items() if stored["format"] < 3}
-    return request._replace(
-        shared=request.shared._replace(agent=agent), format=stored["format"], defaults=defaults
-    )
+    habits = Habits.of(stored)
+    defaults = {name: first.get(name, x) for name, x in FORMER_DEFAULTS.items() if habits.has_former_defaults}
+    return request._replace(shared=request.shared._replace(agent=agent), habits=habits, defaults=defaults)
 
 
 def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> None:
@@ -110,10 +109,9 @@ def with_checked_code(
         pairs = zip(stored["behaviour"], groups, strict=True)
         records = [behaviour.continued(old, x.records, out, allow_changes=allow_changes) for old, x in pairs]
         return {**stored, "behaviour": records}
-    # Format 2 has an outline of each environment that was a Python object.
-    for old, group in zip(next(iter(stored.get("fingerprints", {}).values()), ()), groups, strict=False):
+    for old, group in zip(outlines_alone(stored), groups, strict=False):
         if not allow_changes:
-            behaviour.check_outline(hashed(old["environment"]), group.outline, out)
+            behaviour.check_outline(hashed(old), group.outline, out)
     return stored
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl._base.errors import InputError, check_count
+from functional_rl._migrate import Habits
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import check_names
 from functional_rl.run import recipes
@@ -30,8 +31,8 @@ class Request(NamedTuple):
 
     shared: Description
     static: Mapping[str, Sequence[Any]]
-    # Of a sweep that has begun: its folder's format, and the options whose defaults were others then.
-    format: int | None = None
+    # Of a sweep that has begun: its folder's habits, and the options whose defaults were others then.
+    habits: Habits | None = None
     defaults: Mapping[str, Any] = {}
 
     @property
@@ -105,7 +106,7 @@ class Request(NamedTuple):
 
     def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
         names = [*self._agent_arguments(), *OPTIONS, *SOURCES]
-        return make_plan(self.description(chosen, **changes), names, format=self.format)
+        return make_plan(self.description(chosen, **changes), names, habits=self.habits)
 
     def stored(self) -> dict[str, Any] | None:
         """The request as JSON values, or None if a part of it is a Python object."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from functional_rl._base.errors import InputError
 from functional_rl._base.tracer.switches import gradients_without_dynamo
+from functional_rl._migrate import outline_alone
 from functional_rl.envs import Batched, pure
 from functional_rl.envs.checks.checking import watching_global_generators
 from functional_rl.envs.host.batched import ENVPOOL
@@ -62,8 +63,7 @@ def checked(plan: Plan, stored: Mapping[str, Any], use: Use, out: object, *, all
             earlier["agent"] = agent.record(built, plan.agent_spaces[0], {}, learning=use == "train")
     now = records_of(plan, use, earlier)
     if "env" not in earlier and "env" in now and use != "act" and not allow_changes:
-        # Up to format 2, a folder has only this, and only for a Python object.
-        check_outline(hashed(stored.get("env_outline", "")), plan.outlines["env"].text, out)
+        check_outline(hashed(outline_alone(stored)), plan.outlines["env"].text, out)
     scored = "eval_env" if plan.options.eval_env else "env"
     played = {"train": ("env", "eval_env"), "score": (scored,), "act": ()}[use]
     return continued(earlier, now, out, allow_changes=allow_changes, learning=use == "train", played=played)

@@ -1,19 +1,19 @@
 """`SharedValues`: the Python values that both an agent's functions and its environment's code can reach."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import gymnasium as gym
 
 from functional_rl._compiler import guards
+from functional_rl.envs.host.environments import Environments
 from functional_rl.envs.host.teams import Team
 
 
 class SharedValues:
     """Only these can change in the environment's step, and they are far quicker to watch than all values."""
 
-    def __init__(self, agent: object, env: Any) -> None:
-        reached, own = guards.snapshot(*_code_of(env)), guards.snapshot(agent)
+    def __init__(self, agent: object, envs: Environments) -> None:
+        reached, own = guards.snapshot(*_code_of(envs._first)), guards.snapshot(agent)
         self._guards = [guard for place, guard in own.items() if place in reached]
         self._has_changed = False
 
@@ -23,7 +23,7 @@ class SharedValues:
         return self._has_changed
 
 
-def _code_of(env: Any) -> Iterator[Any]:
+def _code_of(env: object) -> Iterator[object]:
     """The search does not go through Gymnasium's own layers, so each is a root."""
     yield from (getattr(env, name, None) for name in ("step", "reset"))
     yield from filter(callable, getattr(env, "__dict__", {}).values())

@@ -1,0 +1,192 @@
+"""The `Storage` of each kind of run: a ring, a rollout, a data set, or a replay that Python writes to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl.core.batches import Rollout, Transition
+from functional_rl.core.protocols import Files, Recorded
+from functional_rl.data.datasets.dataset import Dataset
+from functional_rl.data.datasets.mix import DatasetMix
+from functional_rl.data.replay import ring
+from functional_rl.data.replay.interface import AnyReplay
+from functional_rl.data.replay.uniform import Replay
+from functional_rl.transforms.jit import jit_detached
+from functional_rl.tree import Tree
+
+
+class _Compiled:
+    """What a storage does unless it says otherwise."""
+
+    in_python: ClassVar[Mapping[str, str]] = MappingProxyType({})
+
+    @property
+    def is_prioritized(self) -> bool:
+        return False
+
+    def add(self, data: Tree, step: Recorded, steps: Tensor) -> Tree:
+        return data
+
+    def update_priorities(self, data: Tree, rows: Tree, errors: Tensor) -> Tree:
+        return data
+
+    def snapshot(self, files: Files) -> object:
+        return None
+
+    def restore(self, files: Files, saved: object) -> None:
+        pass
+
+    def end_episodes(self, data: Tree, ended: NDArray[np.bool_], steps: int) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class RingStorage(_Compiled):
+    """Its data is a `Ring`. A run's is the memory of a `replay`, which saves it.
+
+    `shape` is that of one member's batch. `priorities` are the exponents alpha and beta, if it has any.
+    """
+
+    _READ_WHEN_TRACED = ("shape", "n_step", "sequence_length", "priorities", "mix")
+
+    shape: tuple[int, int]
+    n_step: int = 1
+    sequence_length: int = 0
+    priorities: tuple[float, float] | None = None
+    mix: DatasetMix | None = None
+    replay: Replay | None = None
+
+    @property
+    def is_prioritized(self) -> bool:
+        return self.priorities is not None
+
+    def add(self, data: ring.Ring, step: Recorded, steps: Tensor) -> ring.Ring:
+        return ring.add(data, step.transition, step.kept if isinstance(step.kept, Tensor) else None)
+
+    def sample(self, data: ring.Ring, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
+        keys = random.fold_in(keys, calls)
+        rows = ring.draw(data, keys, self.shape)
+        batch = ring.gather(data, rows, self.n_step, self.sequence_length)
+        if self.priorities:
+            beta = self.priorities[1] + (1 - self.priorities[1]) * progress.clamp(max=1)
+            batch = ring.weighted(batch, ring.importance(data, rows, beta.float().view(-1, 1, 1)))
+        return self.mix.mixed(batch, keys) if self.mix else batch, rows
+
+    def update_priorities(self, data: ring.Ring, rows: Tensor, errors: Tensor) -> ring.Ring:
+        assert self.priorities
+        return ring.reprioritized(data, rows, ring.priorities_of(errors, self.priorities[0]))
+
+    def snapshot(self, files: Files) -> object:
+        assert self.replay
+        self.replay._catch_up()
+        return self.replay.snapshot(files)
+
+    def restore(self, files: Files, saved: object) -> None:
+        assert self.replay
+        self.replay.restore(files, saved)
+
+    def end_episodes(self, data: Tree, ended: NDArray[np.bool_], steps: int) -> None:
+        assert self.replay
+        self.replay.end_episodes(ended)
+
+
+@dataclass(frozen=True)
+class RolloutStorage(_Compiled):
+    """Its data is a `Rollout` of this `length`, which is also its batch."""
+
+    length: int
+
+    def empty(self, example: Transition) -> Rollout:
+        step = Rollout(*example[:6], extras=example.extras, valid=~example.terminated)
+        return tree.map(lambda x: torch.stack([x] * self.length, 1), step)
+
+    def add(self, data: Rollout, step: Recorded, steps: Tensor) -> Rollout:
+        own, kept, lost = step
+        member, place = ring.members_of(steps), (steps - 1) % self.length
+        valid = kept if isinstance(kept, Tensor) else torch.ones_like(own.terminated)
+        row = Rollout(*own[:6], extras=own.extras, valid=valid)
+        data = tree.map(lambda column, values: ring.put(column, (member, place), values), data, row)
+        if not isinstance(lost, Tensor):
+            return data
+        # The step before a lost one becomes the time limit, so that no return reaches across it. A rollout's
+        # first row has none before it, and is itself truncated where it is lost.
+        before = member, (place - 1).clamp(min=0)
+        return data._replace(truncated=ring.put(data.truncated, before, data.truncated[before] | lost))
+
+    def sample(self, data: Rollout, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
+        return data, ()
+
+    def end_episodes(self, data: Rollout, ended: NDArray[np.bool_], steps: int) -> None:
+        data.truncated[:, (steps - 1) % self.length] |= torch.from_numpy(ended).to(data.truncated.device)
+
+
+@dataclass(frozen=True)
+class DatasetStorage(_Compiled):
+    """All members share its rows, so it has no data of theirs. Rewards are multiplied by `scale`."""
+
+    dataset: Dataset
+    shape: tuple[int, int]
+    scale: float = 1.0
+
+    def sample(self, data: Tree, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
+        batch = self.dataset.sample(random.fold_in(keys, calls + 1), self.shape)
+        return batch._replace(reward=batch.reward * self.scale), ()
+
+
+class ReplayStorage:
+    """Any replay with the members that the manual lists. Python calls it, for the given `reason`."""
+
+    _READ_WHEN_TRACED = ("is_prioritized",)
+
+    def __init__(
+        self, replay: AnyReplay, shape: tuple[int, int], mix: DatasetMix | None, reason: str
+    ) -> None:
+        self.replay, self.is_prioritized = replay, hasattr(replay, "update_priorities")
+        self.in_python, self._rows = {"store": reason}, torch.zeros(0)
+
+        # Not a method, since a storage that held its own bound method would keep its replay after the run.
+        def sample(keys: Tensor, calls: Tensor) -> tuple[Transition, Tensor]:
+            keys = random.fold_in(keys, calls)
+            rows = replay.draw(keys, shape)
+            batch = replay.gather(rows)
+            return mix.mixed(batch, keys) if mix else batch, rows
+
+        compiles = getattr(replay, "compiles", True)
+        self._sample = jit_detached(sample) if compiles else sample
+        self.in_python |= {} if compiles else {"sample": "the replay's draws cannot be compiled"}
+
+    def add(self, data: Tree, step: Recorded, steps: Tensor) -> Tree:
+        # Copies, because the loop overwrites its own, and a replay may keep them.
+        own, kept, lost = tree.map(torch.clone, step)
+        valid = kept.numpy(force=True) if isinstance(kept, Tensor) else np.ones(own.reward.shape, bool)
+        self.replay.add(own, valid)
+        if isinstance(lost, Tensor) and lost.any():
+            self.replay.end_episodes(lost.numpy(force=True))
+        return data
+
+    def sample(self, data: Tree, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
+        if hasattr(self.replay, "anneal"):
+            self.replay.anneal(float(progress[0]))
+        batch, self._rows = self._sample(keys.to(self.replay.device), calls.to(self.replay.device))
+        return batch, ()
+
+    def update_priorities(self, data: Tree, rows: Tree, errors: Tensor) -> Tree:
+        assert hasattr(self.replay, "update_priorities")
+        self.replay.update_priorities(self._rows, errors.clone())
+        return data
+
+    def snapshot(self, files: Files) -> object:
+        return self.replay.snapshot(files)
+
+    def restore(self, files: Files, saved: object) -> None:
+        self.replay.restore(files, saved)
+
+    def end_episodes(self, data: Tree, ended: NDArray[np.bool_], steps: int) -> None:
+        self.replay.end_episodes(ended)

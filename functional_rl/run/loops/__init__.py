@@ -1,1 +1,0 @@
-"""The training loops. `choice.py` says which one a run gets."""

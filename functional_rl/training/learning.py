@@ -1,0 +1,72 @@
+"""The stages that meet the data: observe and store a step; then sample, update and reprioritize."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from functional_rl import tree
+from functional_rl.core.agent import Agent
+from functional_rl.core.batches import Transition
+from functional_rl.core.protocols import Storage
+from functional_rl.spaces import check_shape
+from functional_rl.training.carry import Carry, Drawn
+
+
+@dataclass(frozen=True)
+class Learning:
+    """`num_envs` are a member's. `rollout_steps` is 0 unless the agent learns from rollouts."""
+
+    many: Agent
+    storage: Storage
+    num_envs: int = 1
+    rollout_steps: int = 0
+
+    def observe(self, carry: Carry) -> Carry:
+        assert carry.step
+        if self.rollout_steps or not self.many.observe:
+            return carry
+        step, kept, _ = carry.step
+        weight = kept.float() if isinstance(kept, Tensor) else torch.ones_like(step.reward)
+        return carry._replace(state=self.many.observe(carry.state, step._replace(weight=weight)))
+
+    def store(self, carry: Carry) -> Carry:
+        assert carry.step
+        return carry._replace(data=self.storage.add(carry.data, carry.step, carry.clock.steps))
+
+    def sample(self, carry: Carry) -> Carry:
+        keys, calls = carry.keys["sampling"], carry.clock.calls
+        return carry._replace(
+            drawn=Drawn(*self.storage.sample(carry.data, keys, calls, self._progress(carry)))
+        )
+
+    def update(self, carry: Carry) -> Carry:
+        """One call of `train_step`."""
+        state, drawn, many = carry.state, carry.drawn, self.many
+        assert drawn
+        if self.storage.is_prioritized:
+            assert many.td_error
+            errors = many.td_error(state, drawn.batch)
+            check_shape("what td_error returns", errors, drawn.batch.reward.shape[:3])
+            drawn = drawn._replace(errors=errors.float())
+        if isinstance(carry.first_rates, Tensor):
+            left = 1 - self._progress(carry, before=self.rollout_steps)
+            state = state._replace(settings={**state.settings, "lr": carry.first_rates * left.float()})
+        state = many.train_step(state, drawn.batch)
+        # Afterwards, so that the update sees its observations as the acting policy did.
+        if self.rollout_steps and many.observe:
+            rows = tree.map(lambda x: x.flatten(1, 2), drawn.batch)
+            state = many.observe(state, Transition(*rows[:6])._replace(weight=rows.valid.float()))
+        return carry._replace(
+            state=state, drawn=drawn, clock=carry.clock._replace(calls=carry.clock.calls + 1)
+        )
+
+    def reprioritize(self, carry: Carry) -> Carry:
+        assert carry.drawn
+        _, rows, errors = carry.drawn
+        if not isinstance(errors, Tensor):
+            return carry
+        return carry._replace(data=self.storage.update_priorities(carry.data, rows, errors))
+
+    def _progress(self, carry: Carry, before: int = 0) -> Tensor:
+        return ((carry.clock.steps - before) * self.num_envs).double() / carry.clock.horizon
