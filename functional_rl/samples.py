@@ -70,7 +70,11 @@ def sample_batch(
     action, extras = tree.map(lambda x: x.unflatten(0, shape), explored[:2])
     terminated, truncated = random.uniform(end_key, (2, *shape)) < 0.2
     kind = Rollout if on_policy else Transition
-    return kind(obs, action, random.normal(reward_key, shape), terminated, next_obs, truncated, extras=extras)
+    signals = {
+        name: random.uniform(random.fold_in(reward_key, i), shape) for i, name in enumerate(agent.signals)
+    }
+    reward = random.normal(reward_key, shape)
+    return kind(obs, action, reward, terminated, next_obs, truncated, extras=extras, signals=signals or ())
 
 
 def _flatten(value: Tree, axes: int) -> Tree:

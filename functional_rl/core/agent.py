@@ -13,6 +13,7 @@ from functional_rl._base.errors import InputError, check_count
 from functional_rl._scan import trees as loops
 from functional_rl._scan.layout import ChangedStateError
 from functional_rl.core.assumptions import Assumptions
+from functional_rl.core.pure_replay import Periodic
 from functional_rl.core.settings import Setting
 from functional_rl.tree import Tree
 
@@ -104,6 +105,7 @@ class Agent:
     `action_space`, training refuses an environment that has another. With a `sequence_length`, each row of
     a batch is that many consecutive steps. `act` never reads the entries of a Dict that are `critic_only`.
     `assumes` holds what a recipe's defaults take for granted, such as a range of rewards, for a run to check.
+    A run puts the `signals` of each step, such as a cost, into the batches, and calls the `periodic` stages.
     """
 
     init: Callable[..., Any]
@@ -124,6 +126,8 @@ class Agent:
     sequence_length: int = 0
     critic_only: tuple[str, ...] = ()
     assumes: Assumptions = field(default_factory=Assumptions)
+    signals: tuple[str, ...] = ()
+    periodic: tuple[Periodic, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.act, Acting):

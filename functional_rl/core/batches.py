@@ -17,6 +17,8 @@ class Transition(NamedTuple):
     An absent field is `()`, which is an empty tree to both torch and optree. Prioritized replay
     fills in `weight`. n-step replay fills in `later_rewards`, [..., n - 1] padded with zeros, and
     `steps`, the number of steps from `obs` to `next_obs`. `extras` comes from `Agent.explore`.
+    `signals` has a number for each step under each name in `Agent.signals`, such as a cost, and
+    `later_signals` continues them as `later_rewards` does `reward`.
     """
 
     obs: Tree
@@ -29,6 +31,8 @@ class Transition(NamedTuple):
     later_rewards: Any = ()
     steps: Any = ()
     extras: Tree = ()
+    later_signals: Tree = ()
+    signals: Tree = ()
 
 
 class Rollout(NamedTuple):
@@ -46,6 +50,20 @@ class Rollout(NamedTuple):
     truncated: Tensor
     extras: Tree = ()
     valid: Any = ()
+    signals: Tree = ()
+
+    @classmethod
+    def of(cls, steps: Transition, valid: Tensor | tuple[()] = ()) -> "Rollout":
+        """Single steps, which lead with [T, N], as a rollout."""
+        return cls(**{name: getattr(steps, name) for name in _SHARED}, valid=valid)
+
+    def transitions(self) -> Transition:
+        """The same steps, with a `weight` of 0 where they are not valid."""
+        weight = self.valid.float() if present(self.valid) else ()
+        return Transition(**{name: getattr(self, name) for name in _SHARED}, weight=weight)
+
+
+_SHARED = [name for name in Rollout._fields if name in Transition._fields]
 
 
 class Masked(NamedTuple):

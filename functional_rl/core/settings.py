@@ -1,4 +1,4 @@
-"""Numeric settings: how a part declares them, and how they become tensors in the state."""
+"""What a part declares, and how its numeric settings become tensors in the state."""
 
 import difflib
 import functools
@@ -6,12 +6,13 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from functional_rl._base.errors import InputError
+from functional_rl.tree import T, Tree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,16 +31,38 @@ class Setting:
     suspicious_above: float = math.inf
 
 
+class DeclaredLearner(Protocol):
+    """A `frl.phases.Learner`."""
+
+    @property
+    def name(self) -> str: ...
+
+
 class Declared(NamedTuple):
     settings: Mapping[str, Setting]
     metrics: tuple[str, ...]
+    learners: tuple[DeclaredLearner, ...] = ()
+    extras: Mapping[str, Callable[[Tensor], Tree]] = {}
+    signals: tuple[str, ...] = ()
 
 
-def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) -> Callable[[F], F]:
-    """Decorate a function with the settings it reads and the metrics it writes.
+def declare(
+    *parts: object,
+    metrics: Iterable[str] = (),
+    learners: Iterable[DeclaredLearner] = (),
+    extras: Mapping[str, Callable[[Tensor], Tree]] = {},
+    signals: Iterable[str] = (),
+    **settings: Setting,
+) -> Callable[[F], F]:
+    """Decorate a function with all that it needs from an agent that is built from it.
 
-    `parts` are the functions that it calls; their declarations carry over. An agent built from the
-    function then accepts these settings in `init` and keeps them in `state.settings`.
+    Args:
+        parts: The functions that it calls. Their declarations carry over.
+        metrics: The names that it writes in `state.metrics`.
+        learners: Its own networks, each with its optimizer, as `frl.phases.Learner`s.
+        extras: For each name in `state.extras` that it keeps, a function from a key to the first value.
+        signals: The names that it reads in `batch.signals`. A run takes them from the environment.
+        settings: The numbers that it reads in `state.settings`. The agent's `init` accepts them.
 
     >>> @declare(bonus=Setting(0.1, help="added to every reward"))
     ... def rewarded(state, batch):
@@ -48,9 +71,16 @@ def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) ->
     for name, setting in settings.items():
         if not isinstance(setting, Setting):
             raise InputError(f"declare takes settings such as {name}=frl.Setting(0.1), got {setting!r}")
-    metrics = (metrics,) if isinstance(metrics, str) else metrics
-    inner = declared(*parts)
-    own = Declared({**inner.settings, **settings}, (*inner.metrics, *metrics))
+    if not isinstance(extras, Mapping) or not all(map(callable, extras.values())):
+        raise InputError(
+            f"extras maps each name to a function of a key, such as lambda key: 0; got {extras!r}"
+        )
+    learners = tuple(learners)
+    if not all(hasattr(learner, "network") for learner in learners):
+        raise InputError(f"learners is a list of frl.phases.Learner, got {learners!r:.200}")
+    inner = declared(*parts, *learners)
+    new = Declared({}, _names(metrics), learners, extras, _names(signals))
+    own = _merged([inner._replace(settings={**inner.settings, **settings}), new])
 
     def decorate(fn: F) -> F:
         fn.declared = own  # type: ignore[attr-defined]
@@ -59,19 +89,40 @@ def declare(*parts: object, metrics: Iterable[str] = (), **settings: Setting) ->
     return decorate
 
 
+def _names(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 def declared(*parts: object) -> Declared:
     """Merge what the parts declare. An undecorated function declares nothing."""
-    found = [part.declared for part in map(_unwrapped, parts) if hasattr(part, "declared")]
-    merged: dict[str, Setting] = {}
+    return _merged([part.declared for part in map(_unwrapped, parts) if hasattr(part, "declared")])
+
+
+def _merged(found: list[Declared]) -> Declared:
+    settings: dict[str, Setting] = {}
     for name, new in (item for part in found for item in part.settings.items()):
-        old, merged[name] = merged.get(name, new), new
+        old, settings[name] = settings.get(name, new), new
         if (old.default, old.low, old.high) != (new.default, new.low, new.high):
             was, now = (f"{x.default:g} in [{x.low:g}, {x.high:g}]" for x in (old, new))
             raise InputError(
                 f"two parts declare the setting {name}, as {was} and as {now}, but an agent keeps one value "
                 "under a name. Rename one or, if they are to share the value, declare them alike"
             )
-    return Declared(merged, tuple(dict.fromkeys(name for part in found for name in part.metrics)))
+    return Declared(
+        settings,
+        tuple(dict.fromkeys(name for part in found for name in part.metrics)),
+        tuple(_by_name("learner", ((x.name, x) for part in found for x in part.learners)).values()),
+        _by_name("extra", (item for part in found for item in part.extras.items())),
+        tuple(dict.fromkeys(name for part in found for name in part.signals)),
+    )
+
+
+def _by_name(kind: str, items: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, item in items:
+        if found.setdefault(name, item) is not item:
+            raise InputError(f"two parts each declare their own {kind} called {name}; rename one")
+    return found
 
 
 def _unwrapped(part: object) -> object:

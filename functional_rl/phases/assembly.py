@@ -1,8 +1,9 @@
 """`assemble`: turns learners and lists of phases into an `Agent`."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -113,11 +114,12 @@ def from_cycle(
     has_ratio: bool = False,
 ) -> Agent:
     """Add `init` and acting to a `train_step`. With `has_ratio`, that compares old and new probabilities."""
+    parts = cycle.prepare, cycle.update, cycle.finish, exploration
+    brought = cast("Sequence[Learner]", settings.declared(*parts).learners)
+    learners = [*learners, *(x for x in brought if not any(x is listed for listed in learners))]
     if len({learner.name for learner in learners}) < len(learners):
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
-    declared = settings.declared(
-        *_with_own_clips(learners), cycle.prepare, cycle.update, cycle.finish, exploration
-    )
+    declared = settings.declared(*_with_own_clips(learners), *parts)
     check_networks(observations, actions, learners, policy, has_ratio=has_ratio)
 
     def init(key: Tensor, **given: Any) -> TrainState:
@@ -139,7 +141,13 @@ def from_cycle(
             metrics={
                 name: torch.zeros((), dtype=torch.float32, device=key.device) for name in declared.metrics
             },
-            extras={},
+            extras={
+                name: tree.map(
+                    lambda x: torch.as_tensor(x, device=key.device),
+                    first(random.fold_in(key, zlib.crc32(name.encode()))),
+                )
+                for name, first in declared.extras.items()
+            },
         )
 
     acting = Choosing(observations, actions, policy, exploration, value)
@@ -154,6 +162,7 @@ def from_cycle(
         value=acting.estimate if value else None,
         action_space=actions.space,
         init_memory=acting.init_memory if acting.has_memory else None,
+        signals=declared.signals,
     )
 
 

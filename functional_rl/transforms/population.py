@@ -13,6 +13,7 @@ from functional_rl import tree
 from functional_rl._base.errors import InputError
 from functional_rl._scan import trees as loops
 from functional_rl.core.agent import Agent, Cycle
+from functional_rl.core.pure_replay import Periodic, ReplayView
 from functional_rl.nets.ensembles import over_members
 from functional_rl.spaces import actions_of, check_choices
 from functional_rl.tree import Tree
@@ -53,6 +54,10 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     def by_member(state: Tree, batch: Tree) -> Tree:
         return loops.by_member(each(step), state, batch)
 
+    def for_each_member(stage: Periodic) -> Periodic:
+        one = each(lambda state, replay, key: stage.run(state, ReplayView(replay), key))
+        return Periodic(stage.steps, lambda state, view, keys: one(state, view.replay, keys))
+
     step = agent.train_step
     return dataclasses.replace(
         agent,
@@ -69,6 +74,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         observe=agent.observe and each(agent.observe),
         value=agent.value and each(agent.value),
         td_error=agent.td_error and each(agent.td_error),
+        periodic=tuple(map(for_each_member, agent.periodic)),
     )
 
 

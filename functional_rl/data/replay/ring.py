@@ -6,6 +6,7 @@ the functions also work on any slice of the members.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -199,16 +200,22 @@ def gather(ring: Ring, rows: Tensor, n_step: int, sequence_length: int = 0) -> T
         return take_rows(stored, chain)._replace(weight=is_real.float())
     if n_step == 1:
         return take_rows(stored, rows)
-    last, steps, later_rewards = rows, torch.ones_like(rows), []
+    last, steps, later = rows, torch.ones_like(rows), []
     for _ in range(n_step - 1):
         gap = torch.where(
             torch.logical_or(stored.terminated[last], stored.truncated[last]), 0, ring.gaps.flatten()[last]
         )
         last, steps = last + gap, steps + (gap != 0)
-        later_rewards.append(torch.where(gap != 0, stored.reward[last], 0.0))
+        paid = take_rows((stored.reward, stored.signals), last)
+        later.append(tree.map(functools.partial(_where_it_goes_on, gap), paid))
     ends = {name: take_rows(getattr(stored, name), last) for name in ("terminated", "truncated", "next_obs")}
     start = take_rows(stored._replace(next_obs=()), rows)
-    return start._replace(**ends, later_rewards=torch.stack(later_rewards, -1), steps=steps)
+    rewards, signals = tree.map(lambda *each: torch.stack(each, -1), *later)
+    return start._replace(**ends, later_rewards=rewards, later_signals=signals, steps=steps)
+
+
+def _where_it_goes_on(gap: Tensor, values: Tensor) -> Tensor:
+    return torch.where(gap != 0, values, 0.0)
 
 
 def _chains(gaps: Tensor, rows: Tensor, length: int) -> tuple[Tensor, Tensor]:

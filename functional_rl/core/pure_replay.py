@@ -1,0 +1,102 @@
+"""`PureReplay`: one member's latest rows as a tree of tensors, and `Periodic`, a stage that reads them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from functional_rl import random, tree
+from functional_rl._base.errors import InputError, check_count
+from functional_rl.core.batches import Transition
+from functional_rl.tree import Tree
+
+
+class PureReplay(NamedTuple):
+    """A ring of rows that can live in an agent's state, such as the steps that a model has imagined.
+
+    Attributes:
+        rows: Any tree, usually a `Transition`, whose leaves lead with [capacity].
+        added: How many rows have ever been added.
+
+    >>> replay = PureReplay.empty(torch.zeros(()), 3).add(torch.arange(2.0)).add(torch.arange(2.0, 4.0))
+    >>> replay.rows.tolist(), int(replay.size)
+    ([3.0, 1.0, 2.0], 3)
+    """
+
+    rows: Tree
+    added: Tensor
+
+    @classmethod
+    def empty(cls, example: Tree, capacity: int) -> "PureReplay":
+        """For `capacity` rows like `example`, which is one row without a leading axis."""
+        check_count("capacity", capacity)
+        rows = tree.map(lambda x: x.new_zeros(capacity, *x.shape), example)
+        return cls(rows, tree.leaves(rows)[0].new_zeros((), dtype=torch.int64))
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that it holds."""
+        return tree.leading_size(self.rows, "a replay's rows")
+
+    @property
+    def size(self) -> Tensor:
+        """How many rows it holds. They are the first ones."""
+        return self.added.clamp(max=self.capacity)
+
+    def add(self, rows: Tree) -> "PureReplay":
+        """The replay with these rows, which lead with [B], in the place of its oldest."""
+        count = tree.leading_size(rows, "the new rows")
+        if count > self.capacity:
+            raise InputError(f"a replay of {self.capacity} rows cannot take {count} at once")
+        places = (self.added + torch.arange(count, device=self.added.device)) % self.capacity
+        written = tree.map(
+            lambda column, new: column.index_put((places,), new.to(column.dtype)), self.rows, rows
+        )
+        return PureReplay(written, self.added + count)
+
+    def read(self, places: Tensor) -> Tree:
+        """The rows at these places, which are below `size`. They lead with the shape of `places`."""
+        return tree.map(lambda column: column[places], self.rows)
+
+    def sample(self, key: Tensor, shape: Sequence[int]) -> Tree:
+        """Draw rows uniformly, with replacement. They lead with `shape`."""
+        return self.read(random.integers(key, shape, 0, self.size.clamp(min=1)))
+
+
+@dataclass(frozen=True)
+class ReplayView:
+    """What a periodic stage is shown of the run's data: `size`, `capacity`, `read` and `sample`.
+
+    They are those of a `PureReplay`, but each row passes through `convert` as it is read.
+    """
+
+    replay: PureReplay
+    convert: Callable[[Transition], Transition] = lambda rows: rows
+
+    @property
+    def capacity(self) -> int:
+        return self.replay.capacity
+
+    @property
+    def size(self) -> Tensor:
+        return self.replay.size
+
+    def read(self, places: Tensor) -> Transition:
+        rows = self.convert(self.replay.read(places.flatten()))
+        return tree.map(lambda x: x.reshape(*places.shape, *x.shape[1:]), rows)
+
+    def sample(self, key: Tensor, shape: Sequence[int]) -> Transition:
+        return self.read(random.integers(key, shape, 0, self.size.clamp(min=1)))
+
+    def mapped(self, fn: Callable[[Transition], Transition]) -> "ReplayView":
+        """The view whose rows, which then lead with one axis, also pass through `fn`."""
+        return ReplayView(self.replay, lambda rows: fn(self.convert(rows)))
+
+
+class Periodic(NamedTuple):
+    """`run(state, replay, key) -> state`, which a run calls after every `steps` of a member's."""
+
+    steps: int
+    run: Callable[[Tree, ReplayView, Tensor], Tree]
