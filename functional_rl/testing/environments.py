@@ -27,8 +27,8 @@ def assert_environment_laws(env: Env, *, steps: int = 100, idle: Iterable[str] =
     """Assert that a pure environment can be trained on, by random play for `steps` steps.
 
     Its functions must be pure, and give the same when mapped over copies and, at every step, when compiled.
-    Observations must lie in their space, rewards must be finite, and each setting outside `idle` must have
-    an effect.
+    Observations must lie in their space, rewards and signals must be finite, and each setting outside `idle`
+    must have an effect.
     """
     check_count("steps", steps)
     keys, settings = random.split(random.key(0), _COPIES), resolve(env.settings, {})
@@ -52,8 +52,9 @@ def assert_environment_laws(env: Env, *, steps: int = 100, idle: Iterable[str] =
         first_step, keys[0], actions[0, 0], settings, then=[(keys[1], actions[0, 1], settings)]
     )
     _assert_compiled_play_equals_eager(env, keys, actions)
-    seen, rewards = usual = _played(env, keys, actions, {})
+    seen, rewards, signals = usual = _played(env, keys, actions, {})
     faults = [] if rewards.isfinite().all() else ["a reward is not finite"]
+    faults += [f"the signal {name} is not finite" for name in signals if not signals[name].isfinite().all()]
 
     def look(space: Tree, leaf: Tensor) -> None:
         (low, high), values = bounds_of(space), leaf.numpy()
@@ -94,12 +95,12 @@ def _assert_compiled_play_equals_eager(env: Env, keys: Tensor, actions: Tensor) 
         )
 
 
-def _played(env: Env, keys: Tensor, actions: Tensor, changes: Mapping[str, float]) -> tuple[Tree, Tensor]:
+def _played(env: Env, keys: Tensor, actions: Tensor, changes: Mapping[str, float]) -> Tree:
     world, steps = worlds.reset_all(env, keys[None], worlds.constants(env, [changes], keys.device)), []
     for index, action in enumerate(actions):
         shown = world.episodes.obs
         world, outcome = worlds.advanced(env, world, action[None], torch.tensor([index]))
-        steps.append((tree.stack([shown, outcome.next_obs]), outcome.reward))
+        steps.append((tree.stack([shown, outcome.next_obs]), outcome.reward, outcome.signals))
     return tree.stack(steps)
 
 

@@ -26,7 +26,8 @@ class PureAsGymnasium(gym.Env[Any, Any]):
         self._episode, out = self.pure.advance(
             self._episode, torch.as_tensor(action), self._key(), self._settings
         )
-        return _arrays(out.next_obs), float(out.reward), bool(out.terminated), bool(out.truncated), {}
+        info = {name: float(x) for name, x in dict(out.signals).items()}
+        return _arrays(out.next_obs), float(out.reward), bool(out.terminated), bool(out.truncated), info
 
     def _key(self) -> torch.Tensor:
         return random.key(int(self.np_random.integers(1 << 63)))

@@ -118,7 +118,8 @@ def device_of(simulator: Any) -> torch.device | None:
 class TensorGroup:
     """A batched simulator of tensors, which resets within the step unless it says otherwise.
 
-    Nothing here waits for its device, unless observations have discrete parts to check.
+    Nothing here waits for its device, unless observations have discrete parts to check, or there are
+    signals.
     """
 
     runs_users_code = True
@@ -130,7 +131,7 @@ class TensorGroup:
         self.span, self.at, self._simulator, self._remake = span, span.start, simulator, remake
         self._out: Fields = tree.map(lambda x: x[span.start : span.stop], site.arrays)
         self._structure, self._keys, self._parts = site.structure, site.keys, parts
-        self._is_new, self.has_success = True, False
+        self._is_new, self.has_success, self._signals = True, False, site.signals
         device = self._out.reward.device
         self._stream = streams.DeviceStream(device) if device.type == "cuda" else streams.Stream()
         mode = AutoresetMode(autoreset_mode_of(simulator) or AutoresetMode.SAME_STEP)
@@ -179,14 +180,23 @@ class TensorGroup:
                     f"the simulator's {name} must have shape [{len(self.span)}], got {list(value.shape)}"
                 )
             getattr(out, name).copy_(value.reshape(-1))
-        self._note_infos(info if self.has_filler else info.get(infos.FINAL_INFO, info))
+        has_final = not self.has_filler and isinstance(info, Mapping)
+        self._note_infos(info.get(infos.FINAL_INFO, info) if has_final else info)
+        if self._signals.names:
+            self._note_signals(info)
         if self.has_filler:
             for shown, last, value in zip(out.obs, out.next_obs, self._leaves(obs), strict=True):
                 shown.copy_(last.copy_(value))
         else:
-            self._note_observations(self._leaves(obs), info)
+            self._note_observations(self._leaves(obs), info if isinstance(info, Mapping) else {})
         self._check_parts(out.next_obs, out.obs)
         return {}
+
+    def _note_signals(self, info: object) -> None:
+        out = self._out
+        ended, valid = torch.stack([out.terminated | out.truncated, out.valid]).numpy(force=True)
+        found = self._signals.of_vector(info, self.span, ended & (not self.has_filler), ~valid)
+        out.signals.copy_(torch.from_numpy(found))
 
     def _note_observations(self, leaves: list[Tensor], info: Mapping[str, Any]) -> None:
         out = self._out

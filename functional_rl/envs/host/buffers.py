@@ -23,7 +23,8 @@ class Fields(NamedTuple):
     `obs` is what they show now, and `started` is true where that opens an episode. Both change only once all
     have finished a step. The rest describes that step: `restarted` is true where it led to a reset, which
     gave `fresh`, and `valid` is false on a filler step. `lost` is true at a time limit whose `next_obs` the
-    simulator did not give. `infos` is NaN for a key that an episode lacked.
+    simulator did not give. `signals`, float32 [P, N, signals], is 0 on a filler step. `infos` is NaN for a
+    key that an episode lacked.
     """
 
     action: Any
@@ -35,6 +36,7 @@ class Fields(NamedTuple):
     truncated: Any
     valid: Any
     lost: Any
+    signals: Any
     fresh: Any
     restarted: Any
     infos: Any
@@ -49,9 +51,10 @@ class Buffers:
         shape: tuple[int, int],
         spaces: tuple[Space[object], Space[object]],
         keys: int,
+        signals: int,
         device: torch.device,
     ) -> None:
-        self._arguments, self.device = (shape, spaces, keys), device
+        self._arguments, self.device = (shape, spaces, keys, signals), device
 
         def blank(dtype: torch.dtype, *own: int) -> Tensor:
             return torch.empty((*shape, *own), dtype=dtype, device="meta")
@@ -61,7 +64,8 @@ class Buffers:
         ]
         flag, action = blank(torch.bool), blank(torch_dtype(spaces[1]), *spaces[1].shape or ())
         reward, infos = blank(torch.float64), blank(torch.float64, keys)
-        blanks = Fields(action, obs, flag, obs, reward, flag, flag, flag, flag, obs, flag, infos, flag)
+        shown = obs, flag, obs, reward, flag, flag, flag, flag, blank(torch.float32, signals)
+        blanks = Fields(action, *shown, obs, flag, infos, flag)
         sizes = [math.ceil(x.nbytes / _CACHE_LINE) * _CACHE_LINE for x in tree.leaves(blanks)]
         starts = iter([0, *itertools.accumulate(sizes)])
         if device.type == "cpu":
@@ -71,8 +75,8 @@ class Buffers:
         self.tensors = tree.map(
             lambda x: block[next(starts) :][: x.nbytes].view(x.dtype).view(x.shape), blanks
         )
-        # From `obs` to `lost`: what an agent reads.
-        self._shown = block[sizes[0] : sum(sizes[: len(tree.leaves(blanks[:9]))])]
+        # From `obs` to `signals`: what an agent reads.
+        self._shown = block[sizes[0] : sum(sizes[: 1 + len(tree.leaves(shown))])]
         self.tensors.valid.fill_(True)
 
     def flat_arrays(self) -> Fields:

@@ -21,6 +21,8 @@ from functional_rl.envs.host.batched import ArrayGroup, Batched, TensorGroup
 from functional_rl.envs.host.buffers import Array, Buffers
 from functional_rl.envs.host.groups import Group, PlainGroup, Restarts, Site, VectorGroup
 from functional_rl.envs.host.records import Record, Records
+from functional_rl.envs.host.signals import POSITION as POSITION
+from functional_rl.envs.host.signals import Signals
 from functional_rl.envs.host.sources import EnvSource, make, resolved, time_limit
 from functional_rl.envs.host.teams import Team
 from functional_rl.envs.host.workers import WorkerGroup
@@ -32,8 +34,6 @@ from functional_rl.tree import Tree
 # Gymnasium seeds sub-environments s, s + 1, ..., so each stream gets a block of seeds to itself.
 SEEDS_PER_STREAM = 1 << 16
 _MOST_WORKERS = 4096
-# The attribute of an error that says which environment it is about, by its flat position.
-POSITION = "about_the_environment_at"
 
 
 class Outcome(NamedTuple):
@@ -41,7 +41,8 @@ class Outcome(NamedTuple):
 
     `next_obs` ends the step, and `obs` starts the next; they differ after a reset. `valid` is false on a step
     that must not be learned from: a filler, or a time limit whose last observation is lost. The reward of
-    the latter still belongs to its episode. `started` is true where `obs` opens an episode.
+    the latter still belongs to its episode. `started` is true where `obs` opens an episode. `signals` has
+    a float32 array, [P, N], for each signal that was asked for, which is 0 on a filler.
     """
 
     obs: list[Array]
@@ -51,6 +52,7 @@ class Outcome(NamedTuple):
     truncated: Array
     valid: Array
     started: Array
+    signals: dict[str, Array]
 
 
 def spaces_of(env: Any) -> tuple[gym.Space[object], gym.Space[object]]:
@@ -65,7 +67,8 @@ class Environments:
 
     A factory may return a vector environment, which then sets `num_envs`. `workers` is a number of processes
     that share the environments, or True for one each. `evaluation` picks seeds that training never uses.
-    `is_success` and the `info_keys` are kept from the end of each episode.
+    `is_success` and the `info_keys` are kept from the end of each episode. The `signals` are read from `info`
+    at every step. A step that lacks one is an error, except in an `evaluation`, where it gives NaN.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class Environments:
         workers: bool | int = False,
         evaluation: bool = False,
         info_keys: Sequence[str] = (),
+        signals: Sequence[str] = (),
     ) -> None:
         check_count("num_envs", num_envs)
         check_count("the number of seeds", len(seeds))
@@ -88,6 +92,7 @@ class Environments:
             list(dict.fromkeys([infos.SUCCESS, *info_keys])),
             infos.SUCCESS in info_keys,
         )
+        self._signals = Signals(signals, may_lack=evaluation)
         self._groups: list[Group] = []
         # What was made, until a group has it.
         self._loose: dict[int, Any] = {}
@@ -118,6 +123,9 @@ class Environments:
         self._set_up(spaces_of(first), first.num_envs if isinstance(first, VectorEnv) else num_envs, None)
         site, (members, each), seeds = self._site(), self.shape, self._seeds()
         if isinstance(first, Team):
+            if self._signals and not evaluation:
+                names = ", ".join(self._signals.names)
+                raise InputError(f"signals are not read from an environment of several players: {names}")
             # Networks see one player's space, whose choices a stack of them no longer declares.
             entries = with_entries(first.observation_space) | with_entries(first.player_space)
             self._parts = DiscreteParts(gym.spaces.Dict(entries))
@@ -194,7 +202,9 @@ class Environments:
         self.shape = (len(self._streams), num_envs)
         self._structure = optree.tree_structure(Observations(spaces[0]).map(lambda space: space))
         actions_of(spaces[1])
-        self._buffers = Buffers(self.shape, spaces, len(self._info_keys), device or torch.device("cpu"))
+        self._buffers = Buffers(
+            self.shape, spaces, len(self._info_keys), len(self._signals), device or torch.device("cpu")
+        )
         self._arrays = None if device else self._buffers.flat_arrays()
         self._parts = DiscreteParts(spaces[0])
 
@@ -205,7 +215,7 @@ class Environments:
 
     def _site(self) -> Site:
         flat = self._arrays or tree.map(lambda x: x.flatten(0, 1), self._buffers.tensors)
-        return Site(flat, self._structure, self._info_keys, self._is_recorded)
+        return Site(flat, self._structure, self._info_keys, self._is_recorded, self._signals)
 
     def _make(self, source: EnvSource, seed: int) -> Any:
         with streams.constructing(seed):
@@ -259,9 +269,9 @@ class Environments:
         out.action.copy_(torch.from_numpy(actions.copy()))
         self._advance(wanted)
         valid = out.valid & ~out.lost
-        return Outcome(
-            *_copied((out.obs, out.next_obs, out.reward, out.terminated, out.truncated, valid, out.started))
-        )
+        signals = {name: out.signals[..., i] for i, name in enumerate(self._signals.names)}
+        flags = out.terminated, out.truncated, valid, out.started
+        return _copied(Outcome(out.obs, out.next_obs, out.reward, *flags, signals))
 
     def _advance(self, wanted: Array | None = None) -> Restarts:
         """Take the actions in the buffers, and leave the outcome there. A run's step calls only this."""
@@ -274,7 +284,7 @@ class Environments:
             if is_masked or self._was_masked:
                 wanted = None if wanted is None else wanted.flatten()
                 out.valid[:], out.reward[:] = True if wanted is None else wanted, 0
-                self._was_masked = is_masked
+                out.signals[:], self._was_masked = 0, is_masked
         for group in self._groups:
             self._waiting_for = group
             group.send(is_masked)

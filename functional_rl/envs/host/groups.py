@@ -14,6 +14,7 @@ from functional_rl.envs.host import global_generators, infos, streams
 from functional_rl.envs.host.buffers import Array, Fields
 from functional_rl.envs.host.infos import SUCCESS
 from functional_rl.envs.host.records import Record, Restart, checksum, generator_of
+from functional_rl.envs.host.signals import Signals
 from functional_rl.envs.host.streams import NoStream, Stream
 
 # For each environment that was reset in a step, the state that its generators had before.
@@ -25,12 +26,13 @@ _WRAPPERS_SEED = 1 << 96
 
 
 class Site(NamedTuple):
-    """Where groups write: the flat buffers, an observation's structure, and the keys of `info` to keep."""
+    """Where groups write: the flat buffers, an observation's structure, and what to keep of `info`."""
 
     arrays: Fields
     structure: optree.PyTreeSpec
     keys: Sequence[str]
     is_recorded: bool
+    signals: Signals
 
     def write(self, leaves: list[Array], where: Any, obs: Any) -> None:
         try:
@@ -99,6 +101,7 @@ class PlainGroup:
     def __init__(self, site: Site, span: range, envs: Sequence[gym.Env[Any, Any]]) -> None:
         self.span, self.at, self._site, self._envs = span, span.start, site, envs
         self._own = slice(span.start, span.stop)
+        self._has_signals = bool(site.signals)
         [first, *_] = site.arrays.next_obs
         # An array of this shape and one of these dtypes needs no further check.
         self._shape = first.shape[1:] if site.structure.is_leaf() else None
@@ -123,6 +126,7 @@ class PlainGroup:
     def receive(self) -> Restarts:
         site, shape, dtypes, restarts, index = self._site, self._shape, self._dtypes, {}, self.at
         arrays, rewards, ndarray = site.arrays, site.arrays.reward, np.ndarray
+        has_signals = self._has_signals
         # A copy, because some environments clip or scale the action in place.
         work: Any = zip(self._each, arrays.action[self._own].copy(), strict=False)
         if self._is_masked:
@@ -138,6 +142,8 @@ class PlainGroup:
                 else:
                     site.write(arrays.next_obs, index, obs)
                 rewards[index] = reward if isinstance(reward, float) else as_reward(reward)
+                if has_signals:
+                    arrays.signals[index] = site.signals.of_step(info)
                 if info and SUCCESS in info:
                     arrays.has_success[index] = True
                 if terminated or truncated:
@@ -231,6 +237,7 @@ class VectorGroup:
         self.has_filler = self._mode is AutoresetMode.NEXT_STEP
         self.may_lose_final_obs = self._mode is AutoresetMode.SAME_STEP
         self.runs_users_code = not isinstance(self._stream, NoStream)
+        site.signals.keep_fractions_in(env)
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._ended[:] = False
@@ -262,6 +269,9 @@ class VectorGroup:
             obs, out.reward[own], out.terminated[own], out.truncated[own], info = self._result()
         ended = out.terminated[own] | out.truncated[own]
         site.write(out.next_obs, own, obs)
+        if site.signals.names:
+            was_reset = ended & (self._mode is AutoresetMode.SAME_STEP)
+            out.signals[own] = site.signals.of_vector(info, self.span, was_reset, self._ended)
         out.has_success[own.start] |= infos.mentions_success(info)
         if self.may_lose_final_obs:
             out.lost[own] = False

@@ -18,6 +18,10 @@ from functional_rl.spaces import Observations, actions_of, check_shape, stored_d
 from functional_rl.tree import Tree
 
 Constants = Mapping[str, Tensor]
+_STEP_RULE = (
+    "a pure environment's step must return (state, obs, reward, terminated), and may add a dict of signals "
+    "by name"
+)
 
 
 class Episode(NamedTuple):
@@ -29,12 +33,16 @@ class Episode(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a step gave. `next_obs` is the last observation of an episode that has ended."""
+    """What a step gave. `next_obs` is the last observation of an episode that has ended.
+
+    `signals` is a dict of float32, or `()` if the step gave none.
+    """
 
     next_obs: Tree
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
+    signals: Tree = ()
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,12 @@ class Env:
     - `step(state, action, key, settings) -> (state, obs, reward, terminated)`
 
     `state` is any tree of tensors. `settings` holds a float32 tensor for each declared constant, so that
-    each member may have its own. An episode is truncated after `max_steps`.
+    each member may have its own. An episode is truncated after `max_steps`. `step` may return a fifth
+    result: a dict of signals, such as `{"cost": cost}`, each of which is one number.
     """
 
     reset: Callable[[Tensor, Constants], tuple[Tree, Tree]]
-    step: Callable[[Tree, Tensor, Tensor, Constants], tuple[Tree, Tree, Any, Any]]
+    step: Callable[[Tree, Tensor, Tensor, Constants], tuple[Tree, ...]]
     observation_space: Space[object]
     action_space: Space[object]
     max_steps: int
@@ -67,7 +76,7 @@ class Env:
 
     def begin(self, key: Tensor, settings: Constants) -> Episode:
         """A new episode, with the fields `state`, `obs` and `steps`."""
-        state, obs = _unpacked("reset", self.reset(key, settings), ("state", "obs"))
+        state, obs = _reset_results(self.reset(key, settings))
         state = tree.map(lambda leaf: torch.as_tensor(leaf, device=key.device), state)
         return Episode(state, self._stored(obs, key), torch.zeros((), dtype=torch.int64, device=key.device))
 
@@ -76,19 +85,19 @@ class Env:
     ) -> tuple[Episode, Outcome]:
         """Take one step, and begin anew if that ends the episode.
 
-        The outcome has the fields `next_obs`, `reward`, `terminated` and `truncated`. Its `next_obs` is from
-        before the reset.
+        The outcome has the fields `next_obs`, `reward`, `terminated`, `truncated` and `signals`. Its
+        `next_obs` is from before the reset.
         """
         step_key, reset_key = random.split(key)
-        result = self.step(episode.state, action, step_key, settings)
-        state, obs, *numbers = _unpacked("step", result, ("state", "obs", "reward", "terminated"))
+        state, obs, *numbers, signals = _step_results(self.step(episode.state, action, step_key, settings))
         state = tree.map(lambda leaf: torch.as_tensor(leaf, device=key.device), state)
         state = like(episode.state, state, "an environment's step must return a state")
         reward, terminated = (torch.as_tensor(x, device=key.device) for x in numbers)
         check_shape("the environment's reward", reward, ())
         check_shape("the environment's terminated", terminated, ())
         after = Episode(state, self._stored(obs, key), episode.steps + 1)
-        outcome = Outcome(after.obs, reward.float(), terminated.bool(), after.steps >= self.max_steps)
+        flags = terminated.bool(), after.steps >= self.max_steps
+        outcome = Outcome(after.obs, reward.float(), *flags, _checked_signals(signals, key.device))
         ended, fresh = outcome.terminated | outcome.truncated, self.begin(reset_key, settings)
         return tree.map(lambda old, new: torch.where(ended, new, old), after, fresh), outcome
 
@@ -103,10 +112,33 @@ class Env:
         return Observations(self.observation_space).map(leaf, obs)
 
 
-def _unpacked(name: str, result: Any, parts: tuple[str, ...]) -> Any:
-    if type(result) not in (tuple, list) or len(result) != len(parts):
-        raise InputError(f"a pure environment's {name} must return ({', '.join(parts)})")
+def _reset_results(result: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+    if type(result) not in (tuple, list) or len(result) != 2:
+        raise InputError("a pure environment's reset must return (state, obs)")
     return result
+
+
+def _step_results(result: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    """All five, with an empty dict for signals that were left out."""
+    if type(result) not in (tuple, list) or len(result) < 4 or len(result) > 5:
+        raise InputError(_STEP_RULE)
+    if len(result) == 4:
+        return (*result, {})
+    if not isinstance(result[4], Mapping) or not all(isinstance(name, str) for name in result[4]):
+        raise InputError(f"{_STEP_RULE}; its fifth result is {result[4]!r:.80}")
+    return result
+
+
+def _checked_signals(signals: Mapping[str, object], device: torch.device) -> Tree:
+    checked = {}
+    for name, value in sorted(signals.items()):
+        try:
+            signal = torch.as_tensor(value, device=device)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"the signal {name!r} must be one number, got {value!r:.80}") from None
+        check_shape(f"the environment's signal {name!r}", signal, ())
+        checked[name] = signal.float()
+    return checked or ()
 
 
 def with_constants(env: Env, values: Mapping[str, Any]) -> Env:
@@ -129,10 +161,10 @@ def with_frames(env: Env, frames: int) -> Env:
         stack = tree.map(lambda x: torch.stack([x] * frames), obs)
         return (state, stack), stack
 
-    def step(both: Tree, action: Tensor, key: Tensor, settings: Constants) -> tuple[Tree, Tree, Any, Any]:
-        state, obs, reward, terminated = env.step(both[0], action, key, settings)
+    def step(both: Tree, action: Tensor, key: Tensor, settings: Constants) -> tuple[Tree, ...]:
+        state, obs, *others = _step_results(env.step(both[0], action, key, settings))
         stack = tree.map(lambda old, x: torch.cat([old[1:], x[None]]), both[1], env._stored(obs, key))
-        return (state, stack), stack, reward, terminated
+        return (state, stack), stack, *others
 
     space = batch_space(env.observation_space, frames)
     return dataclasses.replace(env, reset=reset, step=step, observation_space=space)
