@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from functional_rl import tree
 from functional_rl._base.errors import InputError
 from functional_rl.data.datasets.files import Columns
+from functional_rl.data.datasets.keys import OBSERVED, SIGNALS
 from functional_rl.spaces import bounds_of
 from functional_rl.tree import Tree
 
@@ -29,7 +30,7 @@ def refuse(key: str, values: Array, bad: Array, why: str) -> None:
 def check_numbers(columns: Columns) -> None:
     """Refuse columns that are empty, of unequal lengths, or hold anything but finite numbers."""
     for key, column in columns.items():
-        if not key.endswith("observations") and not isinstance(column, np.ndarray):
+        if key not in (*OBSERVED, SIGNALS) and not isinstance(column, np.ndarray):
             raise InputError(f"{key} must be one array, got a {type(column).__name__}")
     named = tree.named_leaves(columns)
     for key, values in named.items():

@@ -1,8 +1,9 @@
 """`Dataset`: fixed transitions, held once and sampled by every member."""
 
+import copy
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl._base.errors import InputError
+from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl._base.memory import check_fits
-from functional_rl.core.batches import Transition
+from functional_rl.core.batches import Transition, present
 from functional_rl.data.datasets import files, notes
-from functional_rl.data.datasets.keys import NOTES
-from functional_rl.data.replay.ring import take_rows
+from functional_rl.data.datasets.keys import NOTES, SIGNALS
+from functional_rl.data.replay import ring
+from functional_rl.tree import Tree
 
 
 class Dataset:
@@ -27,7 +29,7 @@ class Dataset:
     `reference_scores` are the returns that normalise to 0 and 100, if known.
     """
 
-    _READ_WHEN_TRACED = ("transitions",)
+    _READ_WHEN_TRACED = ("transitions", "_gaps")
 
     def __init__(
         self,
@@ -40,6 +42,10 @@ class Dataset:
         self.transitions = transitions
         self.observation_space, self.action_space = observation_space, action_space
         self.episode_returns, self.reference_scores = episode_returns, reference_scores
+        # Made once, so that the cost of a draw does not grow with the rows.
+        self._gaps = _gaps_of(transitions)
+        # How many rows end no episode, and yet are not continued by the next.
+        self._jumps = 0
 
     def __len__(self) -> int:
         return len(self.transitions.reward)
@@ -51,24 +57,54 @@ class Dataset:
             return self
         size = sum(leaf.nbytes for leaf in tree.leaves(self.transitions))
         check_fits(f"a data set of {len(self):,} rows", size, device, "use a part of it, or another device")
-        moved = tree.map(lambda leaf: leaf.to(device), self.transitions)
-        return Dataset(
-            moved, self.observation_space, self.action_space, self.episode_returns, self.reference_scores
-        )
+        moved = copy.copy(self)
+        moved.transitions, moved._gaps = tree.map(lambda x: x.to(device), (self.transitions, self._gaps))
+        return moved
 
-    def sample(self, keys: Tensor, shape: Sequence[int]) -> Transition:
-        """Draw transitions that lead with [P, *shape], with replacement. `keys` is [P, 2].
+    def sample(
+        self, keys: Tensor, shape: Sequence[int], *, n_step: int = 1, sequence_length: int = 0
+    ) -> Transition:
+        """Draw transitions that lead with [P, *shape], with replacement, as a `Replay` of these steps would.
 
         It is a pure function of the keys, so it can be jitted.
+
+        Args:
+            keys: One for each member, [P, 2].
+            shape: How many rows each member draws.
+            n_step: Above 1, a row runs on for up to that many steps of its episode.
+            sequence_length: Above 0, a row is that many steps along a new axis, across the ends of episodes.
+                Its `weight` is 0 beyond the last row of the data set.
         """
+        check_count("n_step", n_step)
+        check_limit("n_step", n_step, ring.MOST_STEPS_AHEAD)
+        check_count("sequence_length", sequence_length, 0)
+        ring.check_one_way_ahead(n_step, sequence_length)
         if keys.ndim != 2:
             raise InputError(f"sampling takes one key per member, [P, 2], got {list(keys.shape)}")
         rows = random.integers(keys.to(self.transitions.reward.device), shape, 0, len(self))
-        return take_rows(self.transitions, rows)
+        if n_step == 1 and not sequence_length:
+            return ring.take_rows(self.transitions, rows)
+        return ring.gather(self._as_ring(), rows, n_step, sequence_length)
+
+    def _as_ring(self) -> ring.Ring:
+        """The full ring of one member with one environment."""
+        if not present(self.transitions.truncated):
+            raise InputError("several steps in a row need the truncated flag, to see where episodes end")
+        if self._jumps:
+            warnings.warn(
+                f"in {self._jumps:,} of the data set's {len(self):,} rows, no episode ends and yet the next "
+                "row starts from another observation. Several steps in a row are right only if the rows are "
+                "in order, with each break marked in timeouts",
+                stacklevel=3,
+            )
+        # `transitions` may have been replaced.
+        gaps = self._gaps if len(self._gaps) == len(self) else _gaps_of(self.transitions)
+        sizes = gaps.new_full((1,), len(self), dtype=torch.int64)
+        return ring.Ring(tree.map(lambda x: x[None], self.transitions), sizes, sizes, gaps[None])
 
     def save(self, path: str | Path) -> None:
         """Write a new .npz, .h5 or .hdf5 file in the D4RL layout, which loads back the same."""
-        rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), self.transitions)
+        rows: Tree = tree.map(lambda leaf: leaf.numpy(force=True), self.transitions)
         known = notes.Notes(
             self.observation_space,
             self.action_space,
@@ -83,9 +119,16 @@ class Dataset:
             "next_observations": rows.next_obs,
             "terminals": rows.terminated,
             "timeouts": rows.truncated,
+            SIGNALS: dict(rows.signals),
             NOTES: notes.encode(known),
         }
         files.write_file(Path(path).expanduser(), columns)
+
+
+def _gaps_of(transitions: Transition) -> Tensor:
+    """How far on each row has its next: 1, and 0 for the last."""
+    count = len(transitions.reward)
+    return (torch.arange(count, device=transitions.reward.device) < count - 1).long()
 
 
 def reward_scale(dataset: Dataset) -> float:

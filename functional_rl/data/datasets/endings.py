@@ -22,7 +22,7 @@ def endings(columns: Columns, ends_at_terminals: bool) -> tuple[Array, Array]:
     truncated = _stated_time_outs(columns, terminated)
     is_stated = truncated is not None
     if truncated is None:
-        truncated = _jumps(columns) & ~terminated
+        truncated = jumps_in(columns) & ~terminated
     for key, ends in _other_ends(columns).items():
         advice = f"; remove {key} if it does not mark the ends of episodes"
         _refuse(terminated & ~ends, f"terminals ends an episode, but {key} says that it goes on{advice}")
@@ -54,7 +54,7 @@ def _stated_time_outs(columns: Columns, terminated: Array) -> Array | None:
     return truncated | unexplained
 
 
-def _jumps(columns: Columns) -> Array:
+def jumps_in(columns: Columns) -> Array:
     """Where a row's next observation is not the observation of the next row."""
     jumps = np.zeros(len(columns["rewards"]), bool)
     if "next_observations" in columns:

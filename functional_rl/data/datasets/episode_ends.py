@@ -25,5 +25,6 @@ def with_every_end(dataset: Dataset) -> Dataset:
         "next_observations": rows.next_obs,
         "terminals": rows.terminated,
         "timeouts": rows.truncated | is_broken,
+        "signals": rows.signals,
     }
-    return load_dataset(columns, dataset.observation_space, dataset.action_space)
+    return load_dataset(columns, dataset.observation_space, dataset.action_space, signals=tuple(rows.signals))

@@ -4,9 +4,9 @@ import importlib
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 from urllib.parse import unquote
 
 import numpy as np
@@ -17,6 +17,7 @@ from gymnasium import Space
 from functional_rl._base.errors import InputError
 from functional_rl._base.memory import check_fits
 from functional_rl.data.datasets import keys
+from functional_rl.data.datasets.signals import keys_of, read_signals
 from functional_rl.tree import Tree
 
 _HDF5 = (".h5", ".hdf5")
@@ -26,7 +27,7 @@ _PART = "_index_{}"
 Columns = dict[str, Tree]
 
 
-def offline_package(name: str) -> Any:
+def offline_package(name: str) -> ModuleType:
     """Import a package of the `offline` extra."""
     try:
         return importlib.import_module(name)
@@ -53,19 +54,24 @@ def join(episodes: list[Columns]) -> Columns:
     return optree.tree_map(lambda *parts: np.concatenate(parts), *episodes)  # type: ignore[arg-type, return-value]
 
 
-def read_file(path: Path, space: Space[object] | None) -> Columns:
+def read_file(path: Path, space: Space[object] | None, signals: Sequence[str]) -> Columns:
     """The columns of a file in the D4RL or either d3rlpy layout, as `read_mapping` gives them."""
     if path.suffix not in (".npz", *_HDF5):
         raise InputError("the file's name must end in .h5, .hdf5 or .npz")
     try:
         if path.suffix == ".npz":
             with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
-                _check_sizes(file.zip, _wanted(file, space))  # type: ignore[arg-type]
-                return read_mapping(file, space)
+                wanted = _wanted(file, space) + [key for name in signals for key in keys_of(name)]
+                _check_sizes(file.zip, wanted)  # type: ignore[arg-type]
+                return read_mapping(file, space, signals)
         with offline_package("h5py").File(path, "r") as file:
             if "episode_0" in file and "rewards" not in file:
                 raise InputError(f"it is the inner file of a Minari data set; pass its folder, {path.parent}")
-            return _read_episodes(file) if "num_episodes" in file else read_mapping(file, space)
+            return (
+                _read_episodes(file, signals)
+                if "num_episodes" in file
+                else read_mapping(file, space, signals)
+            )
     except InputError:
         raise
     except (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -87,13 +93,13 @@ def _check_sizes(archive: zipfile.ZipFile, wanted: list[str]) -> None:
             )
 
 
-def read_mapping(source: Mapping[str, Any], space: Space[object] | None) -> Columns:
+def read_mapping(source: Mapping[str, Tree], space: Space[object] | None, signals: Sequence[str]) -> Columns:
     """The known columns as trees of arrays, with only those entries of observations that `space` names.
 
     A name such as `observations/image` is a path in a tree. A column that is one of D4RL's under another
     name gets D4RL's.
     """
-    nested: dict[str, Any] = {}
+    nested: Columns = {}
     for name in _wanted(source, space):
         *parents, last = map(unquote, name.split("/"))
         branch = nested
@@ -111,10 +117,10 @@ def read_mapping(source: Mapping[str, Any], space: Space[object] | None) -> Colu
     for key, meaning in meanings.items():
         if meaning in keys.OBSERVED:
             trees[key] = keys.named_entries(trees.get(key, {}), space)
-    return _renamed(_read(trees), meanings)
+    return _renamed(_read(trees), meanings) | {keys.SIGNALS: read_signals(source, signals)}
 
 
-def _wanted(source: Mapping[str, Any], space: Space[object] | None) -> list[str]:
+def _wanted(source: Mapping[str, Tree], space: Space[object] | None) -> list[str]:
     meanings, wanted = keys.meanings(list(source)), []
     for name in source:
         key, *path = str(name).split("/")
@@ -151,7 +157,7 @@ def _are_equal(one: Tree, other: Tree) -> bool:
     )
 
 
-def _as_tree(value: Any) -> Tree:
+def _as_tree(value: object) -> Tree:
     if isinstance(value, tuple):
         return tuple(map(_as_tree, value))
     if not isinstance(value, Mapping):
@@ -167,7 +173,7 @@ def _read(columns: Columns) -> Columns:
     def is_column(value: object) -> bool:
         return not isinstance(value, dict | tuple)
 
-    def read(path: tuple[Any, ...], leaf: Any) -> Any:
+    def read(path: tuple[object, ...], leaf: object) -> object:
         try:
             return leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
         except (TypeError, ValueError) as error:
@@ -177,14 +183,14 @@ def _read(columns: Columns) -> Columns:
     return optree.tree_map_with_path(read, columns, is_leaf=is_column)  # type: ignore[arg-type, return-value]
 
 
-def _read_episodes(file: Any) -> Columns:
+def _read_episodes(file: Mapping[str, Tree], signals: Sequence[str]) -> Columns:
     """d3rlpy 2 writes `rewards_7` for episode 7, and `observations_7_0` for a part of a tuple."""
-    check_room(sum(column.nbytes for column in file.values()))
+    check_room(sum(getattr(column, "nbytes", 0) for column in file.values()))
 
     def read(name: str) -> Tree:
         if name in file:
             return file[name][()]
-        parts: list[Any] = []
+        parts: list[Tree] = []
         while (part := f"{name}_{len(parts)}") in file:
             parts.append(file[part][()])
         if not parts:
@@ -194,6 +200,7 @@ def _read_episodes(file: Any) -> Columns:
     episodes = []
     for index in range(int(file["num_episodes"][()])):
         episode = {key: read(f"{key}_{index}") for key in ("observations", "actions", "rewards")}
+        episode[keys.SIGNALS] = read_signals(file, signals, f"_{index}")
         last = np.arange(len(episode["rewards"]))[::-1] == 0
         episodes.append(
             {**episode, "terminals": last * read(f"terminated_{index}"), "episode_terminals": last}
@@ -224,11 +231,11 @@ def write_file(path: Path, columns: Columns) -> None:
         raise
 
 
-def _flat(name: str, value: Tree) -> Iterator[tuple[str, Any]]:
+def _flat(name: str, value: Tree) -> Iterator[tuple[str, Tree]]:
     if isinstance(value, tuple):
         value = {_PART.format(index): part for index, part in enumerate(value)}
     if isinstance(value, dict):
         for key, part in value.items():
-            yield from _flat(f"{name}/{key.replace('%', '%25').replace('/', '%2F')}", part)
+            yield from _flat(f"{name}/{keys.escaped(key)}", part)
     else:
         yield name, np.asarray(value)

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
@@ -12,7 +11,7 @@ from gymnasium.spaces import Dict, Tuple
 from functional_rl.tree import Tree
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
-NOTES = "functional_rl"
+NOTES, SIGNALS = "functional_rl", "signals"
 OBSERVED = ("observations", "next_observations")
 _OWN = (*REQUIRED, "next_observations", "timeouts", "episode_terminals", "discrete_action", NOTES)
 # Columns that mark an episode's last row, its first row, or all rows but its last.
@@ -39,7 +38,7 @@ def without_other_names() -> Iterator[None]:
         _reads_other_names.reset(token)
 
 
-def meanings(names: Sequence[Any]) -> dict[str, str]:
+def meanings(names: Sequence[object]) -> dict[str, str]:
     """What each key that is read stands for. `names` may be paths, such as `observations/image`."""
     plain = {key: re.sub(r"[\W_]", "", key.lower()) for key in (str(x).split("/")[0] for x in names)}
     if not _reads_other_names.get():
@@ -57,6 +56,11 @@ def meanings(names: Sequence[Any]) -> dict[str, str]:
                 if re.fullmatch(form, word):
                     found[key] = meaning
     return found
+
+
+def escaped(name: str) -> str:
+    """As one part of a path."""
+    return name.replace("%", "%25").replace("/", "%2F")
 
 
 def is_named(path: Sequence[str], space: Space[object] | None) -> bool:
@@ -77,7 +81,7 @@ def named_entries(column: Tree, space: Space[object] | None) -> Tree:
     return column
 
 
-def _is_text(part: Any) -> bool:
+def _is_text(part: object) -> bool:
     if isinstance(part, list):
         return all(isinstance(x, str) for x in part)
     return getattr(getattr(part, "dtype", None), "kind", "f") in "OSU"

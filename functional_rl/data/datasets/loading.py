@@ -2,9 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,22 +16,24 @@ from functional_rl.core.batches import Transition, present
 from functional_rl.data.datasets import columns as checks
 from functional_rl.data.datasets import files, keys, notes
 from functional_rl.data.datasets.dataset import Dataset
-from functional_rl.data.datasets.endings import endings
+from functional_rl.data.datasets.endings import endings, jumps_in
 from functional_rl.data.datasets.files import Columns
 from functional_rl.data.datasets.minari_sets import read_minari
 from functional_rl.data.replay.ring import take_rows
 from functional_rl.data.replay.uniform import Replay
 from functional_rl.spaces import Observations, actions_of
+from functional_rl.tree import Tree
 
 
 def load_dataset(
-    source: str | Path | Mapping[str, Any],
+    source: str | Path | Mapping[str, Tree],
     observation_space: Space[object] | None = None,
     action_space: Space[object] | None = None,
     reference_scores: tuple[float, float] | None = None,
     *,
     clip_actions: bool = False,
     ends_at_terminals: bool = False,
+    signals: Sequence[str] = (),
 ) -> Dataset:
     """Load and check an HDF5 or .npz file, a local Minari id or folder, or a mapping of arrays.
 
@@ -41,13 +42,16 @@ def load_dataset(
     refused, unless `ends_at_terminals` says that time never did. An argument that is left out is taken from
     the source; a space that the source lacks too is inferred from the rows. Only the entries that
     `observation_space` names are read. Actions outside their space are refused, or with `clip_actions` are
-    moved to its bounds.
+    moved to its bounds. Each of the `signals`, such as "cost", is read from the key `signals/cost`,
+    `infos/cost`, `cost` or `costs`.
     """
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"a data set is a path, a Minari id or a mapping of arrays, got {type(source)}")
+    if isinstance(signals, str) or not all(isinstance(name, str) for name in signals):
+        raise InputError(f"signals must be a sequence of names, such as ('cost',), got {signals!r}")
     given = notes.Notes(observation_space, action_space, None, reference_scores)
     try:
-        columns, known = _read(source, observation_space)
+        columns, known = _read(source, observation_space, signals)
         return _assemble(
             columns,
             known._replace(**{k: v for k, v in given._asdict().items() if v is not None}),
@@ -86,24 +90,25 @@ def dataset_from_replay(
         "rewards": steps.reward,
         "next_observations": steps.next_obs,
         "terminals": steps.terminated,
+        keys.SIGNALS: steps.signals,
     }
     if present(steps.truncated):
         running = (origins != origins.roll(-1)) & steps.terminated.logical_not()
         columns["timeouts"] = steps.truncated.logical_or(running)
-    return load_dataset(columns, observation_space, action_space)
+    return load_dataset(columns, observation_space, action_space, signals=tuple(steps.signals))
 
 
 def _read(
-    source: str | os.PathLike[str] | Mapping[str, Any], space: Space[object] | None
+    source: str | os.PathLike[str] | Mapping[str, Tree], space: Space[object] | None, signals: Sequence[str]
 ) -> tuple[Columns, notes.Notes]:
     if isinstance(source, Mapping):
-        columns = files.read_mapping(source, space)
+        columns = files.read_mapping(source, space, signals)
     elif (path := Path(source).expanduser()).is_file():
-        columns = files.read_file(path, space)
+        columns = files.read_file(path, space, signals)
     elif path.suffix and not path.is_dir():
         raise InputError("there is no such file")
     else:
-        return read_minari(str(source), space)
+        return read_minari(str(source), space, signals)
     return columns, notes.decode(columns.pop(keys.NOTES)) if keys.NOTES in columns else notes.Notes()
 
 
@@ -130,16 +135,23 @@ def _assemble(columns: Columns, known: notes.Notes, clip_actions: bool, ends_at_
     actions = checks.fitted_actions(columns["actions"], action_space, clip_actions)
     obs, next_obs = columns["observations"], columns.get("next_observations", ())
     rows = Transition(obs, actions, rewards, terminated, next_obs, truncated)  # type: ignore[arg-type]
-    return Dataset(
+    signals = {
+        name: checks.shaped(f"the signal {name!r}", column, ()).astype(np.float32)
+        for name, column in columns[keys.SIGNALS].items()
+    }
+    rows = rows._replace(signals=signals or ())
+    dataset = Dataset(
         tree.map(torch.from_numpy, rows if present(rows.next_obs) else _with_next_obs(rows)),
         observation_space,
         action_space,
         np.asarray(returns),
         _checked_scores(known.reference_scores),
     )
+    dataset._jumps = int((jumps_in(columns) & ~terminated & ~truncated).sum())
+    return dataset
 
 
-def _with_next_obs(rows: Any) -> Transition:
+def _with_next_obs(rows: Tree) -> Transition:
     """Read each next observation from the next row of the same episode."""
     files.check_room(sum(leaf.nbytes for leaf in tree.leaves(rows)))
     # A cut episode's last step has none, and is dropped. A terminal step's is never valued.
@@ -155,7 +167,7 @@ def _with_next_obs(rows: Any) -> Transition:
     )
 
 
-def _checked_scores(scores: Any) -> tuple[float, float] | None:
+def _checked_scores(scores: Sequence[float] | None) -> tuple[float, float] | None:
     if scores is None:
         return None
     if np.shape(scores) != (2,) or not -math.inf < scores[0] < scores[1] < math.inf:

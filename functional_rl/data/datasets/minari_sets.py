@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from gymnasium import Space
 from functional_rl import tree
 from functional_rl._base.errors import InputError
 from functional_rl.data.datasets.files import Columns, check_room, join, offline_package
-from functional_rl.data.datasets.keys import named_entries
+from functional_rl.data.datasets.keys import SIGNALS, named_entries
 from functional_rl.data.datasets.notes import Notes
+from functional_rl.data.datasets.signals import read_signals
 from functional_rl.spaces import Observations
 
 
-def read_minari(source: str, space: Space[object] | None) -> tuple[Columns, Notes]:
+def read_minari(source: str, space: Space[object] | None, signals: Sequence[str]) -> tuple[Columns, Notes]:
     """The columns and notes of a Minari id, or folder, with the entries that `space` names."""
     minari = offline_package("minari")
     folder = Path(source).expanduser()
@@ -37,7 +39,7 @@ def read_minari(source: str, space: Space[object] | None) -> tuple[Columns, Note
         check_room(
             found.total_steps * sum(math.prod(x.shape or ()) * np.dtype(x.dtype).itemsize for x in spaces)
         )
-        episodes = [_columns_of(episode, space) for episode in found.iterate_episodes()]
+        episodes = [_columns_of(episode, space, signals) for episode in found.iterate_episodes()]
         columns = join(episodes)
     except InputError:
         raise
@@ -53,9 +55,13 @@ def read_minari(source: str, space: Space[object] | None) -> tuple[Columns, Note
     return {**columns, "episode_terminals": ends}, notes
 
 
-def _columns_of(episode: Any, space: Space[object]) -> Columns:
+def _columns_of(episode: Any, space: Space[object], signals: Sequence[str]) -> Columns:
     observations = named_entries(episode.observations, space)
+    infos, steps = episode.infos or {}, len(episode.rewards)
+    found = read_signals({**infos, "infos": infos}, signals) if signals else {}
     return {
+        # Minari records the info of the reset too.
+        SIGNALS: {name: x[1:] if x.shape[:1] == (steps + 1,) else x for name, x in found.items()},
         "observations": tree.map(lambda x: x[:-1], observations),
         "next_observations": tree.map(lambda x: x[1:], observations),
         "actions": episode.actions,
