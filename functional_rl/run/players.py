@@ -3,13 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._base.errors import InputError
 from functional_rl.core.agent import Agent
 from functional_rl.envs import Environments, pure
 from functional_rl.envs.host import evaluation
@@ -31,7 +33,8 @@ Report = Callable[[int, int], None]
 
 
 class Player(Protocol):
-    envs: Environments | None
+    @property
+    def envs(self) -> Environments | None: ...
 
     def compile(self, state: Tree) -> None:
         """From now on it plays with whatever these buffers hold."""
@@ -44,17 +47,22 @@ def player(
 ) -> Player:
     """Each member plays the episodes of its seed, the same ones every time."""
     assert plan.eval_env
+    clashes = [name for name in plan.agent.signals if name in plan.options.info_keys]
+    if clashes:
+        raise InputError(
+            f"{clashes[0]!r} is a signal, whose sum over each episode is logged; leave it out of info_keys"
+        )
     if isinstance(plan.eval_env, pure.Env):
         return _PurePlayer(plan, many, plan.eval_env, seeds, episodes)
     slots, keys = min(episodes, SLOTS), plan.options.info_keys
     scored = Scored(plan.eval_env, keeps_aids=plan.options.score_wrapped)
-    envs = Environments(scored.source, seeds, num_envs=slots, evaluation=True, info_keys=keys)
+    envs = Environments(
+        scored.source, seeds, num_envs=slots, evaluation=True, info_keys=keys, signals=plan.agent.signals
+    )
     return _HostPlayer(plan, many, stack.enter_context(envs), scored, episodes)
 
 
 class _HostPlayer:
-    envs: Any
-
     def __init__(self, plan: Plan, many: Agent, envs: Environments, scored: Scored, episodes: int) -> None:
         self._identity, self._many, self.envs, self._episodes = plan.compile_cache_key, many, envs, episodes
         self._cap = plan.options.eval_max_steps
@@ -73,7 +81,9 @@ class _HostPlayer:
         )
 
 
-def _played(many: Agent, env: pure.Env, parts: DiscreteParts, both: tuple[worlds.Trial, Any]) -> Any:
+def _played(
+    many: Agent, env: pure.Env, parts: DiscreteParts, both: tuple[worlds.Trial, Tensor]
+) -> tuple[worlds.Trial, Tensor]:
     trial, outside = both
     return _stepped(many, env, trial), parts.noted(outside, trial.world.episodes.obs, trial.playing)
 
@@ -93,10 +103,12 @@ class _PurePlayer:
         rows = [member.settings if env is plan.env else {} for member in plan.members]
         self._parts, self._numbers = DiscreteParts(env.observation_space), [x.number for x in plan.members]
         self._settings = worlds.constants(env, rows, self._keys.device)
+        given = worlds.signals_of(env, self._keys.device) if plan.agent.signals else ()
+        self._signals = [name for name in plan.agent.signals if name in given]
 
     def _begun(self, state: Tree, first: int) -> worlds.Trial:
         numbers = torch.arange(first, first + SLOTS, device=self._keys.device)
-        return worlds.trial(self._many, self._env, state, self._keys, self._settings, numbers)
+        return worlds.trial(self._many, self._env, state, self._keys, self._settings, numbers, self._signals)
 
     def compile(self, state: Tree) -> None:
         self._trial = own_copy(self._begun(state, 0)._replace(state=()))._replace(state=state)
@@ -115,12 +127,16 @@ class _PurePlayer:
                 self._parts.refuse(self._outside, self._numbers)
                 refuse_stuck(trial.stuck.numpy(force=True))
                 report(int(trial.steps[0]), first * len(self._keys))
-            found.append(trial.returns.numpy(force=True).copy())
-        returns = np.concatenate(found, 1)[:, : self._episodes]
+            totals = [trial.returns, *(trial.signals[name] for name in self._signals)]
+            found.append(torch.stack(totals).numpy(force=True))
+        returns, *sums = np.concatenate(found, 2)[..., : self._episodes]
         diverged = evaluation.has_nan_weights(trial.state, tree.leading_size(trial.state, "the state"))
         evaluation.blame(~np.isfinite(returns).all(1) & ~diverged, "a reward or an observation")
         returns[diverged[:, None] | ~np.isfinite(returns)] = np.nan
-        return Played(returns, {})
+        return Played(
+            returns,
+            {name: evaluation.member_means(x, returns) for name, x in zip(self._signals, sums, strict=True)},
+        )
 
 
 def _stepped(many: Agent, env: pure.Env, before: worlds.Trial) -> worlds.Trial:

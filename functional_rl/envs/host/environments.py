@@ -123,7 +123,7 @@ class Environments:
         self._set_up(spaces_of(first), first.num_envs if isinstance(first, VectorEnv) else num_envs, None)
         site, (members, each), seeds = self._site(), self.shape, self._seeds()
         if isinstance(first, Team):
-            if self._signals and not evaluation:
+            if self._signals:
                 names = ", ".join(self._signals.names)
                 raise InputError(f"signals are not read from an environment of several players: {names}")
             # Networks see one player's space, whose choices a stack of them no longer declares.
@@ -271,7 +271,7 @@ class Environments:
         valid = out.valid & ~out.lost
         signals = {name: out.signals[..., i] for i, name in enumerate(self._signals.names)}
         flags = out.terminated, out.truncated, valid, out.started
-        return _copied(Outcome(out.obs, out.next_obs, out.reward, *flags, signals))
+        return Outcome(*_copied((out.obs, out.next_obs, out.reward, *flags, signals)))
 
     def _advance(self, wanted: Array | None = None) -> Restarts:
         """Take the actions in the buffers, and leave the outcome there. A run's step calls only this."""
@@ -364,7 +364,7 @@ class Environments:
         out = self._buffers.tensors
         return torch.where((out.terminated | out.truncated)[..., None], out.infos, torch.nan)
 
-    def _info_columns(self, totals: Array) -> dict[str, list[Any]]:
+    def _info_columns(self, totals: Array) -> dict[str, list[str]]:
         return infos.columns(self._info_keys, self._has_success, *totals)
 
     def records(self) -> list[list[Record]] | None:
@@ -418,5 +418,5 @@ def _close_if_it_can(env: Any) -> None:
         env.close()
 
 
-def _copied(tensors: Tree) -> Any:
+def _copied(tensors: Tree) -> Tree:
     return tree.map(lambda x: x.numpy(force=True).copy(), tensors)

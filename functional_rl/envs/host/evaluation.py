@@ -2,13 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import optree
 import torch
 from gymnasium import Space
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from functional_rl import tree
@@ -26,9 +27,11 @@ from functional_rl.tree import Tree
 
 LONGEST_EPISODE = 200_000
 UNWRAPPED_RETURN, CUT_EPISODES = "unwrapped_return", "cut_episodes"
+# A cell of the logs for each member.
+Column = Sequence[float | str]
 
 
-def evaluate(act: Callable[..., Any] | Agent, state: Tree, envs: Environments, episodes: int) -> Array:
+def evaluate(act: Callable[..., Tree] | Agent, state: Tree, envs: Environments, episodes: int) -> Array:
     """Return [P, episodes] undiscounted returns of a population's `act`, which may be jitted.
 
     For an agent with memory, pass the population itself. The environments are seeded afresh. A member with a
@@ -57,11 +60,11 @@ def view_of(envs: Environments, state: Tree, init_memory: Callable[..., Tensor] 
     return link, View(state, out.obs, out.started, memory, out.action, diverged)
 
 
-def greedy(act: Callable[..., Any], envs: Environments) -> Callable[[View], View]:
+def greedy(act: Callable[..., Tree], envs: Environments) -> Callable[[View], View]:
     return functools.partial(_greedy, act, envs._structure, envs.action_space)
 
 
-def _greedy(act: Callable[..., Any], structure: optree.PyTreeSpec, space: Space[object], view: View) -> View:
+def _greedy(act: Callable[..., Tree], structure: optree.PyTreeSpec, space: Space[object], view: View) -> View:
     action, memory = acting.greedy(act, view.state, structure.unflatten(view.obs), view.memory, view.started)
     if action.shape != view.action.shape:
         raise InputError(f"actions must have shape {list(view.action.shape)}, got {list(action.shape)}")
@@ -70,10 +73,10 @@ def _greedy(act: Callable[..., Any], structure: optree.PyTreeSpec, space: Space[
 
 
 class Played(NamedTuple):
-    """The returns, [P, episodes], and further columns for the logs, such as the episodes' `info`."""
+    """The returns, [P, episodes], and further columns for the logs, such as the episodes' signals."""
 
     returns: Array
-    infos: dict[str, list[Any]]
+    infos: dict[str, Column]
 
 
 def play(
@@ -97,6 +100,7 @@ def play(
     episode = np.tile(np.arange(slots), (members, 1))
     length, running = np.zeros(envs.shape, np.int64), np.zeros(envs.shape)
     beneath = unwrapped_rewards and _Unwrapped(unwrapped_rewards, envs.shape, episodes)
+    signals = _SignalSums(envs._signals.names, out.signals, episodes) if envs._signals else None
     envs._reset()
     view.diverged.zero_()
     masks = MaskGuard(envs)
@@ -124,6 +128,8 @@ def play(
         length += counted
         if beneath:
             beneath.add(counted, reward)
+        if signals:
+            signals.add(counted)
         is_over = terminated | truncated
         ended = counted & is_over
         if steps >= cuts.first_step:
@@ -133,6 +139,8 @@ def play(
             returns[at], seen[at] = running[ended], envs._ended_infos()[ended]
             if beneath:
                 beneath.finish(ended, at)
+            if signals:
+                signals.finish(ended, at)
             episode[ended], running[ended], length[ended] = at[1] + slots, 0, 0
             if (cut := ended & ~is_over).any():
                 waiting |= cut & (not envs._restart(cut))
@@ -144,8 +152,44 @@ def play(
     # A choice that was made from NaN looks like any other, whereas a continuous action shows it.
     is_lost |= spoiled.any(1) & (not view.action.is_floating_point())
     returns[is_lost[:, None] | ~np.isfinite(returns)] = np.nan
-    columns = envs._info_columns(infos.totals(seen)) | (beneath.column(returns) if beneath else {})
+    columns: dict[str, Column] = {**envs._info_columns(infos.totals(seen))}
+    columns |= beneath.column(returns) if beneath else {}
+    if signals:
+        columns |= {name: x for name, x in signals.columns(returns).items() if name not in columns}
     return Played(returns, columns | ({CUT_EPISODES: cuts.stuck.tolist()} if cuts.stuck.any() else {}))
+
+
+class _SignalSums:
+    """Each episode's sum of each signal. `latest`, [P, N, signals], is NaN where a step lacked one."""
+
+    def __init__(self, names: Sequence[str], latest: Tensor, episodes: int) -> None:
+        self._names, self._latest, self._running = names, latest, np.zeros(latest.shape)
+        self._finished = np.zeros((len(latest), episodes, len(names)))
+        self._was_given, self._was_lacking = np.zeros((2, len(names)), bool)
+
+    def add(self, counted: Array) -> None:
+        values = self._latest.numpy(force=True)[counted]
+        self._running[counted] += values
+        self._was_given |= ~np.isnan(values).all(0)
+        self._was_lacking |= np.isnan(values).any(0)
+        if (self._was_given & self._was_lacking).any():
+            name = self._names[int((self._was_given & self._was_lacking).argmax())]
+            raise InputError(
+                f"the signal {name!r} is missing at some steps of an evaluation: the environment must give "
+                f"info[{name!r}] at every step, also where it is 0, or else at none"
+            )
+
+    def finish(self, ended: Array, at: tuple[Array, Array]) -> None:
+        self._finished[at], self._running[ended] = self._running[ended], 0
+
+    def columns(self, returns: Array) -> dict[str, Column]:
+        given = np.flatnonzero(self._was_given).tolist()
+        return {self._names[i]: member_means(self._finished[..., i], returns) for i in given}
+
+
+def member_means(sums: Array, returns: Array) -> Column:
+    """From a number for each episode, [P, episodes]. An episode without a return has none either."""
+    return list(np.where(np.isnan(returns), np.nan, sums).mean(1).tolist())
 
 
 class _Unwrapped:
@@ -164,15 +208,15 @@ class _Unwrapped:
     def finish(self, ended: Array, at: tuple[Array, Array]) -> None:
         self._finished[at], self._running[ended] = self._running[ended], 0
 
-    def column(self, returns: Array) -> dict[str, list[Any]]:
+    def column(self, returns: Array) -> dict[str, Column]:
         """Each member's mean, if any episode's differs from its return."""
         unwrapped, size = self._finished[..., 0], self._finished[..., 1]
         if not (abs(unwrapped - returns) > 1e-6 * size).any():
             return {}
-        return {UNWRAPPED_RETURN: np.where(np.isnan(returns), np.nan, unwrapped).mean(1).tolist()}
+        return {UNWRAPPED_RETURN: member_means(unwrapped, returns)}
 
 
-def blame(suspects: Any, what: str) -> None:
+def blame(suspects: ArrayLike, what: str) -> None:
     for row in np.flatnonzero(suspects):
         warnings.warn(
             f"in an evaluation, the environment of the member in row {row} returned {what} that is NaN or "

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from functional_rl._base.errors import InputError
+from functional_rl.envs.host.buffers import Array
 
 SUCCESS = "is_success"
 FINAL_OBS = ("final_obs", "final_observation")
@@ -71,12 +72,12 @@ def mentions_success(info: Any) -> bool:
     return info is not None and any(map(mentions_success, info))
 
 
-def totals(values: Any) -> Any:
+def totals(values: Array) -> Array:
     """From [..., episodes, keys], the sums and the counts of what is not NaN, [2, ..., keys]."""
     return np.array([np.nansum(values, -2), (~np.isnan(values)).sum(-2)])
 
 
-def columns(keys: Sequence[str], has_success: bool, sums: Any, counts: Any) -> dict[str, list[Any]]:
+def columns(keys: Sequence[str], has_success: bool, sums: Array, counts: Array) -> dict[str, list[str]]:
     """Each member's mean of the keys to log, from [P, keys]. A mean of nothing is an empty cell."""
     counts = np.where(np.isinf(sums) & (np.array(keys) == SUCCESS), 0, counts)
     means = [

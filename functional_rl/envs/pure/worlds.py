@@ -1,7 +1,7 @@
 """A population's copies of a pure environment, for training and for evaluation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from functional_rl import random, tree
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import resolve
 from functional_rl.envs.pure.environment import Env, Episode, Outcome
-from functional_rl.spaces import actions_of, has_no_choice, with_open_masks
+from functional_rl.spaces import actions_of, has_no_choice, torch_dtype, with_open_masks
 from functional_rl.training import acting
 from functional_rl.training.stages import Carry, Stages
 from functional_rl.tree import Tree
@@ -24,7 +24,7 @@ class World(NamedTuple):
     settings: dict[str, Tensor]
 
 
-def constants(env: Env, rows: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Tensor]:
+def constants(env: Env, rows: Sequence[Mapping[str, object]], device: torch.device) -> dict[str, Tensor]:
     """From each member's settings, those of the environment."""
     own = [resolve(env.settings, {n: x for n, x in row.items() if n in env.settings}) for row in rows]
     return tree.map(lambda x: x.to(device), tree.stack(own))
@@ -54,10 +54,18 @@ def stepped(stages: Stages, env: Env, carry: Carry) -> Carry:
     return stages.store(carry, choice, outcome)._replace(world=world)
 
 
+def signals_of(env: Env, device: torch.device) -> tuple[str, ...]:
+    """The names of the signals that its steps give."""
+    key, settings = random.key(0, device), tree.take(constants(env, [{}], device), 0)
+    action = actions_of(env.action_space).sample(key, 1)[0].to(torch_dtype(env.action_space))
+    return tuple(env.advance(env.begin(key, settings), action, key, settings)[1].signals)
+
+
 class Trial(NamedTuple):
     """Greedy episodes, [P, N], that are played once each. `steps` is [P].
 
-    `stuck`, [P], says whose action mask has allowed no action.
+    `stuck`, [P], says whose action mask has allowed no action. `signals` has each episode's sum of those
+    that were asked for.
     """
 
     state: Tree
@@ -67,10 +75,17 @@ class Trial(NamedTuple):
     steps: Tensor
     memory: Tree
     stuck: Tensor
+    signals: dict[str, Tensor]
 
 
 def trial(
-    many: Agent, env: Env, state: Tree, keys: Tensor, settings: dict[str, Tensor], numbers: Tensor
+    many: Agent,
+    env: Env,
+    state: Tree,
+    keys: Tensor,
+    settings: dict[str, Tensor],
+    numbers: Tensor,
+    signals: Sequence[str] = (),
 ) -> Trial:
     """The episodes with these `numbers`, [N], of the members with these `keys`."""
     keys = random.fold_in(random.fold_in(keys, acting.EVALUATION_STREAM)[:, None], numbers)
@@ -78,7 +93,8 @@ def trial(
     world = reset_all(env, keys, settings)
     memory = many.init_memory(state, world.episodes.obs) if many.init_memory else ()
     steps = keys.new_zeros(len(keys))
-    return Trial(state, world, returns, returns == 0, steps, memory, steps != 0)
+    sums = {name: torch.zeros_like(returns) for name in signals}
+    return Trial(state, world, returns, returns == 0, steps, memory, steps != 0, sums)
 
 
 def played(many: Agent, env: Env, before: Trial) -> Trial:
@@ -95,5 +111,9 @@ def played(many: Agent, env: Env, before: Trial) -> Trial:
     is_sound = action.flatten(1).isfinite().all(1) & ~stuck
     reward = acting.where(is_sound, outcome.reward, torch.full_like(outcome.reward, torch.nan))
     returns = before.returns + torch.where(before.playing, reward.double(), 0.0)
+    sums = {
+        name: total + torch.where(before.playing, outcome.signals[name].double(), 0.0)
+        for name, total in before.signals.items()
+    }
     playing = before.playing & ~(outcome.terminated | outcome.truncated)
-    return Trial(before.state, world, returns, playing, before.steps + 1, memory, stuck)
+    return Trial(before.state, world, returns, playing, before.steps + 1, memory, stuck, sums)
