@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl.core.batches import Transition
+from functional_rl.core.pure_replay import PureReplay
 from functional_rl.tree import Tree
 
 # An empty tree, to both torch and optree.
@@ -37,12 +38,14 @@ class Outcome(NamedTuple):
 
     `valid` is false on the filler steps of environments that reset on the next step. `lost` is true at a time
     limit whose last observation is unknown. Each is absent for a simulator that never has such a step.
+    `signals` has the simulator's, in their order, along a last axis.
     """
 
     next_obs: Tree
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
+    signals: Tensor | Absent = ()
     valid: Tensor | Absent = ()
     lost: Tensor | Absent = ()
 
@@ -72,6 +75,10 @@ class Simulator(Protocol):
     @property
     def in_python(self) -> Mapping[str, str]:
         """The stages that cannot be compiled, each with the reason."""
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        """The names of the numbers that each step gives besides its reward."""
 
     @property
     def buffers(self) -> tuple[Tensor, Outcome] | None:
@@ -117,6 +124,9 @@ class Storage(Protocol):
         """A batch and its rows. `calls` counts the earlier ones, and `progress` goes from 0 to 1."""
 
     def update_priorities(self, data: Tree, rows: Tree, errors: Tensor) -> Tree: ...
+
+    def whole(self, data: Tree, steps: Tensor) -> PureReplay:
+        """All of each member's rows, for a periodic stage."""
 
     def snapshot(self, files: Files) -> object:
         """Write what has changed, and return JSON. None means that a checkpoint must hold `data` itself."""

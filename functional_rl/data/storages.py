@@ -13,7 +13,8 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl.core.batches import Rollout, Transition
 from functional_rl.core.protocols import Files, Recorded
-from functional_rl.data.datasets.dataset import Dataset
+from functional_rl.core.pure_replay import PureReplay
+from functional_rl.data.datasets.dataset import Dataset, scaled
 from functional_rl.data.datasets.mix import DatasetMix
 from functional_rl.data.replay import ring
 from functional_rl.data.replay.interface import AnyReplay
@@ -81,7 +82,11 @@ class RingStorage(_Compiled):
 
     def update_priorities(self, data: ring.Ring, rows: Tensor, errors: Tensor) -> ring.Ring:
         assert self.priorities
+        rows, errors = self.mix.own((rows, errors)) if self.mix else (rows, errors)
         return ring.reprioritized(data, rows, ring.priorities_of(errors, self.priorities[0]))
+
+    def whole(self, data: ring.Ring, steps: Tensor) -> PureReplay:
+        return PureReplay(data.rows, data.added)
 
     def snapshot(self, files: Files) -> object:
         assert self.replay
@@ -104,14 +109,14 @@ class RolloutStorage(_Compiled):
     length: int
 
     def empty(self, example: Transition) -> Rollout:
-        step = Rollout(*example[:6], extras=example.extras, valid=~example.terminated)
+        step = Rollout.of(example, ~example.terminated)
         return tree.map(lambda x: torch.stack([x] * self.length, 1), step)
 
     def add(self, data: Rollout, step: Recorded, steps: Tensor) -> Rollout:
         own, kept, lost = step
         member, place = ring.members_of(steps), (steps - 1) % self.length
         valid = kept if isinstance(kept, Tensor) else torch.ones_like(own.terminated)
-        row = Rollout(*own[:6], extras=own.extras, valid=valid)
+        row = Rollout.of(own, valid)
         data = tree.map(lambda column, values: ring.put(column, (member, place), values), data, row)
         if not isinstance(lost, Tensor):
             return data
@@ -123,6 +128,11 @@ class RolloutStorage(_Compiled):
     def sample(self, data: Rollout, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
         return data, ()
 
+    def whole(self, data: Rollout, steps: Tensor) -> PureReplay:
+        return PureReplay(
+            tree.map(lambda x: x.flatten(1, 2), data.transitions()), steps * data.reward.shape[2]
+        )
+
     def end_episodes(self, data: Rollout, ended: NDArray[np.bool_], steps: int) -> None:
         data.truncated[:, (steps - 1) % self.length] |= torch.from_numpy(ended).to(data.truncated.device)
 
@@ -133,11 +143,21 @@ class DatasetStorage(_Compiled):
 
     dataset: Dataset
     shape: tuple[int, int]
+    n_step: int = 1
+    sequence_length: int = 0
     scale: float = 1.0
 
     def sample(self, data: Tree, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
-        batch = self.dataset.sample(random.fold_in(keys, calls + 1), self.shape)
-        return batch._replace(reward=batch.reward * self.scale), ()
+        ahead = {"n_step": self.n_step, "sequence_length": self.sequence_length}
+        return scaled(
+            self.dataset.sample(random.fold_in(keys, calls + 1), self.shape, **ahead), self.scale
+        ), ()
+
+    def whole(self, data: Tree, steps: Tensor) -> PureReplay:
+        rows = tree.map(
+            lambda x: x.expand(len(steps), *x.shape), scaled(self.dataset.transitions, self.scale)
+        )
+        return PureReplay(rows, torch.full_like(steps, len(self.dataset)))
 
 
 class ReplayStorage:
@@ -149,7 +169,7 @@ class ReplayStorage:
         self, replay: AnyReplay, shape: tuple[int, int], mix: DatasetMix | None, reason: str
     ) -> None:
         self.replay, self.is_prioritized = replay, hasattr(replay, "update_priorities")
-        self.in_python, self._rows = {"store": reason}, torch.zeros(0)
+        self.in_python, self._mix, self._rows = {"store": reason}, mix, torch.zeros(0)
 
         # Not a method, since a storage that held its own bound method would keep its replay after the run.
         def sample(keys: Tensor, calls: Tensor) -> tuple[Transition, Tensor]:
@@ -179,8 +199,13 @@ class ReplayStorage:
 
     def update_priorities(self, data: Tree, rows: Tree, errors: Tensor) -> Tree:
         assert hasattr(self.replay, "update_priorities")
-        self.replay.update_priorities(self._rows, errors.clone())
+        drawn = self._rows, errors.clone()
+        self.replay.update_priorities(*(self._mix.own(drawn) if self._mix else drawn))
         return data
+
+    def whole(self, data: ring.Ring, steps: Tensor) -> PureReplay:
+        """For a periodic stage, its data is the memory of a `Replay`."""
+        return PureReplay(data.rows, data.added)
 
     def snapshot(self, files: Files) -> object:
         return self.replay.snapshot(files)

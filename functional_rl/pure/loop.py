@@ -1,6 +1,7 @@
 """`Loop`: a population's whole run on a pure environment, as pure functions of one carry."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,7 @@ from functional_rl.spaces import actions_of
 from functional_rl.training.carry import Carry
 from functional_rl.training.collecting import Collecting, example_of
 from functional_rl.training.learning import Learning
-from functional_rl.training.schedule import Schedule
+from functional_rl.training.schedule import Schedule, Turn
 from functional_rl.transforms.population import per_member, population
 from functional_rl.transforms.scan import scan
 
@@ -81,7 +82,10 @@ class Loop:
             agent.assumes.check_rewards(dataset.transitions.reward)
         many = population(agent, sequential=bool(options.get("sequential")))
         self._env, self._options = env, options
-        self._many, self._simulator = many, PureSimulator(env, options["num_envs"], is_checked=False)
+        self._many, self._simulator = (
+            many,
+            PureSimulator(env, options["num_envs"], agent.signals, is_checked=False),
+        )
         self._collecting = Collecting(many, actions_of(env.action_space), self._simulator)
         self._schedule = Schedule.of(
             agent, options["num_envs"], warmup=0, utd=options["utd"], rollout_steps=options["rollout_steps"]
@@ -103,7 +107,7 @@ class Loop:
         carry = self._collecting.start(carry, world)
         choice = self._collecting.choose(carry).choice
         assert choice
-        example = example_of(choice)
+        example = example_of(choice, many.signals)
         self._check_memory(example)
         if isinstance(storage, RolloutStorage):
             return carry._replace(data=storage.empty(example))
@@ -118,24 +122,25 @@ class Loop:
         if self._schedule.rollout_steps:
             raise InputError("an agent that learns from rollouts has no warm-up")
         envs = self._schedule.num_envs
-        count = -(-self._options["warmup"] // envs) if steps is None else _times("steps", steps, envs)
+        # A periodic stage must find the same steps before it in every later call.
+        period = math.lcm(envs, *self._schedule.periodic)
+        periods = -(-self._options["warmup"] // period) if steps is None else _times("steps", steps, period)
+        count, idle = periods * period // envs, self._schedule._replace(calls=0)
         clock = carry.clock._replace(uniform_until=carry.clock.steps + count)
-        carry = _by_member(functools.partial(_repeated, self._step, count), carry._replace(clock=clock))
+        carry = _by_member(
+            functools.partial(self._periods, idle, period, periods), carry._replace(clock=clock)
+        )
         return self._with_checked_rewards(carry)
 
     def train(self, carry: Carry, steps: int) -> Carry:
         """Take `steps` for each member, and make the updates that come due. They must fill whole periods."""
         schedule = self._schedule
-        period = math.lcm(schedule.period, schedule.num_envs)
-
-        def cycle(carry: Carry) -> Carry:
-            for count, calls in schedule.runs(0, period // schedule.num_envs):
-                carry = _repeated(self._learn, calls, _repeated(self._step, count, carry))
-            return carry
-
+        period = math.lcm(schedule.period, schedule.num_envs, *schedule.periodic)
         count = _times("steps", steps, period)
         self._check_within_the_run(carry, steps)
-        return self._with_checked_rewards(_by_member(functools.partial(_repeated, cycle, count), carry))
+        return self._with_checked_rewards(
+            _by_member(functools.partial(self._periods, schedule, period, count), carry)
+        )
 
     def evaluate(self, carry: Carry, keys: Tensor, episodes: int) -> Tensor:
         """The greedy policy's returns, [P, episodes]. A member's episodes depend on its row of `keys`."""
@@ -145,6 +150,21 @@ class Loop:
         numbers = torch.arange(episodes, device=keys.device)
         first = worlds.trial(self._many, self._env, carry.state, keys, carry.world.settings, numbers)
         return _by_member(functools.partial(_repeated, step, self._env.max_steps), first).returns
+
+    def _periods(self, schedule: Schedule, period: int, count: int, carry: Carry) -> Carry:
+        def whole(carry: Carry) -> Carry:
+            for turn, alike in itertools.groupby(schedule.turns(0, period // schedule.num_envs)):
+                repeats, play = len(list(alike)), functools.partial(self._turn, turn)
+                carry = play(carry) if repeats == 1 else _repeated(play, repeats, carry)
+            return carry
+
+        return _repeated(whole, count, carry)
+
+    def _turn(self, turn: Turn, carry: Carry) -> Carry:
+        carry = _repeated(self._step, turn.steps, carry)
+        for index in turn.periodic:
+            carry = self._learning.periodic(index, carry)
+        return _repeated(self._learn, turn.calls, carry)
 
     def _step(self, carry: Carry) -> Carry:
         collecting, learning = self._collecting, self._learning

@@ -94,7 +94,7 @@ def prior_of(agent: Agent, dataset: Any) -> DatasetMix | None:
         return None
     if agent.learns_from != "replay":
         raise InputError("only an agent that learns from replay takes a data set beside it")
-    return DatasetMix(dataset.transitions, share or 0.5)
+    return DatasetMix(dataset, share or 0.5)
 
 
 def wrapped(agent: Agent, env: Env, options: Mapping[str, Any]) -> Agent:

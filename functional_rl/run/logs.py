@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
@@ -68,7 +69,10 @@ class Logs:
         for row, column in np.argwhere(first_step[:, :NO_ACTION]).tolist():
             if (row, column) not in self._named:
                 self._named.add((row, column))
-                member, what = self._members[row], ("an observation", "a reward")[column]
+                member, what = (
+                    self._members[row],
+                    ("an observation", "a reward" + " or a signal" * bool(self._plan.agent.signals))[column],
+                )
                 warnings.warn(
                     f"the environment of member {member.number} (seed {member.seed}) returned {what} that "
                     f"is NaN or infinite at step {first_step[row, column]}, which can make that member "
@@ -89,27 +93,26 @@ class Logs:
         fixed = {name: [m.settings[name] for m in self._members] for name in varied(self._members)}
         return {**fixed, **{name: _short(state.settings[name].tolist()) for name in self._plan.evolved}}
 
-    def metrics(self, step: int, state: Tree, episodes: Episodes | None) -> None:
-        """Log the latest update's metrics, and the training episodes that ended since the last row."""
+    def metrics(
+        self, step: int, state: Tree, metrics: Mapping[str, Tensor], episodes: Episodes | None
+    ) -> None:
+        """Log the means of the updates' metrics, and of the training episodes, since the last row."""
         columns: Columns = {}
         if episodes:
             self._name_faults(episodes.first_fault_step)
         self.watch(step, state)
         if episodes:
             counts, returns, lengths = episodes.finished.T
-            means = [
-                [f"{x / n:.7g}" if n else "" for x, n in zip(c, counts, strict=True)]
-                for c in (returns, lengths)
-            ]
-            columns = {
-                "episodes": counts.astype(int).tolist(),
-                "episode_return": means[0],
-                "episode_length": means[1],
+            totals = {"return": returns, "length": lengths, **episodes.signals}
+            means = {
+                f"episode_{name}": [f"{x / n:.7g}" if n else "" for x, n in zip(own, counts, strict=True)]
+                for name, own in totals.items()
             }
-            columns |= self._unless_diverged({"episode_return": means[0]})
+            lengths = {"episode_length": means["episode_length"]}
+            columns = {"episodes": counts.astype(int).tolist(), **self._unless_diverged(means), **lengths}
         # Before the first update the metrics are placeholders, not measurements.
         updated = not hasattr(state, "step") or bool(state.step.any())
-        for name, values in sorted(getattr(state, "metrics", {}).items()):
+        for name, values in sorted(metrics.items()):
             columns[name] = _short(values.tolist()) if updated else [""] * len(values)
         infos = self._unless_diverged(episodes.infos if episodes else {})
         self._write(folder.METRICS, step, _with_infos(columns, infos))
@@ -195,6 +198,11 @@ class Logs:
 def check_info_keys(plan: Plan, state: Tree) -> None:
     """Each becomes a column, so it needs a plain name of its own."""
     taken = {*_COLUMNS, *plan.settings, *getattr(state, "metrics", ())}
+    for name in plan.agent.signals:
+        if {name, f"episode_{name}"} & {*taken, *plan.options.info_keys} or name == "length":
+            raise InputError(
+                f"the signal {name!r} cannot be a column of the logs, since another has its name"
+            )
     for key in plan.options.info_keys:
         if key in taken or not re.fullmatch(r"\w[\w./-]*", key):
             raise InputError(f"the info key {key!r} cannot be a column of the logs; rename it in a wrapper")

@@ -36,6 +36,10 @@ def make_driver(start: Start) -> Driver:
     steps = max(options.steps // stride - bool(options.overlap), 0) * stride
     learns = plan.dataset is not None or dry_run.will_learn(plan.schedule, steps)
     carry = Carry.first(start.state, start.keys, horizon=start.first_steps, anneal_lr=options.anneal_lr)
+    metrics = getattr(start.state, "metrics", {})
+    carry = carry._replace(
+        metric_sums={n: torch.zeros_like(x, dtype=torch.float64) for n, x in metrics.items()}
+    )
     collecting, storage, carry = (_online if plan.dataset is None else _offline)(start, carry, learns)
     learning = Learning(start.many, storage, plan.schedule.num_envs, plan.schedule.rollout_steps)
     if jit_is_disabled() and plan.agent.learns_from != "replay" and learns:
@@ -64,14 +68,15 @@ def _offline(start: Start, carry: Carry, learns: bool) -> tuple[None, Storage, C
         assert many.observe
         state = many.observe(state, tree.map(lambda x: x.expand(len(start.keys), *x.shape), rows))
     scale = reward_scale(dataset) if plan.options.normalize_rewards else 1.0
-    return None, DatasetStorage(dataset, plan.batch_shape, scale), own_copy(carry._replace(state=state))
+    storage = DatasetStorage(dataset, plan.batch_shape, plan.options.n_step, many.sequence_length, scale)
+    return None, storage, own_copy(carry._replace(state=state))
 
 
 def _online(start: Start, carry: Carry, learns: bool) -> tuple[Collecting, Storage, Carry]:
     plan, options = start.plan, start.plan.options
     collecting, carry = _collecting(start, carry)
     assert carry.choice
-    example = example_of(carry.choice)
+    example = example_of(carry.choice, collecting.simulator.signals)
     if plan.agent.learns_from == "rollouts":
         size = options.rollout_steps * sum(x.nbytes for x in tree.leaves(example))
         check_fits("the rollout", size, start.keys.device, "lower rollout_steps or the number of members")
@@ -87,7 +92,7 @@ def _collecting(start: Start, carry: Carry) -> tuple[Collecting, Carry]:
     plan, many, keys = start.plan, start.many, start.keys
     simulator: PureSimulator | HostSimulator
     if isinstance(plan.env, Env):
-        simulator = PureSimulator(plan.env, plan.num_envs, is_checked=True)
+        simulator = PureSimulator(plan.env, plan.num_envs, many.signals, is_checked=True)
         world = simulator.reset(keys, [member.settings for member in plan.members])
     else:
         assert start.envs

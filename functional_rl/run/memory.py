@@ -94,14 +94,17 @@ def estimate(plan: Plan, *, guess: bool = False) -> Estimate:
     sizes = Estimate(_STATE_COPIES * _bytes(state), 0, 0, 0, 0)
     with disable_jit():
         if plan.dataset is not None:
-            update = _batched_update(many, state, plan.dataset.sample(keys, (1,)), options.batch_size, guess)
+            row = plan.dataset.sample(keys, (1,), sequence_length=many.sequence_length)
+            update = _batched_update(many, state, row, options.batch_size, guess)
             return sizes._replace(update=update, dataset=_bytes(plan.dataset.transitions))
         count, started = plan.num_envs, torch.ones(1, plan.num_envs, dtype=torch.bool)
         obs = with_open_masks(one.blank_obs("cpu"), started)
         memory, actions = many.init_carry(state, obs, keys), actions_of(plan.spaces[1])
-        step = example_of(acting.choose(many, actions, state, memory, obs, started, keys, started[:, 0]))
+        step = example_of(
+            acting.choose(many, actions, state, memory, obs, started, keys, started[:, 0]), many.signals
+        )
         if plan.agent.learns_from == "rollouts":
-            rows = Rollout(*step[:6], extras=step.extras, valid=started)
+            rows = Rollout.of(step, started)
             size = options.rollout_steps * _bytes(rows)
             check_fits("one member's rollout", size, keys.device, "lower rollout_steps")
             if guess:

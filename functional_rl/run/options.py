@@ -88,7 +88,7 @@ class RunOptions:
     replay_size: int = _option(1_000_000, "rows of replay per member", _REPLAY, minimum=2)
     replay_dir: str = _neutral("", "keep the replay in memory-mapped files in this folder", _REPLAY)
     save_replay: bool = _neutral(False, "at the end, save each member's replay as a data set", _REPLAY)
-    n_step: int = _option(1, "steps of reward in each target", _REPLAY)
+    n_step: int = _option(1, "steps of reward in each target", _REPLAY + _DATASET)
     prioritized: bool = _option(False, "sample by TD error", _REPLAY)
     priority_alpha: float = _option(0.6, "the exponent of priorities", _REPLAY, needs="prioritized")
     priority_beta: float = _option(

@@ -113,7 +113,7 @@ class Plan:
     def mix_on(self, device: torch.device) -> DatasetMix | None:
         if self.prior is None:
             return None
-        return DatasetMix(self.prior.to(device).transitions, self.options.dataset_share)
+        return DatasetMix(self.prior.to(device), self.options.dataset_share)
 
     def blank_obs(self, device: str) -> Tree:
         """Zeros in the form of the population's observations."""
@@ -226,7 +226,9 @@ def _plan_of(description: Description, static: Collection[str], is_new: bool) ->
     if isinstance(dataset, str | Path):
         sources["dataset"] = located(dataset)
     if dataset is not None:
-        reading = {name: True for name in ("clip_actions", "ends_at_terminals") if defaults.get(name)}
+        reading: dict[str, Any] = {
+            name: True for name in ("clip_actions", "ends_at_terminals") if defaults.get(name)
+        }
         if not isinstance(dataset, Dataset):
             # A stored run has settled where its episodes end, and its checksum holds it to that.
             settled = {} if is_new else {"ends_at_terminals": True}
@@ -362,6 +364,8 @@ def _check_can_start(plan: Plan) -> None:
     agent.assumes.check_length(run.steps)
     for data in filter(None, (plan.dataset, plan.prior)):
         agent.assumes.check_rewards(data.transitions.reward)
+    if plan.dataset is not None and any(stage.steps < agent.updates_per_call for stage in agent.periodic):
+        raise InputError(f"offline, a periodic stage can run at most every {agent.updates_per_call} updates")
     check_one_way_ahead(run.n_step, agent.sequence_length)
     if run.her and (agent.sequence_length or isinstance(plan.env, pure.Env | Batched)):
         raise InputError("her needs a Gymnasium environment, and an agent that replays single steps")

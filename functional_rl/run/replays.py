@@ -70,7 +70,8 @@ def _capacity(plan: Plan, example: Transition) -> int:
 def keeps_frames(plan: Plan) -> bool:
     has_images = any(is_framed(x, plan.stack) for x in tree.leaves(plan.blank_obs("meta")))
     is_whole = plan.habits.stores_whole_images or plan.is_pure or plan.options.replay or plan.options.her
-    return has_images and not is_whole
+    # A periodic stage reads the rows as they are stored.
+    return has_images and not (is_whole or plan.agent.periodic)
 
 
 def _why_in_python(plan: Plan) -> str:
@@ -88,9 +89,15 @@ def replay_storage(start: Start, example: Transition) -> tuple[Storage, Tree]:
     """The run's replay as the loop takes it, and its data."""
     plan, options, replay = start.plan, start.plan.options, make_replay(start, example)
     mix, reason = plan.mix_on(replay.device), _why_in_python(plan)
-    if reason:
+    if reason and not plan.agent.periodic:
         return ReplayStorage(replay, plan.batch_shape, mix, reason), ()
-    assert isinstance(replay, Replay)
+    if not isinstance(replay, Replay) or replay.device != start.keys.device:
+        raise InputError(
+            "this agent has a periodic stage, which reads the whole replay. That must be a frl.data.Replay, "
+            "or a subclass of it, on the run's device"
+        )
+    if reason:
+        return ReplayStorage(replay, plan.batch_shape, mix, reason), replay._ring()
     priorities = (options.priority_alpha, options.priority_beta) if options.prioritized else None
     ahead = options.n_step, start.many.sequence_length
     return RingStorage(plan.batch_shape, *ahead, priorities, mix, replay), replay._ring()

@@ -164,6 +164,7 @@ class _Runner:
         # Before the evaluation's, whose simulators and threads the workers should not inherit.
         if plan.dataset is None and plan.env and not plan.is_pure:
             more: Any = {"workers": options.env_workers or options.workers, "info_keys": options.info_keys}
+            more["signals"] = plan.agent.signals
             envs = Environments(plan.env, [x.seed for x in plan.members], num_envs=options.num_envs, **more)
             self.envs = stack.enter_context(envs)
         self.evaluator = Evaluator(plan, self.many, self.out, stack) if plan.eval_env else None
@@ -276,7 +277,7 @@ class _Runner:
             else None
         )
         if due(options.log_every):
-            self.logs.metrics(step, loop.state, loop.take_episodes())
+            self.logs.metrics(step, loop.state, loop.take_metrics(), loop.take_episodes())
         if due(options.eval_every):
             self._evaluated(step, played)
         self.logged = step

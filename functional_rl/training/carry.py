@@ -17,13 +17,16 @@ class Tally(NamedTuple):
     """The running episodes' `returns` and `lengths`, [P, N].
 
     `finished`, [P, 3], holds the number, total return and total length of those that have ended.
-    `first_fault_step`, [P, 3], is 0 for each kind of fault that has not happened.
+    `first_fault_step`, [P, 3], is 0 for each kind of fault that has not happened. `signals`, [P, N, S],
+    and `finished_signals`, [P, S], are sums like those of the returns.
     """
 
     returns: Tensor
     lengths: Tensor
     finished: Tensor
     first_fault_step: Tensor
+    signals: Tensor | Absent = ()
+    finished_signals: Tensor | Absent = ()
 
 
 class Clock(NamedTuple):
@@ -56,6 +59,7 @@ class Carry(NamedTuple):
         first_rates: The learning rates at the start, if they are annealed.
         world: The simulator's tensors.
         reward_range: The least and the greatest reward so far, [P, 2], if the agent assumes a range.
+        metric_sums: The state's metrics, summed over the calls of `train_step` since they were last logged.
         choice, outcome, step, drawn: What one stage hands to a later one. Each is absent between two calls,
             unless the two stages are in different calls.
     """
@@ -69,6 +73,7 @@ class Carry(NamedTuple):
     first_rates: Tensor | Absent = ()
     world: Tree = ()
     reward_range: Tensor | Absent = ()
+    metric_sums: dict[str, Tensor] | Absent = ()
     choice: Choice | Absent = ()
     outcome: Outcome | Absent = ()
     step: Recorded | Absent = ()

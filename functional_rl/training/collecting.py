@@ -1,5 +1,6 @@
 """The stages that meet the environments: choose, simulate and record."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,13 @@ class Collecting:
     actions: Actions
     simulator: Simulator
 
+    def __post_init__(self) -> None:
+        lacking = [name for name in self.many.signals if name not in self.simulator.signals]
+        if lacking:
+            raise InputError(
+                f"the agent needs the signal {lacking[0]!r}; pass signals=agent.signals to the environments"
+            )
+
     def start(self, carry: Carry, world: Tree, warmup: int = 0) -> Carry:
         """The carry in its first world. Its first `warmup` member's steps are uniformly random."""
         obs, started = self.simulator.shown(world)
@@ -29,7 +37,7 @@ class Collecting:
         return carry._replace(
             world=world,
             memory=self.many.init_carry(carry.state, obs, carry.keys["acting"]),
-            tally=first_tally(started),
+            tally=first_tally(started, len(self.simulator.signals)),
             clock=clock._replace(uniform_until=clock.uniform_until + -(-warmup // envs)),
         )
 
@@ -49,7 +57,7 @@ class Collecting:
     def record(self, carry: Carry) -> Carry:
         choice, outcome, clock = carry.choice, carry.outcome, carry.clock
         assert choice and outcome and carry.tally
-        step, kept = _transitions(choice, outcome), outcome.valid
+        step, kept = _transitions(choice, outcome, self.simulator.signals), outcome.valid
         counted = kept if isinstance(kept, Tensor) else torch.ones_like(step.terminated)
         if isinstance(outcome.lost, Tensor):
             kept = counted & ~outcome.lost
@@ -65,24 +73,28 @@ class Collecting:
         )
 
 
-def first_tally(started: Tensor) -> Tally:
+def first_tally(started: Tensor, signals: int) -> Tally:
     returns, finished = (
         started.new_zeros(len(started), n, dtype=torch.float64) for n in (started.shape[1], 3)
     )
-    return Tally(returns, returns.long(), finished, finished.long())
+    tally = Tally(returns, returns.long(), finished, finished.long())
+    running = returns.new_zeros(*returns.shape, signals)
+    return tally._replace(signals=running, finished_signals=running.sum(1)) if signals else tally
 
 
-def example_of(choice: Choice) -> Transition:
+def example_of(choice: Choice, signals: Sequence[str]) -> Transition:
     """Transitions, [P, N], with the shapes and dtypes of those that are stored."""
     flag = choice.action.new_zeros(choice.action.shape[:2], dtype=torch.bool)
-    return _transitions(choice, Outcome(choice.obs, flag.float(), flag, flag))
+    zeros = flag.new_zeros(*flag.shape, len(signals), dtype=torch.float32)
+    return _transitions(choice, Outcome(choice.obs, flag.float(), flag, flag, zeros), signals)
 
 
 def no_action(member: int, step: int) -> InputError:
     return InputError(f"the action mask of member {member} allowed no action at step {step}. {MASK_RULE}")
 
 
-def _transitions(choice: Choice, outcome: Outcome) -> Transition:
+def _transitions(choice: Choice, outcome: Outcome, names: Sequence[str]) -> Transition:
+    columns = outcome.signals.unbind(-1) if isinstance(outcome.signals, Tensor) else ()
     return Transition(
         choice.obs,
         choice.action.to(stored_dtype(choice.action)),
@@ -91,6 +103,7 @@ def _transitions(choice: Choice, outcome: Outcome) -> Transition:
         outcome.next_obs,
         outcome.truncated,
         extras=choice.extras,
+        signals=dict(sorted(zip(names, columns, strict=True))) or (),
     )
 
 
@@ -105,13 +118,20 @@ def _tallied(tally: Tally, choice: Choice, outcome: Outcome, counted: Tensor, st
     lengths, ended = tally.lengths + counted, outcome.terminated | outcome.truncated
     totals = torch.stack([torch.ones_like(returns), returns, lengths.double()], 1)
     paid = outcome.reward.float().isfinite().all(1)
+    if isinstance(outcome.signals, Tensor):
+        paid = paid & outcome.signals.flatten(1).isfinite().all(1)
     floats = [x for x in tree.leaves((choice.obs, outcome.next_obs)) if x.is_floating_point()]
     seen = torch.stack([torch.ones_like(paid), *(x.flatten(1).isfinite().all(1) for x in floats)]).all(0)
     stuck = choice.stuck & counted if isinstance(choice.stuck, Tensor) else torch.zeros_like(counted)
     is_sound, faults = torch.stack([seen, paid, ~stuck.any(1)], 1), tally.first_fault_step
-    return Tally(
-        torch.where(ended, 0.0, returns),
-        torch.where(ended, 0, lengths),
-        tally.finished + torch.where(ended[:, None], totals, 0.0).sum(2),
-        torch.where(is_sound | (faults > 0), faults, step[:, None]),
+    if isinstance(outcome.signals, Tensor):
+        assert isinstance(tally.signals, Tensor) and isinstance(tally.finished_signals, Tensor)
+        sums = tally.signals + torch.where(counted[..., None], outcome.signals.double(), 0.0)
+        finished = torch.where(ended[..., None], sums, 0.0).sum(1) + tally.finished_signals
+        tally = tally._replace(signals=torch.where(ended[..., None], 0.0, sums), finished_signals=finished)
+    return tally._replace(
+        returns=torch.where(ended, 0.0, returns),
+        lengths=torch.where(ended, 0, lengths),
+        finished=tally.finished + torch.where(ended[:, None], totals, 0.0).sum(2),
+        first_fault_step=torch.where(is_sound | (faults > 0), faults, step[:, None]),
     )

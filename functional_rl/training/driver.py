@@ -1,5 +1,6 @@
 """`Driver`: the one training loop. It plays the stages, and can stop, save and go on at any step."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from functional_rl import tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.protocols import Files, Recorded, Saved
 from functional_rl.training.carry import NO_ACTION, Carry
@@ -17,7 +19,7 @@ from functional_rl.training.collecting import Collecting, no_action
 from functional_rl.training.learning import Learning
 from functional_rl.training.overlap import Overlap
 from functional_rl.training.program import Chain, Order, Program
-from functional_rl.training.schedule import Schedule
+from functional_rl.training.schedule import Schedule, Turn
 from functional_rl.transforms.in_place import overwrite, own_copy
 from functional_rl.tree import Tree
 
@@ -29,11 +31,15 @@ _SECONDS_PER_CALL, _MOST_STEPS = 0.2, 512
 
 
 class Episodes(NamedTuple):
-    """`finished` and `first_fault_step` are as in a `Tally`, and `infos` are columns for the log."""
+    """`finished` and `first_fault_step` are as in a `Tally`, and `infos` are columns for the log.
+
+    `signals` has each one's total over the finished episodes, [P].
+    """
 
     finished: NDArray[np.float64]
     first_fault_step: NDArray[np.int64]
     infos: Mapping[str, Sequence[str]]
+    signals: Mapping[str, Sequence[float]]
 
 
 class Compiling(NamedTuple):
@@ -75,9 +81,13 @@ class Driver:
         self.in_python = {**(self._simulator.in_python if self._simulator else {}), **self.storage.in_python}
         self._overlap, self._may_have_changed = overlap, compiling.may_have_changed
         self._is_masked = learning.many.action_mask is not None
-        self._calls, self._steps_per_call, self._has_chosen = 0, 1, False
+        self._steps_per_call, self._has_chosen = 1, False
+        # The step up to which all that came due has been played, and the calls whose metrics are logged.
+        self._learned_to = self._logged_calls = 0
         stages = {name: getattr(learning, name) for name in _STORE + LEARN}
         stages |= {name: getattr(collecting, name) for name in _COLLECT if collecting}
+        periodic = [_periodic(index) for index in range(len(schedule.periodic))]
+        stages |= {chain[0]: functools.partial(learning.periodic, i) for i, chain in enumerate(periodic)}
         # A block acts with the state from its start, so its result does not depend on timing.
         copies = own_copy({"state": carry.state, "clock": carry.clock}) if overlap else {}
         self._carry, self._acting = carry, carry._replace(**copies)
@@ -85,6 +95,7 @@ class Driver:
         chains: dict[Chain, tuple[Carry, object]] = (
             {LEARN: (carry, compiling.learning_key)} if compiling.learns else {}
         )
+        chains |= dict.fromkeys(periodic, (carry, compiling.learning_key))
         key = compiling.collecting_key
         if overlap:
             chains |= {_COLLECT: (self._acting, key), _STORE: (carry, key)}
@@ -94,7 +105,7 @@ class Driver:
         # A storage that keeps its own data is sampled by a call of its own, compiled or not.
         apart = {*self.in_python, *(("sample", "reprioritize") if self.storage.in_python else ())}
         self.program = Program(stages, chains, apart, compiling.eagerly)
-        lost = carry.outcome[-1] if carry.outcome else ()
+        lost = carry.outcome.lost if carry.outcome else ()
         self._lacks_rows = torch.ones_like(lost[:, 0]) if isinstance(lost, Tensor) else None
 
     @property
@@ -125,10 +136,10 @@ class Driver:
         """With nothing in Python, one call plays many steps and their updates."""
         count, started = min(self._steps_per_call, most), time.perf_counter()
         order: list[tuple[Chain, int]] = []
-        for steps, calls in self.schedule.runs(self.step, count):
-            order += [(_STEP, steps if self._simulator else 0), (LEARN, calls)]
+        for turn in self.schedule.turns(self.step, count):
+            order += [(_STEP, turn.steps if self._simulator else 0), *_learning(turn)]
         self.program.player(tuple(order))()
-        self.step += count * self.stride
+        self.step = self._learned_to = self.step + count * self.stride
         self._refuse_faults()
         seconds = time.perf_counter() - started
         if seconds > 2 * _SECONDS_PER_CALL:
@@ -181,20 +192,24 @@ class Driver:
 
     def _note_rows(self) -> None:
         if self._lacks_rows is not None and self._carry.outcome:
-            valid, lost = self._carry.outcome[-2:]
+            valid, lost = self._carry.outcome.valid, self._carry.outcome.lost
             assert isinstance(lost, Tensor)
             self._lacks_rows &= (lost | ~valid if isinstance(valid, Tensor) else lost).all(1)
 
     def _learning_due(self) -> Order:
-        done, self._calls = self._calls, self.schedule.due(self.step)
-        if self._lacks_rows is not None and self._calls > done:
+        turn, self._learned_to = self.schedule.turn(self._learned_to, self.step), self.step
+        if self._lacks_rows is not None and (turn.calls or turn.periodic):
             if self._lacks_rows.any():
                 raise InputError(
                     "there is nothing to learn from: every step so far has reached a time limit, and the "
                     "simulator gives no last observation there. Return it in info['final_obs']"
                 )
             self._lacks_rows = None
-        return ((LEARN, self._calls - done),)
+        return _learning(turn)
+
+    @property
+    def _calls(self) -> int:
+        return self.schedule.due(self._learned_to)
 
     @property
     def reward_range(self) -> Tensor:
@@ -211,16 +226,29 @@ class Driver:
         finished = tally.finished.numpy(force=True).copy()
         tally.finished.zero_()
         infos = self._simulator.take_infos(finished[:, 0])
-        return Episodes(finished, tally.first_fault_step.numpy(force=True), infos)
+        signals = {}
+        if isinstance(tally.finished_signals, Tensor):
+            signals = dict(zip(self._simulator.signals, tally.finished_signals.T.tolist(), strict=True))
+            tally.finished_signals.zero_()
+        return Episodes(finished, tally.first_fault_step.numpy(force=True), infos, signals)
+
+    def take_metrics(self) -> dict[str, Tensor]:
+        """Each one's mean over the calls of `train_step` since the last look, or else its latest value."""
+        count, self._logged_calls = self._calls - self._logged_calls, self._calls
+        sums = self._carry.metric_sums or {}
+        means = {name: total / count if count else self.state.metrics[name] for name, total in sums.items()}
+        tree.map(Tensor.zero_, sums)
+        return means
 
     def snapshot(self, files: Files) -> tuple[Tree, Saved]:
         """Tensors and JSON values to go on from, apart from `state`. Bulky data goes to `files` as parts."""
         carry, values = self._carry, {"steps": self.step // self.schedule.num_envs}
         world, own = self._simulator.snapshot(carry.world) if self._simulator else ((), {})
-        tally = {name: x.tolist() for name, x in carry.tally._asdict().items()} if carry.tally else {}
+        tally = {name: x.tolist() for name, x in tree.named_leaves(carry.tally).items()}
+        sums = {"calls": self._calls - self._logged_calls, "sums": tree.map(Tensor.tolist, carry.metric_sums)}
         replay = self.storage.snapshot(files)
         tensors = {"carry": carry.memory, "world": world, "rollout": carry.data if replay is None else ()}
-        return tensors, {**values, **tally, **own, "replay": replay}
+        return tensors, {**values, **tally, **own, "metrics": sums, "replay": replay}
 
     def restore(self, files: Files, fill: Callable[[Tree], Tree], saved: Saved) -> int:
         """The inverse, where `fill(like)` gives the tensors. Return how many episodes were lost."""
@@ -231,17 +259,30 @@ class Driver:
         self.storage.restore(files, saved["replay"])
         self.step, self._has_chosen = steps * self.schedule.num_envs, False
         # An overlapped run has yet to learn from its last block.
-        self._calls = self.schedule.due(self.step - self.stride * bool(self._overlap))
+        self._learned_to = max(0, self.step - self.stride * bool(self._overlap))
+        self._logged_calls = self._calls - saved["metrics"]["calls"]
+        for name, total in (carry.metric_sums or {}).items():
+            total.copy_(
+                torch.tensor([float(x) for x in saved["metrics"]["sums"].get(name, [0])], dtype=total.dtype)
+            )
         self._lacks_rows = None if self._calls else self._lacks_rows
         for clock in (carry.clock, self._acting.clock):
             clock.steps.fill_(steps)
             clock.calls.fill_(self._calls)
         if not (simulator and carry.tally):
             return 0
-        for name, column in carry.tally._asdict().items():
+        for name, column in tree.named_leaves(carry.tally).items():
             column.copy_(torch.tensor(saved[name], dtype=column.dtype))
         lost = simulator.restore(saved, steps)
-        for running in (carry.tally.returns, carry.tally.lengths):
-            running.masked_fill_(torch.from_numpy(lost).to(running.device), 0)
+        for running in tree.leaves((carry.tally.returns, carry.tally.lengths, carry.tally.signals)):
+            running[torch.from_numpy(lost).to(running.device)] = 0
         self.storage.end_episodes(carry.data, lost, steps)
         return int(lost.sum())
+
+
+def _periodic(index: int) -> Chain:
+    return (f"periodic {index}",)
+
+
+def _learning(turn: Turn) -> Order:
+    return *((_periodic(index), 1) for index in turn.periodic), (LEARN, turn.calls)

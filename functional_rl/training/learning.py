@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from functional_rl import tree
+from functional_rl import random, tree
+from functional_rl._scan.layout import like
 from functional_rl.core.agent import Agent
-from functional_rl.core.batches import Transition
 from functional_rl.core.protocols import Storage
+from functional_rl.core.pure_replay import ReplayView
 from functional_rl.spaces import check_shape
 from functional_rl.training.carry import Carry, Drawn
+
+# Beyond the number of any call of `train_step`.
+_PERIODIC_STREAM = 1 << 61
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,10 @@ class Learning:
         state = many.train_step(state, drawn.batch)
         # Afterwards, so that the update sees its observations as the acting policy did.
         if self.rollout_steps and many.observe:
-            rows = tree.map(lambda x: x.flatten(1, 2), drawn.batch)
-            state = many.observe(state, Transition(*rows[:6])._replace(weight=rows.valid.float()))
+            state = many.observe(state, tree.map(lambda x: x.flatten(1, 2), drawn.batch.transitions()))
+        if carry.metric_sums:
+            sums = {name: total + state.metrics[name].double() for name, total in carry.metric_sums.items()}
+            carry = carry._replace(metric_sums=sums)
         return carry._replace(
             state=state, drawn=drawn, clock=carry.clock._replace(calls=carry.clock.calls + 1)
         )
@@ -67,6 +73,14 @@ class Learning:
         if not isinstance(errors, Tensor):
             return carry
         return carry._replace(data=self.storage.update_priorities(carry.data, rows, errors))
+
+    def periodic(self, index: int, carry: Carry) -> Carry:
+        """The agent's periodic stage of this number."""
+        clock, keys = carry.clock, random.fold_in(carry.keys["sampling"], _PERIODIC_STREAM + index)
+        keys = random.fold_in(random.fold_in(keys, clock.steps), clock.calls)
+        view = ReplayView(self.storage.whole(carry.data, clock.steps))
+        state = self.many.periodic[index].run(carry.state, view, keys)
+        return carry._replace(state=like(carry.state, state, "a periodic stage must return a state"))
 
     def _progress(self, carry: Carry, before: int = 0) -> Tensor:
         return ((carry.clock.steps - before) * self.num_envs).double() / carry.clock.horizon

@@ -19,7 +19,7 @@ Chain = tuple[str, ...]
 # Chains, each with the number of times in a row that it is played.
 Order = tuple[tuple[Chain, int], ...]
 
-# The fields of the carry that each stage reads or writes.
+# The fields of the carry that each stage reads or writes. A name may go on with a number.
 _USES = {
     "choose": ("state", "memory", "world", "clock", "keys", "choice"),
     "simulate": ("world", "clock", "choice", "outcome"),
@@ -27,8 +27,9 @@ _USES = {
     "observe": ("state", "step"),
     "store": ("data", "clock", "step"),
     "sample": ("data", "clock", "keys", "drawn"),
-    "update": ("state", "clock", "first_rates", "drawn"),
+    "update": ("state", "clock", "first_rates", "metric_sums", "drawn"),
     "reprioritize": ("data", "drawn"),
+    "periodic": ("state", "data", "clock", "keys"),
 }
 _HANDED_ON = ("choice", "outcome", "step", "drawn")
 _KEPT_ORDERS = 32
@@ -76,7 +77,7 @@ def _cut(chain: Chain, in_python: Collection[str]) -> list[Chain]:
 
 
 def _fields(group: Chain) -> list[str]:
-    return [field for field in Carry._fields if any(field in _USES[name] for name in group)]
+    return [field for field in Carry._fields if any(field in _USES[name.split()[0]] for name in group)]
 
 
 def _only(fields: Collection[str], carry: Carry) -> Carry:

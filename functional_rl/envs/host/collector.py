@@ -32,7 +32,7 @@ class Collector:
         simulator = HostSimulator(envs, keys.device)
         stages = self._stages = Collecting(many, actions_of(envs.action_space), simulator)
         self._run = Carry.first((), keys)._replace(keys={"acting": keys}, world=simulator.reset(keys))
-        self._tally = first_tally(simulator.shown(self._run.world)[1])
+        self._tally = first_tally(simulator.shown(self._run.world)[1], 0)
         self._choose = jit_detached(lambda run: stages.choose(run).choice)
         self._record = jit_detached(stages.record)
 
@@ -40,7 +40,7 @@ class Collector:
         """Transitions, [P, N], with the shapes and dtypes that `step` gives. Nothing is stepped."""
         choice = self._chosen(state, uniform=False).choice
         assert choice
-        return example_of(choice)
+        return example_of(choice, self._stages.simulator.signals)
 
     def step(self, state: Tree, *, uniform: bool = False) -> tuple[Transition, Array]:
         """Step every environment once; with `uniform`, by a uniformly random action.

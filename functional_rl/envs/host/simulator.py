@@ -25,7 +25,9 @@ class HostSimulator:
         out = self._link.tensors
         obs, next_obs = map(envs._structure.unflatten, (out.obs, out.next_obs))
         valid, lost = out.valid if envs._has_filler else (), out.lost if envs._may_lose_final_obs else ()
-        self.buffers = out.action, Outcome(next_obs, out.reward, out.terminated, out.truncated, valid, lost)
+        self.signals, flags = envs._signals.names, (out.terminated, out.truncated)
+        signals = out.signals if self.signals else ()
+        self.buffers = out.action, Outcome(next_obs, out.reward, *flags, signals, valid, lost)
         self._world = obs, out.started
         # The sum of each info key over the episodes since the last row, and how many of them gave it.
         self._infos = np.zeros((2, envs.shape[0], len(envs._info_keys)))

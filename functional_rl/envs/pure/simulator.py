@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random
+from functional_rl._base.errors import InputError
 from functional_rl.core.protocols import Choice, Outcome, Saved
 from functional_rl.envs.outside import DiscreteParts
 from functional_rl.envs.pure import worlds
@@ -21,13 +23,19 @@ class PureSimulator:
     _READ_WHEN_TRACED = ("_env", "_parts")
     buffers = None
 
-    def __init__(self, env: Env, num_envs: int, *, is_checked: bool) -> None:
+    def __init__(self, env: Env, num_envs: int, signals: tuple[str, ...], *, is_checked: bool) -> None:
         self.in_python: Mapping[str, str] = {}
-        self._env, self._num_envs = env, num_envs
+        self._env, self._num_envs, self.signals = env, num_envs, signals
         self._parts = DiscreteParts(env.observation_space) if is_checked else None
 
     def reset(self, keys: Tensor, settings: Sequence[Mapping[str, object]] = ()) -> worlds.World:
         """`settings` are each member's, among which may be the environment's."""
+        given = worlds.signals_of(self._env, keys.device) if self.signals else ()
+        if not set(self.signals) <= set(given):
+            raise InputError(
+                f"the agent needs the signal {min(set(self.signals) - set(given))!r}, but the environment's "
+                f"step gives {', '.join(given) or 'none'}; return a dict of them as its fifth result"
+            )
         constants = worlds.constants(self._env, settings or [{}] * len(keys), keys.device)
         own_keys = random.split(random.fold_in(keys, WORLD_STREAM), self._num_envs)
         world = worlds.reset_all(self._env, own_keys, constants)
@@ -45,7 +53,8 @@ class PureSimulator:
         if self._parts and isinstance(world.outside, Tensor):
             found = self._parts.noted(self._parts.noted(world.outside, choice.obs), outcome.next_obs)
             world = world._replace(outside=found)
-        return world, Outcome(*outcome)
+        signals = torch.stack([outcome.signals[name] for name in self.signals], -1) if self.signals else ()
+        return world, Outcome(*outcome[:4], signals)
 
     def check(self, world: worlds.World, numbers: Sequence[int]) -> None:
         if self._parts and isinstance(world.outside, Tensor):
