@@ -44,7 +44,7 @@ class _Batchable(TorchFunctionMode):
     corrections become multiplications, since their two divisions would take half of Adam's time.
     """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if func in (Tensor.addcmul_, Tensor.addcmul):
             total, left, right = args
@@ -57,7 +57,7 @@ class _Batchable(TorchFunctionMode):
 class _Transform:
     """torchopt's pair of functions. It pickles wrongly, so a worker that is sent it builds it anew."""
 
-    def __init__(self, factory: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, factory: Callable[..., Any], options: dict[str, object]) -> None:
         self._arguments = factory, options
         self.init, self.update = factory(1.0, **options)
         dummy = [torch.zeros(1)]
@@ -68,11 +68,11 @@ class _Transform:
         # Momentum keeps a first-call flag in a closure. Spend it, so that every call is alike.
         self.update(dummy, self.init(dummy), params=dummy, inplace=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Transform, self._arguments
 
 
-def from_torchopt(factory: Callable[..., Any], **options: Any) -> Optimizer:
+def from_torchopt(factory: Callable[..., object], **options: object) -> Optimizer:
     """Wrap a torchopt alias such as `torchopt.adagrad`. Its step must be proportional to the rate."""
     if "lr" in options:
         raise InputError("the rate is no option of an optimizer: pass lr to agent.init, or to update")
@@ -109,10 +109,10 @@ def _without_subnormals(moment: Tensor) -> Tensor:
     return torch.nn.functional.hardshrink(moment, torch.finfo(torch.float32).tiny)
 
 
-def _with_counts(state: Tree, change: Callable[[Any], Any]) -> Tree:
+def _with_counts(state: Tree, change: Callable[[Tree], Tree]) -> Tree:
     """torchopt counts steps once per parameter. Storing one count lets a trace share Adam's corrections."""
 
-    def counted(part: Any) -> bool:
+    def counted(part: object) -> bool:
         return "count" in getattr(part, "_fields", ())
 
     return optree.tree_map(
@@ -210,9 +210,8 @@ def per_member(optimizer: Optimizer) -> Optimizer:
 
     def init(params: Tree) -> Tree:
         # vmap returns the counters as one number expanded over the members.
-        return tree.map(
-            lambda x: x.clone(memory_format=torch.contiguous_format), tree.vmap(optimizer.init)(params)
-        )
+        states = tree.vmap(optimizer.init)(params)
+        return tree.map(lambda x: x.clone(memory_format=torch.contiguous_format), states)
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
         if isinstance(lr, Tensor) and lr.ndim:

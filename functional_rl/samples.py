@@ -44,13 +44,7 @@ def _sample_leaf(space: Any, key: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def sample_batch(
-    agent: Agent,
-    state: Tree,
-    observation_space: Space[object],
-    key: Tensor,
-    *,
-    size: int = 8,
-    steps: int = 4,
+    agent: Agent, state: Tree, observation_space: Space[object], key: Tensor, *, size: int = 8, steps: int = 4
 ) -> Transition | Rollout:
     """Draw a batch that `agent.train_step(state, batch)` accepts, for one member.
 

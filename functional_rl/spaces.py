@@ -9,6 +9,7 @@ import optree
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random, tree
@@ -104,7 +105,7 @@ class Observations:
         check_names("entry of the observation", names, self.space.spaces)
         return Observations(Dict({name: x for name, x in self.space.spaces.items() if name not in names}))
 
-    def map(self, fn: Callable[..., Any], *observations: Tree) -> Tree:
+    def map(self, fn: Callable[..., Tree], *observations: Tree) -> Tree:
         """Call `fn(leaf_space, *leaves)` on each part that is no Dict or Tuple."""
         if observations and isinstance(first := observations[0], Masked):
             return first._replace(obs=self.map(fn, first.obs, *observations[1:]))
@@ -134,7 +135,7 @@ class Observations:
         return self.map(_encode, obs)
 
 
-def with_entries(obs: Any, **entries: Any) -> dict[str, Any]:
+def with_entries(obs: Tree, **entries: Tree) -> dict[str, Tree]:
     """An observation or its space with more entries. One that is no Dict becomes the entry `observation`."""
     own = dict(obs) if isinstance(obs, Mapping) else {"observation": obs}
     for name in own.keys() & entries.keys():
@@ -165,13 +166,13 @@ def _leaf_spaces(space: Space[object]) -> Tree:
     )
 
 
-def _encoded_shape(space: Any) -> tuple[int, ...]:
+def _encoded_shape(space: Box | Discrete | MultiBinary | MultiDiscrete) -> tuple[int, ...]:
     if isinstance(space, Discrete | MultiDiscrete):
         return (int(space.n if isinstance(space, Discrete) else space.nvec.sum()),)
     return tuple(space.shape)
 
 
-def _choices(space: MultiDiscrete) -> tuple[Any, Any]:
+def _choices(space: MultiDiscrete) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For each feature of the one-hot form, the entry that it is about and the value that turns it on."""
     low, high = (np.ravel(x).astype(np.int64) for x in bounds_of(space))
     values = [np.arange(a, b + 1) for a, b in zip(low, high, strict=True)]

@@ -19,7 +19,7 @@ def function(name: str) -> Callable[..., Any]:
         raise InputError(f"expected MODULE:FUNCTION, as in my_module:my_function, got {name!r}")
     module, _, path = name.partition(":")
     try:
-        found: Any = importlib.import_module(module)
+        found: object = importlib.import_module(module)
     except ImportError as error:
         raise InputError(
             f"cannot import {name}: {error}. Leave out .py, and run from its folder or put that on PYTHONPATH"
@@ -31,7 +31,7 @@ def function(name: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def keyword(word: str) -> tuple[str, Any]:
+def keyword(word: str) -> tuple[str, object]:
     """`NAME=VALUE`. The value is read as JSON or as a Python literal, and is otherwise text."""
     name, equals, text = word.partition("=")
     if not equals or not name.isidentifier():
@@ -42,6 +42,6 @@ def keyword(word: str) -> tuple[str, Any]:
     return name, text
 
 
-def as_word(value: Any) -> str:
+def as_word(value: object) -> str:
     """What `keyword` reads as this value after the equals sign."""
     return json.dumps(value, separators=(",", ":")).replace(" ", "\\u0020")

@@ -1,9 +1,9 @@
 """`y[t] = x[t] + decay[t] * y[t + 1]` along axis 0, as one operator, with a C++ twin for `jit`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from functional_rl._base.torch_internals import VmapInfo
 
 
 def _by_doubling(x: Tensor, decay: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _by_doubling(x: Tensor, decay: Tensor) -> Tensor:
     return y
 
 
-def _batched(info: Any, axes: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
+def _batched(info: VmapInfo, axes: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
     x, decay = (
         v.unsqueeze(-1).expand(*v.shape, info.batch_size) if axis is None else v.movedim(axis, -1)
         for v, axis in zip(operands, axes, strict=True)

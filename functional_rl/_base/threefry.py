@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from functional_rl._base.torch_internals import VmapInfo
+
 WORD = 0xFFFFFFFF
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -47,7 +49,7 @@ def _shape_only(key: Tensor, start: Tensor, count: int) -> Tensor:
 
 
 def _batched(
-    info: Any, axes: tuple[int | None, ...], key: Tensor, start: Tensor, count: int
+    info: VmapInfo, axes: tuple[int | None, ...], key: Tensor, start: Tensor, count: int
 ) -> tuple[Tensor, int]:
     key, start = (
         x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)

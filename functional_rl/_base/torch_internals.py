@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -21,6 +21,12 @@ GENERATOR_ADVICE = (
 # `(shape, strides, dtype)`, as plain tuples, to a new CPU tensor. It takes a quarter of `torch.empty`'s time.
 empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, unused-ignore]
 _IS_NESTED = operator.attrgetter("is_nested")
+
+
+class VmapInfo(Protocol):
+    """What torch tells the vmap rule of an operator."""
+
+    batch_size: int
 
 
 class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
@@ -44,7 +50,7 @@ def hide_from_dynamo(fn: Any) -> None:
     fn._torchdynamo_disable, fn._torchdynamo_disable_msg = True, None
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
     """The functions that run before and after the module's own `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -80,7 +86,7 @@ def saved_tensor_hooks() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def written_arguments(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
     """The arguments that this call of an ATen operator writes to."""
     if getattr(op, "_opname", None) in ("native_batch_norm", "cudnn_batch_norm"):
         # Their schemas hide that training moves the running statistics.
@@ -106,7 +112,7 @@ def returns_argument(op: Any) -> bool:
     return any(result.alias_info for result in op._schema.returns)
 
 
-def as_view(op: Any) -> Any:
+def as_view(op: Any) -> Callable[..., Tensor] | None:
     """`squeeze` for `squeeze_`, and so on. None for an operator that changes more than shape and strides."""
     if torch.Tag.inplace_view not in op.tags:
         return None
@@ -128,7 +134,7 @@ def negated(x: Tensor) -> Tensor:
     return torch._neg_view(x)
 
 
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
+def without_autocast() -> contextlib.AbstractContextManager[object]:
     """Switch autocast off on every device, inside the block."""
     return torch._C._DisableAutocast()  # type: ignore[return-value, unused-ignore]
 
@@ -138,7 +144,7 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def draws_numbers(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether this call of an ATen operator draws from a generator."""
     # Our own operators carry the tag only to keep the tracer from running them.
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or op.namespace == "functional_rl":
@@ -150,13 +156,13 @@ def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bo
 
 
 class _RefusingGenerators(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if draws_numbers(func, args, kwargs or {}):
             raise InputError(f"{func}: {GENERATOR_ADVICE}")
         return func(*args, **kwargs or {})
 
 
-def refusing_generators() -> contextlib.AbstractContextManager[Any]:
+def refusing_generators() -> contextlib.AbstractContextManager[object]:
     """Raise, inside the block, at any operator that would draw from a generator."""
     return _RefusingGenerators()  # type: ignore[no-untyped-call, unused-ignore]
 
@@ -192,6 +198,6 @@ def drop_dtype_checks(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def graph_assert(condition: Any, message: str) -> None:
+def graph_assert(condition: object, message: str) -> None:
     """An `assert` that an fx graph records."""
     torch._assert(condition, message)  # type: ignore[no-untyped-call, unused-ignore]

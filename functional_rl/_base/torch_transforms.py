@@ -51,7 +51,7 @@ def vmap_sizes() -> dict[int, int]:
     }
 
 
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+def outside_transforms() -> contextlib.AbstractContextManager[object]:
     """Suspend the running transforms inside the block."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
@@ -106,7 +106,7 @@ class _Swapping(TorchFunctionMode):
         super().__init__()
         self.swap = swap
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         swapped, kwargs = torch.utils._pytree.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
         if func is torch.autograd.grad and not all(map(operator.is_, args[1], swapped[1])):
             raise InputError(
@@ -127,18 +127,16 @@ def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
 
     thread = threading.get_ident()
 
-    def swapped(x: Any) -> Any:
+    def swapped(x: object) -> object:
         with torch._C.DisableTorchFunction():
             return swap(x) if isinstance(x, Tensor) and threading.get_ident() == thread else x
 
-    def entrance(owner: Any, name: str) -> Any:
+    def entrance(owner: object, name: str) -> contextlib.AbstractContextManager[object]:
         usual = getattr(getattr(owner, name), "usual", getattr(owner, name))
 
-        def wrap(*args: Any, **kwargs: Any) -> Any:
-            return usual(
-                *(type(x)(map(swapped, x)) if type(x) in (tuple, list) else swapped(x) for x in args),
-                **kwargs,
-            )
+        def wrap(*args: Any, **kwargs: object) -> object:
+            given = [type(x)(map(swapped, x)) if type(x) in (tuple, list) else swapped(x) for x in args]
+            return usual(*given, **kwargs)
 
         wrap.usual = usual  # type: ignore[attr-defined]
         return mock.patch.object(owner, name, wrap)
@@ -152,7 +150,7 @@ def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
         _replace_modes(before)
 
 
-def _replace_modes(modes: list[Any]) -> list[Any]:
+def _replace_modes(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
     overrides: Any = torch.overrides
     before = [overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
     for mode in modes:

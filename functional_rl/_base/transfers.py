@@ -1,7 +1,6 @@
 """Sends arrays to a GPU in one copy that the host does not wait for."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 _ALIGNMENT = 16
 
 
-def to_device(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+def to_device(arrays: Sequence[NDArray[np.generic]], device: torch.device) -> list[Tensor]:
     """The arrays as tensors. On the CPU they share the arrays' memory."""
     tensors = list(map(torch.from_numpy, arrays))
     return tensors if device.type == "cpu" else packed_to(tensors, device)

@@ -7,11 +7,11 @@ the donated state, is written there as soon as that place's old value is no long
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
 
+from functional_rl._base.torch_internals import FlatFn
 from functional_rl._compiler.aliases import contiguous_strides, example, is_addressable, is_whole, root
 from functional_rl._compiler.segments import Segment, stored_shape
 from functional_rl._compiler.steps import Block, Compiled, Copies, Place, Repeat, Step, View
@@ -22,11 +22,11 @@ Part = Loop | list[fx.Node]
 
 
 @dataclass
-class Site:
+class MemoryPlan:
     """What a program's blocks share. `compile(graph, inputs, alone)` is `alone` for one member's code."""
 
     device: torch.device
-    compile: Callable[[fx.Graph, list[Place], bool], Any]
+    compile: Callable[[fx.Graph, list[Place], bool], FlatFn]
     places: dict[fx.Node, Place] = field(default_factory=dict)
 
     def place_like(self, node: fx.Node) -> Place:
@@ -34,7 +34,7 @@ class Site:
 
 
 def plan(
-    site: Site,
+    memory: MemoryPlan,
     steps: Steps,
     own: dict[Place, fx.Node | None],
     results: dict[Place, fx.Node],
@@ -44,24 +44,36 @@ def plan(
 
     They may overwrite the places that they `own`, which hold the given roots. Other results get new memory.
     """
-    return _Planner(site, steps, own, results, alone).block
+    return _Planner(memory, steps, own, results, alone).block
+
+
+@dataclass
+class _Body:
+    """The loop that is part number `index`, how often it `uses` each root, and the places found so far."""
+
+    loop: Loop
+    index: int
+    uses: Counter[fx.Node]
+    own: dict[Place, fx.Node | None] = field(default_factory=dict)
+    results: dict[Place, fx.Node] = field(default_factory=dict)
+    rows: dict[Place, View] = field(default_factory=dict)
 
 
 class _Planner:
     def __init__(
         self,
-        site: Site,
+        memory: MemoryPlan,
         steps: Steps,
         own: dict[Place, fx.Node | None],
         results: dict[Place, fx.Node],
         alone: bool,
     ) -> None:
-        self.site, self.holders, self.alone = site, dict(own), alone
+        self.memory, self.holders, self.alone = memory, dict(own), alone
         parts = _parts(steps)
         end = len(parts) - 1
         self.last_use = {node: index for index, part in enumerate(parts) for node in _roots_read(part)}
         self.last_use |= dict.fromkeys(map(root, results.values()), end)
-        self.wishes = _wishes(parts, results)
+        self.preferred_places = _preferred_places(parts, results)
         self.block = Block([], [place for place in results if place not in own])
         for index, part in enumerate(parts):
             if isinstance(part, Loop):
@@ -72,11 +84,11 @@ class _Planner:
                 self.block.steps += self.last_segment(part, results)
 
     def segment(self, operations: list[fx.Node], index: int) -> Step:
-        segment, before = Segment(operations, self.site.places, self.site.device), set(self.holders)
+        segment, before = Segment(operations, self.memory.places, self.memory.device), set(self.holders)
         for node in operations:
             if self.last_use.get(node, index) > index:
-                fresh = Place(stored_shape(node), example(node).dtype, self.site.device)
-                place = self.wished_for(node, index) or fresh
+                fresh = Place(stored_shape(node), example(node).dtype, self.memory.device)
+                place = self.preferred_if_free(node, index) or fresh
                 segment.store_root(node, place)
                 self.put(node, place, index)
         return self.compiled(segment, [place for place in self.holders if place not in before])
@@ -85,76 +97,90 @@ class _Planner:
         moves = {
             place: node
             for place, node in results.items()
-            if not (self.site.places.get(root(node)) is place and is_whole(node))
+            if not (self.memory.places.get(root(node)) is place and is_whole(node))
         }
         new = [place for place in moves if place not in self.holders]
         if not operations and all(
-            example(x).is_contiguous() and is_addressable(x) and self.site.places[root(x)] not in moves
+            example(x).is_contiguous() and is_addressable(x) and self.memory.places[root(x)] not in moves
             for x in moves.values()
         ):
-            return (
-                [Copies({place: self.view(x, place.shape) for place, x in moves.items()}, new)]
-                if moves
-                else []
-            )
-        segment = Segment(operations, self.site.places, self.site.device)
+            views = {place: self.view(x, place.shape) for place, x in moves.items()}
+            return [Copies(views, new)] if moves else []
+        segment = Segment(operations, self.memory.places, self.memory.device)
         for place, node in moves.items():
             segment.store(node, place)
         return [self.compiled(segment, new)]
 
     def compiled(self, segment: Segment, new: list[Place]) -> Step:
         graph, reads = segment.finish(new)
-        return Compiled(self.site.compile(graph, reads, self.alone), reads, new)
+        return Compiled(self.memory.compile(graph, reads, self.alone), reads, new)
 
     def loop(self, loop: Loop, index: int) -> list[Step]:
-        site, before, uses = self.site, set(self.holders), Counter(_roots_read(loop))
-
-        def can_overwrite(operand: fx.Node) -> bool:
-            owner = root(operand)
-            is_only_use = uses[owner] == 1 and self.last_use[owner] == index
-            return is_only_use and self.holders.get(site.places[owner]) is owner and is_whole(operand)
-
-        own: dict[Place, fx.Node | None] = {}
-        results, copies, rows, spare_rows = {}, {}, {}, {}
-        for x in loop.xs:
-            row = site.places[x.row] = site.place_like(x.row)
-            rows[row] = self.rows_of(x.stack, row)
-            if can_overwrite(x.stack):
-                own[row], spare_rows[rows[row].place] = x.row, row
-        for carry in loop.carries:
-            if can_overwrite(carry.first):
-                place = site.places[root(carry.first)]
-            else:
-                place = self.wished_for(carry.last, index - 1) or site.place_like(carry.last)
-                copies[place] = self.view(carry.first, place.shape)
-            self.put(carry.last, place, index)
-            site.places[carry.inner], own[place], results[place] = place, carry.inner, carry.next
-        for y in loop.ys:
-            if (wish := self.wishes.get(y.stack)) in spare_rows:
-                self.put(y.stack, wish, index)
-                row = spare_rows.pop(wish)
-            else:
-                self.put(y.stack, self.wished_for(y.stack, index - 1) or site.place_like(y.stack), index)
-                row = site.place_like(y.row)
-                rows[row], own[row] = self.rows_of(y.stack, row), None
-            results[row] = y.row
-        body = plan(site, loop.steps, own, results, self.alone or loop.by_member)
+        before, body = set(self.holders), _Body(loop, index, Counter(_roots_read(loop)))
+        spare_rows = self.place_rows(body)
+        copies = self.place_carries(body)
+        self.place_results(body, spare_rows)
+        block = plan(self.memory, loop.steps, body.own, body.results, self.alone or loop.by_member)
         new = [place for place in self.holders if place not in before]
-        return [Copies(copies, new), Repeat(body, rows, loop.length, loop.by_member)]
+        return [Copies(copies, new), Repeat(block, body.rows, loop.length, loop.by_member)]
 
-    def wished_for(self, node: fx.Node, index: int) -> Place | None:
+    def place_rows(self, body: _Body) -> dict[Place, Place]:
+        """Returns the place of each stack that the loop may overwrite, with that of its row."""
+        spare_rows = {}
+        for x in body.loop.xs:
+            row = self.memory.places[x.row] = self.memory.place_like(x.row)
+            body.rows[row] = self.rows_of(x.stack, row)
+            if self.can_overwrite(x.stack, body):
+                body.own[row], spare_rows[body.rows[row].place] = x.row, row
+        return spare_rows
+
+    def place_carries(self, body: _Body) -> dict[Place, View]:
+        """Returns the first values to copy, since the loop may not overwrite them where they are."""
+        copies = {}
+        for carry in body.loop.carries:
+            if self.can_overwrite(carry.first, body):
+                place = self.memory.places[root(carry.first)]
+            else:
+                place = self.preferred_if_free(carry.last, body.index - 1) or self.memory.place_like(
+                    carry.last
+                )
+                copies[place] = self.view(carry.first, place.shape)
+            self.put(carry.last, place, body.index)
+            self.memory.places[carry.inner] = place
+            body.own[place], body.results[place] = carry.inner, carry.next
+        return copies
+
+    def place_results(self, body: _Body, spare_rows: dict[Place, Place]) -> None:
+        for y in body.loop.ys:
+            place = self.preferred_places.get(y.stack)
+            if place in spare_rows:
+                self.put(y.stack, place, body.index)
+                row = spare_rows.pop(place)
+            else:
+                place = self.preferred_if_free(y.stack, body.index - 1) or self.memory.place_like(y.stack)
+                self.put(y.stack, place, body.index)
+                row = self.memory.place_like(y.row)
+                body.rows[row], body.own[row] = self.rows_of(y.stack, row), None
+            body.results[row] = y.row
+
+    def can_overwrite(self, operand: fx.Node, body: _Body) -> bool:
+        owner = root(operand)
+        is_only_use = body.uses[owner] == 1 and self.last_use[owner] == body.index
+        return is_only_use and self.holders.get(self.memory.places[owner]) is owner and is_whole(operand)
+
+    def preferred_if_free(self, node: fx.Node, index: int) -> Place | None:
         """Where the node will end up, if nothing after the part `index` needs what is there now."""
-        place = self.wishes.get(node)
+        place = self.preferred_places.get(node)
         holder = self.holders.get(place) if place else None
         return place if holder is None or self.last_use.get(holder, -1) <= index else None
 
     def put(self, node: fx.Node, place: Place, index: int) -> None:
-        self.site.places[node], self.holders[place] = place, node
+        self.memory.places[node], self.holders[place] = place, node
         self.last_use.setdefault(node, index)
 
     def view(self, node: fx.Node, shape: tuple[int, ...]) -> View:
         offset = example(node).storage_offset() - example(root(node)).storage_offset()
-        return View(self.site.places[root(node)], shape, contiguous_strides(shape), int(offset))
+        return View(self.memory.places[root(node)], shape, contiguous_strides(shape), int(offset))
 
     def rows_of(self, stack: fx.Node, row: Place) -> View:
         x = example(stack)
@@ -181,11 +207,11 @@ def _roots_read(part: Part) -> Iterable[fx.Node]:
     return [root(x) for node in part for x in node.all_input_nodes]
 
 
-def _wishes(parts: list[Part], results: dict[Place, fx.Node]) -> dict[fx.Node, Place]:
+def _preferred_places(parts: list[Part], results: dict[Place, fx.Node]) -> dict[fx.Node, Place]:
     """The place that each root would best be made in."""
-    wishes = {root(node): place for place, node in reversed(results.items()) if is_whole(node)}
+    places = {root(node): place for place, node in reversed(results.items()) if is_whole(node)}
     for part in reversed(parts):
         for carry in part.carries if isinstance(part, Loop) else ():
-            if carry.last in wishes and is_whole(carry.first):
-                wishes.setdefault(root(carry.first), wishes[carry.last])
-    return wishes
+            if carry.last in places and is_whole(carry.first):
+                places.setdefault(root(carry.first), places[carry.last])
+    return places

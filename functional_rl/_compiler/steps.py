@@ -6,7 +6,7 @@ For a GPU they are called, while a CUDA graph records them. For the CPU they are
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class View(NamedTuple):
 class Compiled:
     """A stretch without loops, as its device's back end compiled it. It may overwrite what it reads."""
 
-    run: Any
+    run: torch_internals.FlatFn
     reads: list[Place]
     makes: list[Place]
 

@@ -5,8 +5,8 @@ replays the body's graph for that: by then the body's Python could see other val
 whose weights have been swapped back.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -16,8 +16,9 @@ from functional_rl._base.errors import InputError
 from functional_rl._base.tracer.traced import has_values
 from functional_rl._scan import marks
 from functional_rl._scan.regions import Loop, cut
+from functional_rl.tree import Tree
 
-Values = dict[fx.Node, Any]
+Values = dict[fx.Node | None, Tree]
 
 
 class UnseenUseError(Exception):
@@ -81,14 +82,14 @@ class _Body:
             raise UnseenUseError
         self._steps = cut(self._trace.graph.nodes)
 
-    def split(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    def split(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """One value for each of `inputs`, as the carry, the rows and the fixed ones."""
         rows, fixed = len(self.moving), len(self.moving) + self.rows
         return list(tensors[:rows]), list(tensors[rows:fixed]), list(tensors[fixed:])
 
     def run(self, inputs: list[Tensor]) -> tuple[list[Tensor], Values]:
         """The outputs for these inputs, and the values of all nodes."""
-        values: Any = {self._nodes[id(blank)]: x for blank, x in zip(self.inputs, inputs, strict=True)}
+        values: Values = {self._nodes[id(blank)]: x for blank, x in zip(self.inputs, inputs, strict=True)}
         _replay(self._steps, values)
         return [values[self._trace.node(x)] for x in self.outputs], values
 
@@ -123,7 +124,7 @@ class _Gradients:
         self._graph = transforms.Subtrace(trace).graph
 
     def run(self, seeds: list[Tensor], forward_values: Values) -> dict[int, Tensor]:
-        values: Any = dict(zip(self._seeds, seeds, strict=True))
+        values: Values = dict(zip(self._seeds, seeds, strict=True))
         for node in self._graph.find_nodes(op="get_attr"):
             if (saved := self._forwards.node(node.meta["tensor"])) is not None:
                 values[node] = forward_values[saved]
@@ -151,18 +152,16 @@ def _replay(steps: list[fx.Node | Loop], values: Values) -> None:
 
 def _replay_loop(loop: Loop, values: Values) -> None:
     def step(carry: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        values.update(
-            zip([x.inner for x in loop.carries] + [x.row for x in loop.xs], carry + rows, strict=True)
-        )
+        inputs = [x.inner for x in loop.carries] + [x.row for x in loop.xs]
+        values.update(zip(inputs, carry + rows, strict=True))
         _replay(loop.steps, values)
         return [values[x.next] for x in loop.carries], [values[y.row] for y in loop.ys]
 
     if loop.length:
         firsts, stacks = [values[x.first] for x in loop.carries], [values[x.stack] for x in loop.xs]
         lasts, ys = marks.scan(step, firsts, stacks, loop.length)
-        values.update(
-            zip([x.last for x in loop.carries] + [y.stack for y in loop.ys], lasts + ys, strict=True)
-        )
+        outputs = [x.last for x in loop.carries] + [y.stack for y in loop.ys]
+        values.update(zip(outputs, lasts + ys, strict=True))
 
 
 class _Forwards(torch.autograd.Function):
@@ -182,12 +181,10 @@ class _Forwards(torch.autograd.Function):
         return *lasts, *ys
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
         ctx.body = body = inputs[0]
         starts = output[len(body.outputs) :]
-        constant = [
-            x for x, has_gradient in zip(output, body.differentiable, strict=False) if not has_gradient
-        ]
+        constant = [x for x, varies in zip(output, body.differentiable, strict=False) if not varies]
         ctx.mark_non_differentiable(*constant, *starts)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*starts, *inputs[1 + len(body.moving) :])
@@ -197,10 +194,26 @@ class _Forwards(torch.autograd.Function):
         body = ctx.body
         gradients = body.gradients([i for i in range(len(body.outputs)) if seeds[i] is not None])
         given = [seeds[i] for i in gradients.sources]
-        run: Any = _Backwards.apply
+        run: Callable[..., tuple[Tensor, ...]] = _Backwards.apply
         found = run(body, gradients, *ctx.saved_tensors, *given) if gradients.reached else ()
         by_input = dict(zip(gradients.reached, found, strict=True))
         return None, *map(by_input.get, range(len(body.inputs)))
+
+
+class _Roles(NamedTuple):
+    """What the backward loop does with each input's gradient, as positions in the body's `inputs`."""
+
+    carried: list[int]  # Of the carry: handed to the step before.
+    stacked: list[int]  # Of the rows: one for each step.
+    summed: list[int]  # Of the fixed tensors: added up over the steps.
+    first_fixed: int
+
+    @classmethod
+    def of(cls, body: _Body, gradients: _Gradients) -> "_Roles":
+        first_row, first_fixed = len(body.moving), len(body.moving) + body.rows
+        carried = [i for i in range(first_row) if i in gradients.sources or i in gradients.reached]
+        stacked = [i for i in gradients.reached if first_row <= i < first_fixed]
+        return cls(carried, stacked, [i for i in gradients.reached if i >= first_fixed], first_fixed)
 
 
 class _Backwards(torch.autograd.Function):
@@ -209,35 +222,34 @@ class _Backwards(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(body: _Body, gradients: _Gradients, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(body: _Body, gradients: _Gradients, *tensors: Tensor) -> tuple[Tensor, ...]:
         starts, xs, fixed = body.split(tensors[: len(body.inputs)])
         seeds = dict(zip(gradients.sources, tensors[len(body.inputs) :], strict=True))
-        first_fixed = len(starts) + len(xs)
-        carried = [i for i in range(len(starts)) if i in seeds or i in gradients.reached]
-        summed = [i for i in gradients.reached if i >= first_fixed]
-        stacked = [i for i in gradients.reached if len(starts) <= i < first_fixed]
+        roles = _Roles.of(body, gradients)
 
         def step(carry: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            later, totals = dict(zip(carried, carry, strict=False)), carry[len(carried) :]
-            own = [later[i] for i in seeds if i in later] + rows[first_fixed:]
-            found = gradients.run(own, body.run(rows[:first_fixed] + fixed)[1])
-            earlier = [found[i] if i in found else torch.zeros_like(later[i]) for i in carried]
-            totals = [total + found[i] for i, total in zip(summed, totals, strict=True)]
-            return earlier + totals, [found[i] for i in stacked]
+            later, totals = dict(zip(roles.carried, carry, strict=False)), carry[len(roles.carried) :]
+            own = [later[i] for i in seeds if i in later] + rows[roles.first_fixed :]
+            found = gradients.run(own, body.run(rows[: roles.first_fixed] + fixed)[1])
+            earlier = [found[i] if i in found else torch.zeros_like(later[i]) for i in roles.carried]
+            totals = [total + found[i] for i, total in zip(roles.summed, totals, strict=True)]
+            return earlier + totals, [found[i] for i in roles.stacked]
 
-        firsts = [torch.zeros_like(starts[i][0]) if seeds.get(i) is None else seeds[i] for i in carried]
-        firsts += [torch.zeros_like(fixed[i - first_fixed]) for i in summed]
+        firsts = [torch.zeros_like(starts[i][0]) if seeds.get(i) is None else seeds[i] for i in roles.carried]
+        firsts += [torch.zeros_like(fixed[i - roles.first_fixed]) for i in roles.summed]
         rows = [*starts, *xs, *(seed for i, seed in seeds.items() if i >= len(starts))]
         lasts, ys = marks.scan(step, firsts, [x.flip(0) for x in rows], body.length)
-        found = dict(zip(carried + summed + stacked, lasts + [y.flip(0) for y in ys], strict=True))
+        found = dict(
+            zip(roles.carried + roles.summed + roles.stacked, lasts + [y.flip(0) for y in ys], strict=True)
+        )
         return tuple(found[i] for i in gradients.reached)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
         """Nothing is kept, since there is no backward pass."""
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> None:
+    def backward(ctx: object, *seeds: Tensor) -> None:
         raise InputError(
             "under jit, the second derivative of a scan needs one torch.func.grad directly inside another"
         )

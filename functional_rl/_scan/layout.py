@@ -3,7 +3,7 @@
 import enum
 import types
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import optree
@@ -38,15 +38,15 @@ class Layout(NamedTuple):
     """A tree's structure, and its leaves that are not tensors, by position."""
 
     spec: optree.PyTreeSpec
-    static: tuple[tuple[int, Any], ...]
+    static: tuple[tuple[int, object], ...]
 
     def fill(self, tensors: Sequence[Tensor]) -> Tree:
-        leaves: list[Any] = list(tensors)
+        leaves: list[Tree] = list(tensors)
         for position, value in self.static:
             leaves.insert(position, value)
         return self.spec.unflatten(leaves)
 
-    def cache_key(self) -> tuple[Any, ...]:
+    def cache_key(self) -> tuple[object, ...]:
         # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
         return self.spec, tuple((i, type(v), repr(v) if isinstance(v, float) else v) for i, v in self.static)
 
@@ -85,7 +85,7 @@ class ChangedStateError(InputError):
 def like(state: Tree, result: Tree, rule: str) -> Tree:
     """Return `result` in the dict order of `state`, whose structure, shapes and dtypes it must have."""
 
-    def describe(value: Tree) -> dict[str, Any]:
+    def describe(value: Tree) -> dict[str, object]:
         return {
             name: (x.dtype, list(x.shape)) if isinstance(x, Tensor) else x
             for name, x in named_leaves(value).items()

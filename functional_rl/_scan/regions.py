@@ -91,15 +91,10 @@ def is_result_of_mark(node: fx.Node) -> bool:
 def _loop(enter: Any, leave: Any, steps: Steps) -> Loop:
     (firsts, stacks, by_member), (nexts, ys, length, _) = enter.args, leave.args
     inner, outer = ({user.args[1]: user for user in mark.users} for mark in (enter, leave))
-    return Loop(
-        steps,
-        [Carry(firsts[i], inner[i], x, outer[i]) for i, x in enumerate(nexts)],
-        [Rows(x, inner[i]) for i, x in enumerate(stacks, len(firsts))],
-        [Rows(outer[i], y) for i, y in enumerate(ys, len(nexts))],
-        length,
-        by_member,
-        (enter, leave),
-    )
+    carries = [Carry(firsts[i], inner[i], x, outer[i]) for i, x in enumerate(nexts)]
+    read = [Rows(x, inner[i]) for i, x in enumerate(stacks, len(firsts))]
+    written = [Rows(outer[i], y) for i, y in enumerate(ys, len(nexts))]
+    return Loop(steps, carries, read, written, length, by_member, (enter, leave))
 
 
 def loops_in(steps: Steps) -> Iterator[Loop]:

@@ -16,10 +16,10 @@ from functional_rl._scan.layout import flatten, like
 from functional_rl.tree import Tree
 
 Body = Callable[[Tree, Tree], tuple[Tree, Tree]]
-Fn = TypeVar("Fn", bound=Callable[..., Any])
+Fn = TypeVar("Fn", bound=Callable[..., object])
 
 # Not an attribute of the function, which `functools.wraps` would copy to a wrapper that mixes members.
-_separable: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+_separable: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
 
 
 def in_python(body: Body, carry: Tree, xs: Tree, length: int) -> tuple[Tree, Tree]:
@@ -86,7 +86,7 @@ def separable(fn: Fn) -> Fn:
     return fn
 
 
-def is_separable(fn: Callable[..., Any]) -> bool:
+def is_separable(fn: Callable[..., object]) -> bool:
     return inspect.isfunction(fn) and fn in _separable
 
 

@@ -53,7 +53,7 @@ def values(path: Path | None, name: str, given: Any, kind: type) -> list[Any]:
         kind not in (list, tuple) or any(isinstance(x, list) for x in given)
     )
 
-    def checked(value: Any, wanted: type) -> Any:
+    def checked(value: object, wanted: type) -> object:
         if wanted in (list, tuple) and isinstance(value, list):
             return [checked(x, int if wanted is list else str) for x in value]
         if wanted is int and isinstance(value, float) and value.is_integer():

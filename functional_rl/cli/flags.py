@@ -99,9 +99,8 @@ def _positionals(argv: Sequence[str], fields: Mapping[str, Field]) -> tuple[Path
     for word in (word for word in argv if word != "--"):
         leading = not words and not word.startswith("-")
         free = not word.startswith("-") and not (words and words[-1] in take_text)
-        is_file = word.lower().endswith(".toml") or (
-            leading and ("." in word or "/" in word) and ":" not in word
-        )
+        is_like_a_path = ("." in word or "/" in word) and ":" not in word
+        is_file = word.lower().endswith(".toml") or (leading and is_like_a_path)
         if free and is_file and path is None:
             path = Path(word)
         elif (
@@ -132,15 +131,12 @@ def _add_fields(
     sample: Agent | None,
 ) -> None:
     """A `sample` agent tells the help which options apply, and their defaults."""
-    own, arguments = (
-        parser.add_argument_group(f"arguments of {algorithm}"),
-        algorithm and recipes.arguments(algorithm),
-    )
+    own = parser.add_argument_group(f"arguments of {algorithm}")
+    arguments = algorithm and recipes.arguments(algorithm)
     for name, field in fields.items():
         default = (sample.run_defaults if sample and name not in arguments else {}).get(name, field.default)
-        about = field.help + (
-            "" if name == "steps" or default in ("", None, (), {}) else f" (default: {default})"
-        )
+        has_default = name != "steps" and default not in ("", None, (), {})
+        about = field.help + (f" (default: {default})" if has_default else "")
         form: dict[str, Any] = {
             "help": argparse.SUPPRESS if sample and sample.learns_from not in field.loops else about
         }
@@ -152,11 +148,8 @@ def _add_fields(
             words = {"nargs": "+", "metavar": "WORD" if field.kind is tuple else "NAME=VALUE"}
             form |= {**words, "action": "append" if several else "extend"}
         else:
-            form |= {
-                "type": field.kind,
-                "choices": field.choices or None,
-                "metavar": {int: "N", float: "X"}.get(field.kind),
-            }
+            metavar = {int: "N", float: "X"}.get(field.kind)
+            form |= {"type": field.kind, "choices": field.choices or None, "metavar": metavar}
             form |= {"nargs": "+", "action": "extend"} if several else {}
         (own if name in arguments else parser).add_argument(flag(name), **form)
     parser.epilog = (
@@ -188,7 +181,7 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> dict[str, Any]:
     return vars(parsed)
 
 
-def _tables(words: Sequence[str], several: bool) -> list[dict[str, Any]]:
+def _tables(words: Sequence[str], several: bool) -> list[dict[str, object]]:
     """In a sweep, a name that is given again makes a grid. In a run, its last value counts."""
     columns: Values = {}
     for name, value in map(naming.keyword, words):
@@ -206,7 +199,9 @@ def _numbers(name: str, words: Sequence[str]) -> list[float]:
 class _Switches(argparse.BooleanOptionalAction):
     """Gathers True for each --name, and False for each --no-name."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: object, namespace: object, values: Any, option_string: str | None = None
+    ) -> None:
         earlier = getattr(namespace, self.dest, [])
         setattr(namespace, self.dest, [*earlier, option_string == self.option_strings[0]])
 
@@ -219,7 +214,7 @@ def sample_agent(algorithm: str) -> Agent | None:
     return None
 
 
-def split(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def split(algorithm: str, given: Mapping[str, object]) -> dict[str, Any]:
     """One value for each field, as the arguments of `train` or `sweep`."""
     own = recipes.arguments(algorithm)
     recipe = recipes.Recipe(algorithm, {name: x for name, x in given.items() if name in own})

@@ -6,7 +6,7 @@ import importlib.util
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from functional_rl import checkpoint, tree
 from functional_rl._base.errors import InputError, check_count
 from functional_rl.core.agent import Agent
+from functional_rl.data import Dataset
 from functional_rl.envs import Batched
 from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.evaluation import UNWRAPPED_RETURN, Played
@@ -48,13 +49,13 @@ def evaluate(
     agent: Agent | None = None,
     env: EnvSource | None = None,
     *,
-    dataset: Any = None,
+    dataset: Dataset | str | Path | None = None,
     eval_env: EnvSource | None = None,
     episodes: int = 100,
     best: bool = False,
     member: int | None = None,
     video: str | Path | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     trust: bool = False,
     allow_changes: bool = False,
     eval_max_steps: int | None = None,
@@ -118,12 +119,12 @@ def _check_video(path: Path) -> None:
         raise InputError("a video needs the report extra: pip install '.[report]'")
 
 
-class _Filming(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Any) -> None:
+class _Filming(gym.Wrapper[object, object, object, object]):
+    def __init__(self, env: gym.Env[object, object]) -> None:
         super().__init__(env)
         self.frames: list[Any] = []
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
         from PIL import Image
 
         if len(self.frames) < _MOST_FRAMES:

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl.core.state import Variables
-from functional_rl.nets.network import Network, check_network, check_variables
+from functional_rl.nets.network import Forwarded, Inputs, Network, check_network, check_variables
 from functional_rl.tree import Tree
 
 
@@ -27,7 +26,7 @@ def combine(parts: Mapping[str, Network], fn: Callable[..., Tree]) -> Network:
         made = {name: part.init(own[name]) for name, part in parts.items()}
         return Variables({n: v.params for n, v in made.items()}, {n: v.buffers for n, v in made.items()})
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         check_variables(variables, parts, parts)
         buffers, called = dict(variables.buffers), []
 
@@ -46,7 +45,7 @@ def combine(parts: Mapping[str, Network], fn: Callable[..., Tree]) -> Network:
 def blind(network: Network, names: Sequence[str]) -> Network:
     """The same network, which is never shown these entries of its first input, a Dict's observations."""
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         seen = {name: x for name, x in inputs[0].items() if name not in names}
         return network.forward(variables, (seen, *inputs[1:]), key, training)
 

@@ -1,16 +1,14 @@
 """The default encoder of images."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl import random
 from functional_rl.core.state import Variables
-from functional_rl.nets.network import Network, check_variables
+from functional_rl.nets.network import Forwarded, Inputs, Network, check_variables
 from functional_rl.nets.perceptron import uniform_init
-from functional_rl.tree import Tree
 
 # Channels, kernel, stride and padding of each layer. The first are those of Mnih et al. (2015).
 _LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
@@ -47,7 +45,7 @@ def image_encoder(shape: tuple[int, ...]) -> tuple[Network, int]:
             params[f"{i}.weight"], params[f"{i}.bias"] = weight.reshape(size), bias
         return Variables(params, {})
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         check_variables(variables, names, ())
         x, params = _channels_first(*inputs), variables.params
         for i, (_, _, stride, padding) in enumerate(layers):

@@ -12,7 +12,7 @@ from functional_rl._base.errors import InputError
 from functional_rl.core.state import Variables
 from functional_rl.nets.combinators import combine, parameter
 from functional_rl.nets.convolution import image_encoder
-from functional_rl.nets.network import Network
+from functional_rl.nets.network import Forwarded, Inputs, Network
 from functional_rl.nets.perceptron import mlp
 from functional_rl.nets.scrambling import ending_linearly, ends_linearly
 from functional_rl.spaces import Observations
@@ -43,7 +43,7 @@ def default_network(
         features += size
     head = body(features, hidden, outputs, **options)
 
-    def flat(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def flat(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         return head.forward(variables, as_features(inputs), key, training)
 
     def encoded(calls: Calls, *inputs: Tree) -> Tensor:

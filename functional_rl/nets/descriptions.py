@@ -2,7 +2,6 @@
 
 import functools
 import types
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,19 +9,20 @@ from torch import Tensor, nn
 from functional_rl import tree
 from functional_rl._base import torch_internals
 from functional_rl.core.state import Variables
+from functional_rl.tree import Tree
 
 # How far to look into objects and functions that hold others.
 _DEPTH = 4
 
 
-def description(module: nn.Module, variables: Variables) -> dict[str, Any]:
+def description(module: nn.Module, variables: Variables) -> dict[str, object]:
     """Shapes, layer types, attributes and hooks, by name, as values that can be compared and shown."""
-    found: dict[str, Any] = {
+    found: dict[str, object] = {
         name: (x.dtype, list(x.shape)) for name, x in tree.named_leaves(variables).items()
     }
     registered = {id(x) for x in (*module.modules(), *module.parameters(), *module.buffers())}
 
-    def describe(value: Any, depth: int) -> Any:
+    def describe(value: object, depth: int) -> object:
         if isinstance(value, int | float | str | bytes):
             return value
         if id(value) in registered or getattr(value, "grad_fn", None) is not None:
@@ -32,7 +32,7 @@ def description(module: nn.Module, variables: Variables) -> dict[str, Any]:
         parts = [getattr(value, "__qualname__", None), *(each(_held(value), depth - 1) if depth else ())]
         return [x for x in parts if x is not None] or None
 
-    def each(value: Any, depth: int) -> list[Any]:
+    def each(value: Tree, depth: int) -> list[object]:
         return [x for leaf in tree.leaves(value) if (x := describe(leaf, depth)) is not None]
 
     for path, part in module.named_modules():
@@ -48,11 +48,11 @@ def description(module: nn.Module, variables: Variables) -> dict[str, Any]:
     return found
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def _attributes(module: nn.Module) -> dict[str, object]:
     return {name: x for name, x in vars(module).items() if name not in torch_internals.MODULE_INTERNALS}
 
 
-def _held(value: Any) -> Any:
+def _held(value: object) -> object:
     if isinstance(value, nn.Module):
         return type(value), list(value.parameters()), _attributes(value)
     if isinstance(value, functools.partial):
@@ -61,16 +61,9 @@ def _held(value: Any) -> Any:
         return value.__self__
     if isinstance(value, types.FunctionType):
         code = value.__code__
-        return (
-            value.__closure__,
-            value.__defaults__,
-            value.__kwdefaults__,
-            code.co_consts,
-            code.co_names,
-            code.co_code,
-        )
+        bound = value.__closure__, value.__defaults__, value.__kwdefaults__
+        return *bound, code.co_consts, code.co_names, code.co_code
     if isinstance(value, types.CellType):
         return None if value == types.CellType() else value.cell_contents
-    return (
-        None if isinstance(value, type | types.ModuleType) else list(getattr(value, "__dict__", {}).values())
-    )
+    is_shared = isinstance(value, type | types.ModuleType)
+    return None if is_shared else list(getattr(value, "__dict__", {}).values())

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,7 +11,7 @@ from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl._base.memory import check_copies
 from functional_rl.core.state import Variables
 from functional_rl.nets.modules import from_module, from_trained
-from functional_rl.nets.network import Network, unmasked
+from functional_rl.nets.network import Forwarded, Network, unmasked
 from functional_rl.nets.scrambling import ending_linearly, ends_linearly
 from functional_rl.tree import T, Tree
 
@@ -97,13 +96,13 @@ def _forward(
     inputs: tuple[Tree, ...],
     key: Tensor | None,
     training: bool,
-) -> tuple[Tree, dict[str, Any]]:
+) -> Forwarded:
     size = tree.leading_size(variables, "an ensemble's variables")
     if input_axis == 0 and (rows := tree.leading_size(inputs, "per-member inputs")) != size:
         raise InputError(f"per-member inputs must lead with [{size}], got [{rows}]")
     keys = None if key is None else random.split(key, size)
 
-    def one(variables: Variables, key: Tensor | None, own_inputs: Tree) -> tuple[Tree, dict[str, Any]]:
+    def one(variables: Variables, key: Tensor | None, own_inputs: Tree) -> Forwarded:
         return member.forward(variables, inputs if input_axis is None else own_inputs, key, training)
 
     return over_members(one, sequential)(variables, keys, None if input_axis is None else inputs)

@@ -6,7 +6,7 @@ ensemble, vmap hides from a layer that its tensors have gradients, so its own ho
 
 import itertools
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from functional_rl._base import torch_internals
 from functional_rl._base.errors import InputError
 from functional_rl._base.torch_transforms import active_transforms, needs_gradient
+from functional_rl.tree import Tree
 
 _INSTEAD = "To scale a gradient, write `x * c + (x * (1 - c)).detach()`; to clip it, use frl.optim.clipped"
 CHECKPOINTING = (
@@ -43,7 +44,7 @@ class Hooks:
             if (kind := torch_internals.backward_hook(part))
         ]
 
-    def check(self, params: dict[str, Tensor], inputs: list[Any]) -> bool:
+    def check(self, params: dict[str, Tensor], inputs: list[Tree]) -> bool:
         """Refuse those that this pass would lose. Return whether a gradient flows through it."""
         tensors = [x for x in (*params.values(), *inputs) if isinstance(x, Tensor)]
         if not torch.is_grad_enabled() or not any(map(needs_gradient, tensors)):
@@ -57,7 +58,7 @@ class Hooks:
         return True
 
 
-def refuse_lost_hook(func: Any, args: Sequence[Any]) -> None:
+def refuse_lost_hook(func: Callable[..., object], args: Sequence[Tensor]) -> None:
     """Look at one call of a torch function in a forward pass."""
     if func is Tensor.register_post_accumulate_grad_hook:
         raise InputError(f"the gradient hook from {func.__name__} would never run. {_INSTEAD}")

@@ -8,7 +8,6 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from functional_rl._base.torch_transforms import active_transforms
 from functional_rl.core.state import Variables
 from functional_rl.nets import gradient_hooks
 from functional_rl.nets.descriptions import description
-from functional_rl.nets.network import Network, check_variables
+from functional_rl.nets.network import Forwarded, Inputs, Network, check_variables
 from functional_rl.nets.noise import next_noise_key
 from functional_rl.nets.pure_layers import PureLayers
 from functional_rl.tree import Tree
@@ -167,7 +166,9 @@ def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) 
         _adapt(in_evaluation, in_training)
     by_mode = (_Runner(evaluated), _Runner(trained))
 
-    def run(variables: Variables, inputs: Tree, key: Tensor | None, training: bool, noise_only: bool) -> Any:
+    def run(
+        variables: Variables, inputs: Tree, key: Tensor | None, training: bool, noise_only: bool
+    ) -> Forwarded:
         check_variables(variables, params, buffers)
         # Copies, because a module may write to its buffers and inputs, a TensorDict among them.
         inputs = tree.map(lambda x: x.clone() if hasattr(x, "clone") else x, inputs)
@@ -182,7 +183,7 @@ def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) 
             by_mode[True].may_be_noisy = layers.is_noisy
         return output, {name: tensors[name].detach() for name in statistics if training}
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         if (
             key is None
             and not training
@@ -233,7 +234,7 @@ class _Runner:
             for name, value in own.items()
             if type(value) in (dict, list) and (value or name not in torch_internals.MODULE_INTERNALS)
         ]
-        self._saved: list[tuple[Any, Any]] = [(x, x.copy()) for x in (*attributes, *held)]
+        self._saved: list[tuple[Tree, Tree]] = [(x, x.copy()) for x in (*attributes, *held)]
 
     def run(self, tensors: dict[str, Tensor], inputs: tuple[Tree, ...]) -> Tree:
         # Only until a pass is clean, since other threads may use these generators too.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +10,9 @@ from functional_rl.core.batches import Masked
 from functional_rl.core.state import Variables
 from functional_rl.tree import Tree
 
-Forward = Callable[[Variables, tuple[Tree, ...], Tensor | None, bool], tuple[Tree, dict[str, Any]]]
+Inputs = tuple[Tree, ...]
+Forwarded = tuple[Tree, dict[str, Tree]]  # The output and the new buffers.
+Forward = Callable[[Variables, Inputs, Tensor | None, bool], Forwarded]
 
 
 @dataclass(frozen=True)

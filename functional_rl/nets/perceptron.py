@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,16 +128,14 @@ def mlp(
                 params[f"{i}.scale"], params[f"{i}.shift"] = torch.ones(fan_out), torch.zeros(fan_out)
         buffers: dict[str, Tensor] = {}
         for i in renormed:
-            params[f"{i}.input_scale"], params[f"{i}.input_shift"] = (
-                torch.ones(widths[i]),
-                torch.zeros(widths[i]),
-            )
+            params[f"{i}.input_scale"] = torch.ones(widths[i])
+            params[f"{i}.input_shift"] = torch.zeros(widths[i])
             buffers.update(zip(statistics[i], initial_statistics(widths[i]), strict=True))
         return tree.map(lambda x: x.to(key.device), Variables(params, buffers))
 
     def forward(
         variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool
-    ) -> tuple[Tensor, dict[str, Any]]:
+    ) -> tuple[Tensor, dict[str, Tree]]:
         check_variables(variables, names, list(itertools.chain(*statistics)))
         params, buffers, x = variables.params, dict(variables.buffers), joined(given, inputs)
         noise_key = None if not noise else next_noise_key() if key is None else random.fold_in(key, 0)
@@ -146,9 +143,8 @@ def mlp(
 
         def linear(i: int, x: Tensor) -> Tensor:
             if renorm_warmup is not None:
-                x, new = renormalize(
-                    x, tuple(buffers[name] for name in statistics[i]), training, renorm_warmup
-                )
+                kept = tuple(buffers[name] for name in statistics[i])
+                x, new = renormalize(x, kept, training, renorm_warmup)
                 buffers.update(zip(statistics[i], new, strict=True))
                 x = x * params[f"{i}.input_scale"] + params[f"{i}.input_shift"]
             weight, bias = params[f"{i}.weight"], params[f"{i}.bias"]

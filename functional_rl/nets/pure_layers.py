@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class PureLayers(TorchFunctionMode):
         # Holding each tensor keeps its id from being reused.
         self._weights = {id(x): (name, x) for name, x in weights.items()}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         called = getattr(func, "__name__", "")
         if self._backward_mode:
@@ -118,11 +119,10 @@ class PureLayers(TorchFunctionMode):
 
     def _drops(self, rate: float, training: bool) -> bool:
         # A part that stays in evaluation mode while the rest trains keeps its dropout off.
-        return (
-            self._key is not None and not self._noise_only and rate > 0 and (training or not self._training)
-        )
+        is_on = training or not self._training
+        return self._key is not None and not self._noise_only and rate > 0 and is_on
 
-    def _next_key(self, func: Any) -> Tensor:
+    def _next_key(self, func: Callable[..., object]) -> Tensor:
         if self._key is None:
             raise InputError(f"it calls torch.{func.__name__}, so it needs key=")
         if _traced_scans() > self._scans:
@@ -166,7 +166,7 @@ class PureLayers(TorchFunctionMode):
             value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
         return drop(weights, self._next_key(attend), dropout_p) @ value
 
-    def _multi_head(self, **given: Any) -> Any:
+    def _multi_head(self, **given: Any) -> object:
         """A mode does not see the dropout inside torch's function, so its weights are mixed again here."""
         attend: Any = functional.multi_head_attention_forward
         if not self._drops(given["dropout_p"], given["training"]):
@@ -189,17 +189,18 @@ class PureLayers(TorchFunctionMode):
             return output, None
         return output, weights.mean(-3) if given["average_attn_weights"] else weights
 
-    def _noise(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def _noise(self, func: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         # An empty tensor works out the shape and dtype, however the call spells them.
         kwargs.pop("generator", None)
         self.is_noisy |= func in (torch.randn, torch.randn_like)
-        like = (torch.empty_like if func in (torch.randn_like, torch.rand_like) else torch.empty)(
-            *args, **kwargs
+        empty: Callable[..., Tensor] = (
+            torch.empty_like if func in (torch.randn_like, torch.rand_like) else torch.empty
         )
+        like = empty(*args, **kwargs)
         return _NOISE[func](self._next_key(func), like.shape).to(like.dtype)
 
 
-def _is_plain_index(index: Any) -> bool:
+def _is_plain_index(index: object) -> bool:
     """Whether it gives a view. A tensor or a list gives a copy."""
     parts = index if isinstance(index, tuple) else (index,)
     return all(x is None or x is ... or type(x) in (int, slice) for x in parts)
@@ -210,7 +211,7 @@ def _traced_scans() -> int:
     return tracing.depth if tracing else 0
 
 
-def _batchable_attention() -> contextlib.AbstractContextManager[Any]:
+def _batchable_attention() -> contextlib.AbstractContextManager[object]:
     """Under vmap the CPU's fused kernel loops over members, and CUDA's fail with masks and in backward."""
     return sdpa_kernel(SDPBackend.MATH)
 

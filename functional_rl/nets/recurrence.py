@@ -1,9 +1,9 @@
 """Networks that remember earlier steps of an episode."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optree
 import torch
@@ -17,7 +17,7 @@ from functional_rl.core.state import Variables
 from functional_rl.nets.combinators import blind, combine
 from functional_rl.nets.defaults import as_features, default_network
 from functional_rl.nets.modules import ModuleNetwork, from_module
-from functional_rl.nets.network import Network, check_network
+from functional_rl.nets.network import Forwarded, Inputs, Network, check_network
 from functional_rl.spaces import Observations
 from functional_rl.tree import Tree
 
@@ -33,10 +33,10 @@ class History(NamedTuple):
 
     obs: Tree
     memory: dict[str, Tensor]
-    restarts: Any = ()
+    restarts: Tensor | tuple[()] = ()
 
 
-def with_history(obs: Tree, memory: dict[str, Tensor], restarts: Any = ()) -> Tree:
+def with_history(obs: Tree, memory: dict[str, Tensor], restarts: Tensor | tuple[()] = ()) -> Tree:
     if isinstance(obs, Masked):
         return obs._replace(obs=History(obs.obs, memory, restarts))
     return History(obs, memory, restarts)
@@ -65,7 +65,7 @@ def recurrent(
         cell = blind(_as_cell(cell), critic_only if name == "policy" else ())
         parts |= {f"{name}_cell": _unrolled(cell), f"{name}_head": head}
 
-    def forward(calls: Any, history: History) -> tuple[Any, ...]:
+    def forward(calls: Mapping[str, Callable[..., Tree]], history: History) -> tuple[Tree, ...]:
         if not isinstance(history, History):
             raise InputError("a network with memory runs only inside an agent that was assembled around it")
         steps = {x: calls[f"{x}_cell"](history.obs, history.memory.get(x), history.restarts) for x in towers}
@@ -98,7 +98,7 @@ def _as_cell(network: Network) -> Network:
     if getattr(layer, "bidirectional", False):
         raise InputError("an agent cannot see the future, so its memory cannot be bidirectional")
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         x, memory = torch.cat(as_features(inputs[0]), 1), inputs[1]
         if isinstance(layer, nn.RNNCellBase):
             memory, buffers = network.forward(variables, (x, memory), key, training)
@@ -113,13 +113,13 @@ def _as_cell(network: Network) -> Network:
 def _unrolled(cell: Network) -> Network:
     """`(obs, memory, restarts) -> (features, memory)` over the rows of a `History`, with a flat memory."""
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         obs, flat, restarts = inputs
         length = restarts.shape[1] if isinstance(restarts, Tensor) else 1
         steps = tree.map(lambda x: x.unflatten(0, (-1, length)).transpose(0, 1), obs)
         memory = _memory(cell.apply(variables, tree.take(steps, 0), None, key=key), flat)
 
-        def step(carry: Any, given: Any) -> Any:
+        def step(carry: Tree, given: Tree) -> tuple[Tree, Tree]:
             (memory, buffers), (obs, wiped, key) = carry, given
             if wiped is not None:
                 memory = tree.map(lambda x: torch.where(wiped.view(-1, *[1] * (x.ndim - 1)), 0.0, x), memory)
@@ -137,10 +137,10 @@ def _unrolled(cell: Network) -> Network:
     return Network(cell.init, forward)
 
 
-def _memory(first_result: Any, flat: Tensor | None) -> Tree:
+def _memory(first_result: Tree, flat: Tensor | None) -> Tree:
     """The flat memory, or zeros, in the form that the cell gave from None."""
     is_pair = isinstance(first_result, tuple | list) and len(first_result) == 2
-    memory: Any = first_result[1] if is_pair else ()
+    memory: Tree = first_result[1] if is_pair else ()
     leaves, structure = tree.leaves(memory), optree.tree_structure(memory)
     if not leaves or any(x.shape[:1] != tree.leaves(first_result[0])[0].shape[:1] for x in leaves):
         raise InputError("a cell must return (features, memory), with every tensor leading with [B]")

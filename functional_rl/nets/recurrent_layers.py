@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch.nn.functional import linear
 
 from functional_rl import tree
 from functional_rl._scan import trees as loops
+from functional_rl.tree import Tree
 
 # (the input's share of the gates, the hidden state's share, the state) -> the next state.
 Gates = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
@@ -41,12 +41,12 @@ CELLS = {getattr(torch, f"{name}_cell"): gates for name, gates in _GATES.items()
 def cell(
     gates: Gates,
     input: Tensor,
-    hx: Any,
+    hx: Tensor | Sequence[Tensor],
     w_ih: Tensor,
     w_hh: Tensor,
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     state = tree.leaves(hx)
     state = gates(linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state)
     return tuple(state) if gates is _lstm else state[0]
@@ -56,7 +56,7 @@ def layers(
     gates: Gates,
     drop: Callable[[Tensor, float, bool], Tensor],
     x: Tensor,
-    hx: Any,
+    hx: Tensor | Sequence[Tensor],
     weights: Sequence[Tensor],
     has_biases: bool,
     depth: int,
@@ -83,7 +83,9 @@ def layers(
     return x.transpose(0, 1) if batch_first else x, *tree.stack(lasts)
 
 
-def _step(gates: Gates, weight: Tensor, bias: Any, projection: Any, state: Any, given: Tensor) -> Any:
+def _step(
+    gates: Gates, weight: Tensor, bias: Tensor | None, projection: Tree, state: Tree, given: Tensor
+) -> Tree:
     hidden, *rest = gates(given, linear(state[0], weight, bias), state)
     hidden = linear(hidden, *projection) if projection else hidden
     return [hidden, *rest], hidden

@@ -32,8 +32,6 @@ def renormalize(
     ratio, shift = (
         torch.where(count >= warmup, v.detach(), plain) for v, plain in ((ratio, 1.0), (shift, 0.0))
     )
-    moved = (
-        old + _MOMENTUM * (new.detach() - old)
-        for old, new in ((mean, batch_mean), (variance, batch_variance))
-    )
+    pairs = (mean, batch_mean), (variance, batch_variance)
+    moved = (old + _MOMENTUM * (new.detach() - old) for old, new in pairs)
     return centred * (ratio / batch_std) + shift, (*moved, count + 1)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.state import Variables
-from functional_rl.nets.network import Network
+from functional_rl.nets.network import Forwarded, Inputs, Network
 from functional_rl.nets.perceptron import check_weights, check_widths, joined, orthogonal_init
 from functional_rl.nets.pure_layers import batch_norm
 from functional_rl.nets.scrambling import ending_linearly
@@ -44,31 +43,27 @@ def simba_mlp(inputs: int, hidden: Sequence[int], outputs: int) -> Network:
     width = _width(inputs, hidden, outputs)
 
     def he(key: Tensor, fan_in: int, fan_out: int) -> dict[str, Tensor]:
-        return {
-            "weight": random.normal(key, (fan_in, fan_out)) * math.sqrt(2 / fan_in),
-            "bias": torch.zeros(fan_out),
-        }
+        weight = random.normal(key, (fan_in, fan_out)) * math.sqrt(2 / fan_in)
+        return {"weight": weight, "bias": torch.zeros(fan_out)}
 
     def init(key: Tensor) -> Variables:
         first, last, *keys = random.split(key.cpu(), 2 + 2 * len(hidden))
-        params: dict[str, Any] = {"norm": _norm(width)}
+        params: dict[str, Tree] = {"norm": _norm(width)}
         for name, own, sizes in (("first", first, (inputs, width)), ("last", last, (width, outputs))):
             params[name] = dict(zip(("weight", "bias"), orthogonal_init()(own, *sizes), strict=True))
         for i in range(len(hidden)):
-            params[f"{i}.norm"], params[f"{i}.wide"] = (
-                _norm(width),
-                he(keys[2 * i], width, _EXPANSION * width),
-            )
+            params[f"{i}.norm"] = _norm(width)
+            params[f"{i}.wide"] = he(keys[2 * i], width, _EXPANSION * width)
             params[f"{i}.narrow"] = he(keys[2 * i + 1], _EXPANSION * width, width)
         return tree.map(lambda x: x.to(key.device), Variables(params, {}))
 
-    def forward(variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
-        params = variables.params
+    def forward(variables: Variables, given: Inputs, key: Tensor | None, training: bool) -> Forwarded:
+        params: dict[str, dict[str, Tensor]] = variables.params
 
-        def linear(name: str, x: Tensor) -> Any:
+        def linear(name: str, x: Tensor) -> Tensor:
             return x @ params[name]["weight"] + params[name]["bias"]
 
-        def normed(name: str, x: Tensor) -> Any:
+        def normed(name: str, x: Tensor) -> Tensor:
             return torch.layer_norm(x, (width,), eps=_EPSILON) * params[name]["scale"] + params[name]["shift"]
 
         x = linear("first", joined(given, inputs))
@@ -94,19 +89,18 @@ def flash_mlp(inputs: int, hidden: Sequence[int], outputs: int) -> Network:
     def init(key: Tensor) -> Variables:
         keys = random.split(key.cpu(), len(sizes) + 1)
         layers = zip({**sizes, "last": (width, outputs)}.items(), keys, strict=True)
-        params: dict[str, Any] = {
+        params: dict[str, Tree] = {
             name: {"weight": orthogonal_init()(own, *size)[0]} for (name, size), own in layers
         }
-        params |= {name: _norm(size) for name, size in normed.items()} | {
-            "norm": {"scale": torch.ones(width)}
-        }
+        params |= {name: _norm(size) for name, size in normed.items()}
+        params["norm"] = {"scale": torch.ones(width)}
         buffers = {
             name: {"mean": torch.zeros(size), "variance": torch.ones(size)} for name, size in normed.items()
         }
         variables = Variables(constrained({UNIT_NORM: params, "bias": torch.zeros(outputs)}), buffers)
         return tree.map(lambda x: x.to(key.device), variables)
 
-    def forward(variables: Variables, given: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, given: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         params, buffers = variables.params[UNIT_NORM], variables.buffers
         buffers = tree.map(torch.clone, buffers) if training else buffers
 
@@ -128,7 +122,7 @@ def flash_mlp(inputs: int, hidden: Sequence[int], outputs: int) -> Network:
     return ending_linearly(Network(init, forward))
 
 
-def constrained(params: Tree) -> Any:
+def constrained(params: Tree) -> Tree:
     """The parameters, with those of any `flash_mlp` among them at their norms. They may be stacked."""
     if not isinstance(params, dict):
         return params
@@ -142,9 +136,7 @@ def constrained(params: Tree) -> Any:
 
 def _at_its_norm(layer: dict[str, Tensor]) -> dict[str, Tensor]:
     if "weight" in layer:
-        return {
-            "weight": layer["weight"]
-            * layer["weight"].square().sum(-2, keepdim=True).clamp(min=1e-16).rsqrt()
-        }
+        weight = layer["weight"]
+        return {"weight": weight * weight.square().sum(-2, keepdim=True).clamp(min=1e-16).rsqrt()}
     mean_square = torch.stack([x.square().mean(-1, keepdim=True) for x in layer.values()]).sum(0)
     return {name: x * mean_square.clamp(min=1e-16).rsqrt() for name, x in layer.items()}

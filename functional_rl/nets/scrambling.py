@@ -5,15 +5,13 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from functional_rl import tree
 from functional_rl.core.state import Variables
-from functional_rl.nets.network import Forward, Network, check_network
-from functional_rl.tree import Tree
+from functional_rl.nets.network import Forward, Forwarded, Inputs, Network, check_network
 
 # The large ones get past a small constant factor. The small ones keep a deep network finite.
 _SCALES = (100.0, 3.0, 1e4, 1e6, 0.3)
@@ -41,7 +39,7 @@ def bounded(network: Network) -> Network:
     """
     check_network("network", network)
 
-    def forward(variables: Variables, inputs: tuple[Tree, ...], key: Tensor | None, training: bool) -> Any:
+    def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         _met_bounded.set(True)
         return network.forward(variables, inputs, key, training)
 

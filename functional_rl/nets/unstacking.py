@@ -1,7 +1,6 @@
 """The way back: a network and its variables as `nn.Module`s."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import optree
 import torch
@@ -65,7 +64,7 @@ class _Wrapped(nn.Module):
         self.register_buffer("key", key.clone())
 
     def forward(self, *inputs: Tree) -> Tree:
-        variables: Any = self._structure.unflatten(getattr(self, name) for name in self._names)
+        variables: Tree = self._structure.unflatten(getattr(self, name) for name in self._names)
         if not self.training:
             return self._network.apply(variables, *inputs)
         self.key, key = random.split(self.key)

@@ -1,7 +1,7 @@
 """Action distributions over [B, A] or [B]. A log-probability is one number per row."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.nn.functional import pad, softplus
 
 from functional_rl import random
 from functional_rl.ops.losses import check_same_shape
+from functional_rl.tree import Tree
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _INSIDE_BOUNDS = 1 - 1e-6
@@ -42,7 +43,7 @@ class Gaussian(NamedTuple):
 
     mean: Tensor
     log_std: Tensor
-    loadings: Any = ()
+    loadings: Tensor | tuple[()] = ()
 
     def mode(self) -> Tensor:
         """The greedy action."""
@@ -74,7 +75,7 @@ class SquashedGaussian(NamedTuple):
 
     mean: Tensor
     log_std: Tensor
-    loadings: Any = ()
+    loadings: Tensor | tuple[()] = ()
 
     def mode(self) -> Tensor:
         """The greedy action."""
@@ -177,7 +178,7 @@ class ActionValues(NamedTuple):
     """
 
     values: Tensor
-    outputs: Any = ()
+    outputs: Tree = ()
 
     def mode(self) -> Tensor:
         """The greedy action."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from functional_rl._base import naming
 from functional_rl._base.errors import SUMMARY, InputError
+from functional_rl.tree import Tree
 
 # Matched against a name in lower case, with one underscore between its words.
 _CREDENTIAL = re.compile(
@@ -31,7 +32,7 @@ _SHORTEST = 4
 _WORDS = ("wrappers", "eval_wrappers", "env_outline", "")
 
 
-def is_credential(name: str, value: Any) -> bool:
+def is_credential(name: str, value: object) -> bool:
     """By the argument's name or, for such text as an address, a header or JSON, by its content."""
     if isinstance(value, bool) or not isinstance(value, str | int) or not name:
         return False
@@ -56,10 +57,10 @@ def looks_like_a_key(text: str) -> bool:
 class Vault:
     """Swaps credentials for placeholders, and back. `values` has each under the name in its placeholder."""
 
-    def __init__(self, values: Mapping[str, Any] = {}) -> None:
+    def __init__(self, values: Mapping[str, object] = {}) -> None:
         self.values = dict(values)
 
-    def hide(self, value: Any, name: str = "") -> Any:
+    def hide(self, value: Tree, name: str = "") -> Tree:
         """A value without credentials comes back equal, and with its own types."""
         if isinstance(value, Mapping):
             # In order of name, so that a placeholder does not depend on the order of a dict.
@@ -81,7 +82,7 @@ class Vault:
         name, value = naming.keyword(word[0])
         return word[0] if self.hide(value, name) == value else f"{name}={self._placeholder(name, value)}"
 
-    def _placeholder(self, name: str, value: Any) -> str:
+    def _placeholder(self, name: str, value: object) -> str:
         label = first = re.sub(r"\W", "_", name).strip("_")
         count = 1
         while label in self.values and self.values[label] != value:
@@ -90,7 +91,7 @@ class Vault:
         self.values[label] = value
         return f"<hidden:{label}>"
 
-    def reveal(self, value: Any) -> Any:
+    def reveal(self, value: Tree) -> Tree:
         """A placeholder whose value is unknown stays."""
         if isinstance(value, Mapping):
             return {key: self.reveal(x) for key, x in value.items()}
@@ -106,25 +107,25 @@ class Vault:
         )
 
 
-def _names_one(name: Any) -> bool:
+def _names_one(name: object) -> bool:
     return isinstance(name, str) and len(name) < 32 and is_credential(name, "?" * _SHORTEST)
 
 
-def _is_a_flag_or_header(item: Any) -> bool:
-    return _names_one(item) and ("-" in item or not item.islower())
+def _is_a_flag_or_header(item: object) -> bool:
+    return isinstance(item, str) and _names_one(item) and ("-" in item or not item.islower())
 
 
-def _inner_name(outer: str, key: Any) -> str:
+def _inner_name(outer: str, key: object) -> str:
     """All that `credentials={"user": ..., "key": ...}` holds is hidden."""
     return f"{key}_{outer}" if _names_one(outer) and not _names_one(str(key)) else str(key)
 
 
-def hidden(value: Any) -> Any:
+def hidden(value: Tree) -> Tree:
     """JSON values, with a placeholder for each credential."""
     return Vault().hide(value)
 
 
-def given_again(needed: Any, given: Mapping[str, Any], source: object, stored: Any) -> Any:
+def given_again(needed: Tree, given: Mapping[str, object], source: object, stored: object) -> Tree:
     """The `needed` part of what is `stored`, with the credentials that are `given` for its placeholders."""
     if not isinstance(given, Mapping):
         raise InputError(f"env_kwargs must be a dict of names and values, got a {type(given).__name__}")
@@ -142,7 +143,7 @@ def given_again(needed: Any, given: Mapping[str, Any], source: object, stored: A
 
 
 @contextlib.contextmanager
-def scrubbing(arguments: Any) -> Iterator[None]:
+def scrubbing(arguments: object) -> Iterator[None]:
     """Take the credentials among the arguments out of any error. Gymnasium quotes all of them."""
     try:
         yield
@@ -153,7 +154,7 @@ def scrubbing(arguments: Any) -> Iterator[None]:
         raise
 
 
-def _scrub(error: BaseException | None, values: Mapping[str, Any]) -> None:
+def _scrub(error: BaseException | None, values: Mapping[str, object]) -> None:
     def clean(text: Any) -> Any:
         for name, value in values.items():
             if isinstance(text, str) and len(str(value)) >= _SHORTEST:

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from functional_rl._base.errors import InputError
+from functional_rl.data import Dataset
+from functional_rl.envs.host.sources import EnvSource
 from functional_rl.run import credentials
-from functional_rl.run.members import Member
+from functional_rl.run.members import Member, Settings
 from functional_rl.run.recipes import Recipe, with_implied
 from functional_rl.run.store import folder
 from functional_rl.run.store import trust as trusting
+from functional_rl.run.store.folder import Json
 
 # What a run did before each of these options came. Its logs must keep their meaning when it goes on.
 FORMER_DEFAULTS = {"eval_max_steps": 200_000, "score_wrapped": True}
@@ -22,26 +25,26 @@ class Description(NamedTuple):
     """
 
     agent: Any
-    env: Any
-    dataset: Any
-    settings: Any
+    env: EnvSource | None
+    dataset: Dataset | str | Path | None
+    settings: Settings
     options: Mapping[str, Any]
     members: list[Member] | None = None
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         """The parts that may hold credentials."""
         return {"recipe": self.agent.arguments if isinstance(self.agent, Recipe) else {}, **self.options}
 
 
 def read_description(
     out: Path,
-    changes: Mapping[str, Any],
+    changes: Mapping[str, object],
     *,
     trust: bool = False,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     **given: Any,
-) -> tuple[Description, dict[str, Any]]:
+) -> tuple[Description, Json]:
     """The description in a run's folder, with `changes` to its options, and its JSON.
 
     Python objects must be `given` again, and credentials in `env_kwargs`. None stands for not given.
@@ -50,7 +53,7 @@ def read_description(
     given, changes = ({name: x for name, x in own.items() if x is not None} for own in (given, changes))
     try:
         # Each is None if it was a Python object, and absent if the run had none.
-        parts: dict[str, Any] = {"agent": stored["recipe"] and Recipe(**stored["recipe"])._asdict()}
+        parts: Json = {"agent": stored["recipe"] and Recipe(**stored["recipe"])._asdict()}
         parts |= {"env": stored["env"]} if stored["evaluated"] or "dataset_checksum" not in stored else {}
         parts |= {"dataset": stored["dataset"]} if "dataset_checksum" in stored else {}
         first, *others = (Member(**member) for member in stored["members"])
@@ -82,7 +85,7 @@ def located(dataset: str | Path) -> str:
     return str(Path(dataset).resolve() if dataset and Path(dataset).exists() else dataset)
 
 
-def _is_stored(recipe: Recipe, stored: Mapping[str, Any]) -> bool:
+def _is_stored(recipe: Recipe, stored: Json) -> bool:
     """The stored recipe is looked up only if it has the given one's name, since that imports it."""
     own, other = recipe.resolved(), Recipe(**stored["recipe"])
     if own.algorithm != other.algorithm:
@@ -92,5 +95,5 @@ def _is_stored(recipe: Recipe, stored: Mapping[str, Any]) -> bool:
     return given == kept
 
 
-def _credentials_of(recipe: Recipe) -> dict[str, Any]:
+def _credentials_of(recipe: Recipe) -> dict[str, object]:
     return {name: x for name, x in recipe.arguments.items() if credentials.is_credential(name, x)}

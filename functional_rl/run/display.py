@@ -4,7 +4,7 @@ import datetime
 import math
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from rich.console import Console
@@ -53,7 +53,7 @@ class Display:
         if self._console.is_terminal:
             self._bar.stop()
 
-    def _compiling(self, fn: Callable[..., Any]) -> None:
+    def _compiling(self, fn: Callable[..., object]) -> None:
         if not self._announced:
             self.say("Compiling. The first run of a new shape can take a minute; later runs use a cache.")
         self._announced = True

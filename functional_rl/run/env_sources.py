@@ -20,7 +20,7 @@ from functional_rl.run.options import OPTIONS, check_size
 
 
 def sources_of(
-    env: EnvSource | None, given: Mapping[str, Any], joint_state: bool, *, is_new: bool = False
+    env: EnvSource | None, given: Mapping[str, object], joint_state: bool, *, is_new: bool = False
 ) -> tuple[EnvSource | None, EnvSource | None]:
     """What makes the environments to train in, and those to evaluate in.
 
@@ -68,7 +68,7 @@ def sources_of(
     return trained, dataclasses.replace(scored) if isinstance(scored, pure.Env) else scored
 
 
-def _checked(given: Mapping[str, Any], name: str) -> Any:
+def _checked(given: Mapping[str, object], name: str) -> Any:
     value = OPTIONS[name].default if given.get(name) is None else given[name]
     OPTIONS[name].check(name, value)
     return value
@@ -88,7 +88,7 @@ def _refusing_statistics(source: Batched) -> Batched:
     return dataclasses.replace(source, make=checked)
 
 
-def _checked_simulator(make_simulator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checked_simulator(make_simulator: Callable[..., Any], *args: object, **kwargs: object) -> object:
     simulator = make_simulator(*args, **kwargs)
     try:
         check_statistics(simulator)
@@ -98,12 +98,12 @@ def _checked_simulator(make_simulator: Callable[..., Any], *args: Any, **kwargs:
     return simulator
 
 
-def _keeper_of_statistics(env: Any) -> str | None:
+def _keeper_of_statistics(env: object) -> str | None:
     with every_layer(env) as layers:
         return next((type(x).__name__ for x in layers if keeps_statistics(x)), None)
 
 
-def check_statistics(env: Any) -> None:
+def check_statistics(env: object) -> None:
     """Refuse a spare copy whose wrappers keep running statistics of observations."""
     name = _keeper_of_statistics(env)
     if name:

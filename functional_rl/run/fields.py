@@ -35,7 +35,7 @@ class Field(NamedTuple):
     neutral: bool = False
     takes_function: bool = False
 
-    def check(self, name: str, value: Any) -> None:
+    def check(self, name: str, value: object) -> None:
         if self.minimum is not None:
             check_count(name, value, self.minimum)
         elif not fits(self.kind, value) and not (self.takes_function and is_object(value)):
@@ -44,7 +44,7 @@ class Field(NamedTuple):
             raise InputError(f"{name} must be {wanted}, got {value!r}")
 
 
-def is_object(value: Any) -> bool:
+def is_object(value: object) -> bool:
     """Whether it is a function, or an environment, which no file can hold."""
     return callable(value) or hasattr(value, "observation_space")
 
@@ -57,12 +57,12 @@ def fits(kind: type, value: Any) -> bool:
     return kind not in (list, tuple) or all(fits(int if kind is list else str, x) for x in value)
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: object) -> Any:
     """The value as it will be read back from a file, so that a resumed run sees the same."""
     return json.loads(json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else dict(x)))
 
 
-def _is_json(value: Any) -> bool:
+def _is_json(value: object) -> bool:
     try:
         as_json(value)
     except (TypeError, ValueError):
@@ -70,7 +70,7 @@ def _is_json(value: Any) -> bool:
     return True
 
 
-def label(value: Any) -> str:
+def label(value: object) -> str:
     """A value as it is typed after its flag."""
     if isinstance(value, Mapping):
         return " ".join(f"{name}={x}" for name, x in sorted(value.items()))

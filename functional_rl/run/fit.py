@@ -22,6 +22,7 @@ from functional_rl.envs.host.sources import EnvSource, make, stack_of
 from functional_rl.run.env_sources import check_statistics
 from functional_rl.run.outline import Outline, outline
 from functional_rl.spaces import Observations
+from functional_rl.tree import Tree
 
 _CHOICES = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
 
@@ -40,7 +41,7 @@ class Probed(NamedTuple):
 def probe(
     env: EnvSource | None,
     eval_env: EnvSource | None,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     *,
     is_new: bool,
     has_data: bool,
@@ -94,12 +95,12 @@ def check_actions(agent_space: gym.Space[object] | None, env_space: gym.Space[ob
 def check_dataset(
     dataset: Dataset, observation_space: gym.Space[object], action_space: gym.Space[object]
 ) -> None:
-    rows: Any = tree.map(lambda leaf: leaf.numpy(force=True), dataset.transitions)
+    rows: Tree = tree.map(lambda leaf: leaf.numpy(force=True), dataset.transitions)
     fitted("observations", tree.take(rows.obs, slice(1)), observation_space)
     fitted_actions(rows.action, action_space)
 
 
-def _named(space: Any) -> str:
+def _named(space: object) -> str:
     return f"{type(space).__name__}, a {space}" if hasattr(space, "actions") else str(space)
 
 
@@ -124,7 +125,7 @@ def _opened(source: EnvSource) -> contextlib.AbstractContextManager[Any]:
         return contextlib.closing(make(source))
 
 
-def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:
+def _check_spaces(env: object, spaces: tuple[gym.Space[object] | None, gym.Space[object] | None]) -> None:
     observations, actions = spaces_of(env)
     shapes = [
         None if space is None else Observations(space).map(lambda leaf: str(leaf.shape))
@@ -136,7 +137,7 @@ def _check_spaces(env: Any, spaces: tuple[Any, Any]) -> None:
         )
 
 
-def _check_goals(env: Any, options: Mapping[str, Any]) -> None:
+def _check_goals(env: gym.Env[object, object], options: Mapping[str, Any]) -> None:
     if options.get("frame_stack", 1) > 1:
         raise InputError("her cannot be combined with frame_stack, which would stack the goals too")
     check_goal_rewards(*checking.goal_steps(env))

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium as gym
 
@@ -22,7 +22,7 @@ class Outline(NamedTuple):
     is_stock: bool = False
 
 
-def outline(env: Any) -> Outline:
+def outline(env: object) -> Outline:
     layers = [x for x in layers_of(env) if not isinstance(x, _USUAL) and _is_listed(type(x))]
     spec = getattr(layers[-1], "spec", None) if layers else None
     plain = {name: x for name, x in (spec.kwargs if spec else {}).items() if isinstance(x, int | float | str)}
@@ -44,7 +44,7 @@ def hashed(text: str) -> str:
     return f"{classes} #{hashlib.sha256(repr(lasting).encode()).hexdigest()[:8]}" if lasting else classes
 
 
-def _is_a_switch(argument: Any) -> bool:
+def _is_a_switch(argument: object) -> bool:
     return (
         bool(re.fullmatch(r"\w*", argument))
         if isinstance(argument, str)

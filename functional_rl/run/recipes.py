@@ -15,9 +15,10 @@ from functional_rl._base.errors import InputError
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import check_names
 from functional_rl.run.fields import Field, fits
+from functional_rl.run.store.folder import Json
 
 # The parts that can be chosen by name, for each argument of a recipe.
-PARTS: dict[str, dict[str, Callable[[], Any]]] = {
+PARTS: dict[str, dict[str, Callable[[], object]]] = {
     "critic_loss": {"mse": lambda: ops.mse, "half-mse": lambda: ops.half_mse, "huber": lambda: ops.huber},
     "reduction": {"min": lambda: ops.minimum, "mean": lambda: ops.mean},
     "optimizer": {
@@ -39,28 +40,13 @@ PARTS: dict[str, dict[str, Callable[[], Any]]] = {
     "next_action": {"max": lambda: phases.target_greedy, "double": lambda: phases.online_greedy},
 }
 # The commands need these flags for themselves.
-_RESERVED = {
-    *[
-        "algorithm",
-        "out",
-        "env",
-        "dataset",
-        "steps",
-        "seeds",
-        "first_seed",
-        "device",
-        "memory",
-        "shard",
-        "ray",
-        "dry_run",
-        "help",
-    ]
-}
+_RESERVED = {"algorithm", "out", "env", "dataset", "steps", "seeds", "first_seed"}
+_RESERVED |= {"device", "memory", "shard", "ray", "dry_run", "help"}
 # What a recipe makes of an argument that is left out. Folders of 0.2 have these written out.
 _IMPLIED = {"c51": {"lowest_return": -100.0, "highest_return": 100.0}}
 
 
-def with_implied(algorithm: str | None, values: Mapping[str, Any]) -> dict[str, Any]:
+def with_implied(algorithm: str | None, values: Mapping[str, object]) -> Json:
     """For comparing two runs, which learn alike whether or not such an argument was given."""
     return {**_IMPLIED.get(algorithm or "", {}), **values}
 
@@ -70,7 +56,7 @@ def canonical(algorithm: str) -> str:
     return algorithm if ":" in algorithm or algorithm in agents.RECIPES else algorithm.replace("_", "-")
 
 
-def function(algorithm: str) -> Callable[..., Any]:
+def function(algorithm: str) -> Callable[..., object]:
     """A built-in algorithm by name, or the user's own as `module:function`."""
     if ":" in algorithm:
         return naming.function(algorithm)
@@ -115,7 +101,7 @@ def arguments(algorithm: str) -> dict[str, Field]:
     return found
 
 
-def _evaluated(annotation: Any, fn: Callable[..., Any]) -> Any:
+def _evaluated(annotation: object, fn: Callable[..., object]) -> object:
     """Under `from __future__ import annotations` it is text, and may name what was never imported."""
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     names = {"Sequence": Sequence, **getattr(inspect.unwrap(fn), "__globals__", {})}
@@ -124,7 +110,7 @@ def _evaluated(annotation: Any, fn: Callable[..., Any]) -> Any:
     return inspect.Parameter.empty
 
 
-def _kind(hint: Any, default: Any) -> type | None:
+def _kind(hint: object, default: object) -> type | None:
     """By the annotation or, without one, by the default."""
     origin, inner = typing.get_origin(hint), [x for x in typing.get_args(hint) if x not in (type(None), ...)]
     if origin in (typing.Union, types.UnionType):
@@ -141,7 +127,7 @@ def _kind(hint: Any, default: Any) -> type | None:
     return None
 
 
-def _is_named_part(name: str, default: Any) -> bool:
+def _is_named_part(name: str, default: object) -> bool:
     # Only Q-learning chooses its next action from values, and a quantile critic needs its own loss.
     if name == "next_action":
         return default is phases.target_greedy

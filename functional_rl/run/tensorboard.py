@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
@@ -30,7 +29,7 @@ class Boards:
         self._folders = [out / "tensorboard" / f"member-{member.number}" for member in members]
         self._files: list[Path] = []
 
-    def add(self, group: str, step: int, columns: Mapping[str, Sequence[Any]]) -> None:
+    def add(self, group: str, step: int, columns: Mapping[str, Sequence[float | str]]) -> None:
         """Log one cell of each column for each member. An empty cell is no value."""
         from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 from gymnasium import Space
 from torch import Tensor
@@ -36,7 +35,7 @@ def _pure(case: Case) -> None:
     def train_step(state: Tree, batch: Tree) -> Tree:
         return agent.train_step(state, batch)
 
-    def observe(state: Tree, batch: Any) -> Tree:
+    def observe(state: Tree, batch: Tree) -> Tree:
         return observed(agent, state, batch)
 
     purity.assert_pure(init, case.key)
@@ -65,7 +64,7 @@ def _no_aliasing(case: Case) -> None:
 
 
 def _stable_structure(case: Case) -> None:
-    def train_step(state: Tree, batch: Any) -> Tree:
+    def train_step(state: Tree, batch: Tree) -> Tree:
         return case.agent.train_step(observed(case.agent, state, batch), batch)
 
     state = case.agent.init(case.key, **case.settings)
@@ -106,13 +105,9 @@ def _compiled_equals_eager(case: Case) -> None:
     state, batch = case.start()
     halved = {name: max(s.low, case.value_of(name) / 2) for name, s in case.agent.settings.items()}
     later = case.agent.train_step(*case.start(1, **halved))
+    then = [(later, case.draw(later, 2))]
     laws.assert_compiled_equals_eager(
-        case.agent.train_step,
-        state,
-        batch,
-        then=[(later, case.draw(later, 2))],
-        rtol=case.rtol,
-        atol=case.atol,
+        case.agent.train_step, state, batch, then=then, rtol=case.rtol, atol=case.atol
     )
 
 
@@ -186,11 +181,8 @@ def _follows_device(case: Case) -> None:
     state, batch, obs, key = map_tensors(lambda x: x.to("meta"), (*case.start(), case.obs, case.key))
     try:
         state = _one_update(case.agent)(observed(case.agent, state, batch), batch)
-        result = {
-            "state": state,
-            "act": act(case.agent, state, obs),
-            "explore": case.explore(state, obs, key),
-        }
+        greedy, exploring = act(case.agent, state, obs), case.explore(state, obs, key)
+        result = {"state": state, "act": greedy, "explore": exploring}
     except RuntimeError as error:
         raise AssertionError(
             "the agent fails on the meta device. It makes a tensor without a device, which would fail on a "

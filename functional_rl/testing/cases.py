@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from gymnasium import Space
 from torch import Tensor
@@ -32,11 +31,11 @@ class Case:
     def keys(self, count: int) -> Tensor:
         return random.split(random.fold_in(self.key, 1), count)
 
-    def draw(self, state: Tree, index: int) -> Any:
+    def draw(self, state: Tree, index: int) -> Tree:
         key = random.fold_in(self.key, 2 + index)
         return sample_batch(self.agent, state, self.space, key, size=self.size, steps=self.steps)
 
-    def start(self, index: int = 0, /, **changed: float) -> tuple[Tree, Any]:
+    def start(self, index: int = 0, /, **changed: float) -> tuple[Tree, Tree]:
         """Member `index`'s first state and batch."""
         state = self.agent.init(self.keys(index + 1)[index], **{**self.settings, **changed})
         batch = self.draw(state, index)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,7 +115,7 @@ def assert_compiled_equals_eager(
         )
 
 
-def assert_settings_have_effect(fn: Fn, settings: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+def assert_settings_have_effect(fn: Fn, settings: Mapping[str, object], others: Mapping[str, object]) -> None:
     """Assert that `fn(**settings)` changes when any one setting takes its value from `others`.
 
     The result must not hold the settings themselves, or every one of them would pass.
@@ -136,5 +135,5 @@ def assert_settings_have_effect(fn: Fn, settings: Mapping[str, Any], others: Map
     fail_if(dead, f"settings of {name_of(fn)} have no effect")
 
 
-def _plain(value: Any) -> str:
+def _plain(value: object) -> str:
     return f"{float(value):g}" if isinstance(value, torch.Tensor) and value.numel() == 1 else str(value)

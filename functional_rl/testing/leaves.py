@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import optree
@@ -29,7 +28,7 @@ def name_of(fn: object) -> str:
     return getattr(fn, "__name__", "the function").replace("<lambda>", "the function")
 
 
-def named(value: Tree) -> dict[str, Any]:
+def named(value: Tree) -> dict[str, Tree]:
     """The leaves by path, with NumPy values as tensors."""
     return {
         path or "the value": torch.tensor(x.copy()) if isinstance(x, np.ndarray | np.generic) else x
@@ -84,13 +83,15 @@ def differences(
     return [text for _, text in sorted(found, key=lambda item: -item[0])]
 
 
-def _describe(leaf: Any) -> str:
+def _describe(leaf: object) -> str:
     if isinstance(leaf, Tensor):
         return f"{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
     return f"a Python {type(leaf).__name__}"
 
 
-def _worst(got: Any, wanted: Any, rtol: float, atol: float, equal_nan: bool) -> tuple[float, str] | None:
+def _worst(
+    got: Tensor, wanted: Tensor, rtol: float, atol: float, equal_nan: bool
+) -> tuple[float, str] | None:
     if isinstance(got, float):
         got, wanted = (torch.tensor(x, dtype=torch.float64) for x in (got, wanted))
     if not isinstance(got, Tensor):

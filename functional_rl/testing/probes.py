@@ -1,11 +1,12 @@
 """Probe environments: tasks so small that their values are known, each isolating one part of learning."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
+from numpy.typing import ArrayLike, NDArray
 
 from functional_rl.core.settings import check_names
 
@@ -62,7 +63,7 @@ _TASKS[RECALL] = _Task(
 )
 
 
-class ProbeEnv(gymnasium.Env[Any, Any]):
+class ProbeEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
     """The Gymnasium environment for one of `PROBES`. Its one observation is -1 or 1.
 
     Actions are `Box(0, 4)`, so that a slip in units shows, or with `discrete` are `Discrete(3)`.
@@ -78,29 +79,31 @@ class ProbeEnv(gymnasium.Env[Any, Any]):
         self._obs = self._task.starts[0]
 
     @property
-    def observations(self) -> list[Any]:
+    def observations(self) -> list[NDArray[np.float32]]:
         """Every observation that an action can be asked for."""
         starts = self._task.starts
         later = [x.next_obs for obs in starts if not (x := self._task.step(obs, 0.0)).terminated]
         return [np.array([obs], np.float32) for obs in sorted({*starts, *later})]
 
-    def action_value(self, obs: Any, action: Any, gamma: float) -> float:
+    def action_value(self, obs: ArrayLike, action: ArrayLike, gamma: float) -> float:
         """The true Q(obs, action). It is the same for every later policy."""
         reward, next_obs, terminated, _ = self._outcome(np.asarray(obs).item(), action)
         return reward if terminated else reward + gamma * self.action_value(next_obs, action, gamma)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[NDArray[np.float32], dict[str, object]]:
         """Start an episode."""
         super().reset(seed=seed)
         self._obs = self._task.starts[self.np_random.integers(len(self._task.starts))]
         return np.array([self._obs], np.float32), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, object]]:
         """Take one step."""
         reward, self._obs, terminated, truncated = self._outcome(self._obs, action)
         return np.array([shown(self._obs)], np.float32), reward, terminated, truncated, {}
 
-    def _outcome(self, obs: float, action: Any) -> _Outcome:
+    def _outcome(self, obs: float, action: ArrayLike) -> _Outcome:
         return self._task.step(obs, min(max(np.asarray(action).item() / self._centre - 1, -1.0), 1.0))
 
 

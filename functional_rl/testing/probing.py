@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -73,11 +72,8 @@ def _training(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor) -> Iterator
         batch: Transition | Rollout = rollout
         if not on_policy:
             index = random.integers(sample_key, (agent.updates_per_call, _BATCH), 0, _ENVS * _STEPS)
-            batch = (
-                _sequences(rows, index, agent.sequence_length)
-                if agent.sequence_length
-                else tree.take(rows, index)
-            )
+            length = agent.sequence_length
+            batch = _sequences(rows, index, length) if length else tree.take(rows, index)
         state = agent.train_step(state, batch)
         yield state
 
@@ -90,7 +86,7 @@ def _sequences(rows: Transition, first: Tensor, length: int) -> Transition:
 
 
 def _collect(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor, *, uniform: bool) -> Rollout:
-    def stacked(values: Any) -> Tensor:
+    def stacked(values: Iterable[object]) -> Tensor:
         return torch.as_tensor(np.array(values), device=key.device)
 
     seed_key, carry_key, *step_keys = random.split(key, 2 + _STEPS)
@@ -113,7 +109,7 @@ def _collect(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor, *, uniform: 
 
 def _problems(agent: Agent, state: Tree, env: ProbeEnv, gamma: float, atol: float, key: Tensor) -> list[str]:
     assert agent.value is not None
-    tried: list[Any] = [0, 1, 2] if env.action_space.shape == () else [[1.0], [2.0], [3.0]]
+    tried: list[int | list[float]] = [0, 1, 2] if env.action_space.shape == () else [[1.0], [2.0], [3.0]]
     problems = []
     for seen in env.observations:
         obs, carry = torch.tensor([shown(seen.item())], device=key.device), []

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import pickle
 import random as python_random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ class _Draws(TorchFunctionMode):
         super().__init__()
         self._calls: list[tuple[Tensor, ...]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if func is threefry:
             self._calls.append(tuple(torch.func.debug_unwrap(x) for x in args[:2]))
         return func(*args, **(kwargs or {}))
@@ -104,14 +104,14 @@ class _Draws(TorchFunctionMode):
         return {tuple(row) for key in drawn for row in key.reshape(-1, 2).tolist()}
 
 
-def _by_name(fn: Callable[..., Any], args: tuple[Tree, ...]) -> Tree:
+def _by_name(fn: Callable[..., object], args: tuple[Tree, ...]) -> Tree:
     try:
         return dict(inspect.signature(fn).bind(*args).arguments)
     except (TypeError, ValueError):
         return {"args": args}
 
 
-def _generator_states() -> dict[str, Any]:
+def _generator_states() -> Mapping[str, object]:
     states = {
         "torch's global generator": torch.get_rng_state().numpy().tobytes(),
         "NumPy's global generator": pickle.dumps(np.random.get_state()),

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +45,7 @@ def _vmapped(fn: Fn) -> Fn:
         tensors, layout = flatten((args, kwargs))
         if not tensors:
             return fn(*args, **kwargs)
-        found: dict[str, Any] = {}
+        found: dict[str, Tree] = {}
 
         def flat_fn(*rows: Tensor) -> list[Tensor]:
             own_args, own_kwargs = layout.fill(rows)

@@ -8,7 +8,6 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
 
 from functional_rl._compiler.guards import origins
 
@@ -29,7 +28,7 @@ def fragments(code: types.CodeType) -> Iterator[str]:
             yield from (x for x in re.split(r"{\w*}|%\w", constant) if x.isidentifier() and x.strip("_"))
 
 
-def imported(code: types.CodeType, package: str | None) -> Iterator[Any]:
+def imported(code: types.CodeType, package: str | None) -> Iterator[types.ModuleType | None]:
     """The loaded modules that the code's own import statements name."""
     if _IMPORT not in code.co_code[::2]:
         return
@@ -57,7 +56,7 @@ def _is_accessor(kind: type, name: str) -> bool:
     return name.startswith(("__", "get", "is_")) or isinstance(_member(kind, name), property)
 
 
-def _member(kind: type, name: str) -> Any:
+def _member(kind: type, name: str) -> object:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
 
 

@@ -5,13 +5,14 @@ import functools
 import itertools
 import operator
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from functional_rl._compiler.guards.values import MISSING, Items, Read
 
+Key = TypeVar("Key")
 # Up to this many items get a guard each. More share one.
 _MOST_ITEMS = 4096
 # Up to this many bytes are copied. Of more, a checksum is kept.
@@ -22,18 +23,18 @@ _CHUNK = 1 << 16
 class Part(NamedTuple):
     """Something to watch. `place` tells it from the container's other parts."""
 
-    place: Any
+    place: object
     read: Read
     name: object = None
 
 
-def entry(mapping: Any, key: Any) -> Part:
+def entry(mapping: Mapping[Key, object], key: Key) -> Part:
     # A subclass's own `get` may compute its answer.
     get = dict.get.__get__(mapping) if isinstance(mapping, dict) else mapping.get
     return Part(key, functools.partial(get, key, MISSING), key)
 
 
-def of_dict(mapping: dict[Any, Any]) -> Iterator[Part]:
+def of_dict(mapping: dict[object, object]) -> Iterator[Part]:
     if len(mapping) > _MOST_ITEMS:
         yield Part(Items, lambda: Items(itertools.chain.from_iterable(dict.items(mapping))))
         return
@@ -43,7 +44,7 @@ def of_dict(mapping: dict[Any, Any]) -> Iterator[Part]:
         yield entry(mapping, key)
 
 
-def of_sequence(items: list[Any] | collections.deque[Any]) -> Iterator[Part]:
+def of_sequence(items: list[object] | collections.deque[object]) -> Iterator[Part]:
     if len(items) > _MOST_ITEMS:
         yield Part(Items, functools.partial(Items, items))
         return
@@ -52,11 +53,11 @@ def of_sequence(items: list[Any] | collections.deque[Any]) -> Iterator[Part]:
         yield Part(index, functools.partial(_item, items, index))
 
 
-def _item(items: list[Any] | collections.deque[Any], index: int) -> Any:
+def _item(items: list[object] | collections.deque[object], index: int) -> object:
     return items[index] if index < len(items) else MISSING
 
 
-def of_set(members: set[Any]) -> Iterator[Part]:
+def of_set(members: set[object]) -> Iterator[Part]:
     yield Part(None, functools.partial(frozenset, members))
 
 
@@ -68,7 +69,7 @@ def of_array(array: np.ndarray) -> Iterator[Part]:
 def of_buffer(buffer: Any) -> Iterator[Part]:
     """For a bytearray, an `array.array` and the like. A view that we kept would forbid resizing it."""
 
-    def read() -> Any:
+    def read() -> object:
         try:
             view = memoryview(buffer)
         except ValueError:  # It was closed.
@@ -85,7 +86,7 @@ def of_table(table: Any) -> Iterator[Part]:
     yield Part(None, lambda: _values(table.to_numpy()))
 
 
-def _values(array: np.ndarray) -> Any:
+def _values(array: np.ndarray) -> object:
     if array.dtype.hasobject:
         return Items(array.flat)
     if array.nbytes <= _MOST_BYTES:
@@ -93,7 +94,7 @@ def _values(array: np.ndarray) -> Any:
     return None if _is_read_only(array) else _checksum(array)
 
 
-def _is_read_only(array: Any) -> bool:
+def _is_read_only(array: np.ndarray | bytes | None) -> bool:
     while isinstance(array, np.ndarray):
         if array.flags.writeable:
             return False

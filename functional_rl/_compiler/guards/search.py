@@ -18,7 +18,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from functional_rl._compiler.guards import code, contents, origins
 from functional_rl._compiler.guards.contents import Part
 from functional_rl._compiler.guards.values import MISSING, Guard, Items
 
-Snapshot = dict[tuple[int, Any], Guard]
+Snapshot = dict[tuple[int, object], Guard]
 
 # An installed package that shows this many functions is a library: its guards would slow every call.
 _MOST_FUNCTIONS = 300
@@ -36,7 +36,7 @@ _NUMBERS = {type(None), bool, int, float, complex, bytes}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_CONTENTS = {"_modules", "_parameters", "_buffers", *_HOOKS}
 _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array, ctypes._SimpleCData, np.void)
-_CONTAINERS: list[tuple[Any, Callable[[Any], Iterator[Part]]]] = [
+_CONTAINERS: list[tuple[type | tuple[type, ...], Callable[[Any], Iterator[Part]]]] = [
     (dict, contents.of_dict),
     ((list, collections.deque), contents.of_sequence),
     (set, contents.of_set),
@@ -73,7 +73,7 @@ def within_reach(*roots: object) -> "Search":
             libraries |= {error.args[0]}
 
 
-def _cell(cell: types.CellType) -> Any:
+def _cell(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -94,8 +94,8 @@ class Search:
         self._fragments: set[str] = set()
         self._pending = list(roots)
         # Objects with attributes, and dicts of which only the entries that a string spells count.
-        self._owners: list[Any] = []
-        self._namespaces: list[dict[str, Any]] = []
+        self._owners: list[object] = []
+        self._namespaces: list[Mapping[str, object]] = []
         self._follow()
 
     def _follow(self) -> None:
@@ -135,7 +135,7 @@ class Search:
             if follow and part.place is not len:
                 self._pending += value if type(value) is Items else [value]
 
-    def _entries(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+    def _entries(self, namespace: Mapping[str, object], names: Iterable[str]) -> None:
         for name in namespace.keys() & names:
             self._watch(namespace, contents.entry(namespace, name))
 
@@ -199,7 +199,7 @@ class Search:
         self._owners += [value] if self._read_classes(kind) else []
         return True
 
-    def _object(self, value: Any) -> None:
+    def _object(self, value: object) -> None:
         if issubclass(type(value), torch.nn.Module):
             self._global_hooks()
         if type(value).__dictoffset__ or hasattr(type(value), "__slots__") or hasattr(value, "__dict__"):
@@ -274,7 +274,7 @@ class Search:
             self._class_attributes(type(owner), names)
             self._instance_attributes(owner, names)
 
-    def _our_record(self, owner: Any) -> bool:
+    def _our_record(self, owner: object) -> bool:
         """Our records are frozen and our counters are no inputs, but either may hold user code."""
         if not type(owner).__module__.startswith("functional_rl."):
             return False
@@ -282,7 +282,7 @@ class Search:
         self._pending += held if is_record else filter(callable, held)
         return is_record
 
-    def _unnamed(self, owner: Any, names: set[str]) -> set[str]:
+    def _unnamed(self, owner: object, names: set[str]) -> set[str]:
         """The attributes of an instance that the function may read without naming them."""
         kind, own = type(owner), getattr(owner, "__dict__", {})
         # The search does not read our own code, so our classes list what their pure methods depend on.
@@ -318,7 +318,7 @@ class Search:
                     if not name.startswith("__") and not hasattr(type(vars(base)[name]), "__get__"):
                         self._attribute(base, name)
 
-    def _instance_attributes(self, owner: Any, names: set[str]) -> None:
+    def _instance_attributes(self, owner: object, names: set[str]) -> None:
         own = getattr(owner, "__dict__", {})
         for name in own.keys() & names:
             self._attribute(owner, name)

@@ -6,8 +6,7 @@ import contextvars
 import functools
 import io
 import os
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from functional_rl._compiler import interception
 from functional_rl._compiler.guards.values import Guard, Read
@@ -15,7 +14,7 @@ from functional_rl._compiler.guards.values import Guard, Read
 # A file's time is too coarse to show a quick rewrite, so one up to this size is compared in full.
 _MOST_BYTES = 1 << 20
 _open = io.open
-_Environ: Any = type(os.environ)
+_Environ: type = type(os.environ)
 
 
 class _Reads:
@@ -38,7 +37,7 @@ def watching() -> Iterator[list[Guard]]:
     """Give a list that holds, after the block, a guard for each variable and file that it read."""
     guards: list[Guard] = []
     token = _current.set(_Reads(guards))
-    notes: list[tuple[Any, str, Callable[..., None]]] = [
+    notes: list[tuple[object, str, Callable[..., None]]] = [
         (_Environ, "__getitem__", _note_variable),
         (_Environ, "__iter__", _note_variable_names),
         (_Environ, "__len__", _note_variable_names),
@@ -54,9 +53,9 @@ def watching() -> Iterator[list[Guard]]:
     guards[:] = [guard for guard in guards if guard.read() == guard.value]
 
 
-def _noting(fn: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
+def _noting(fn: Callable[..., object], note: Callable[..., None]) -> Callable[..., object]:
     @functools.wraps(fn)
-    def noted(*args: Any, **kwargs: Any) -> Any:
+    def noted(*args: object, **kwargs: object) -> object:
         if (reads := _current.get(None)) is not None:
             note(reads, *args, **kwargs)
         return fn(*args, **kwargs)
@@ -64,15 +63,15 @@ def _noting(fn: Callable[..., Any], note: Callable[..., None]) -> Callable[..., 
     return noted
 
 
-def _note_variable(reads: _Reads, environ: Any, key: Any) -> None:
+def _note_variable(reads: _Reads, environ: Mapping[Hashable, object], key: Hashable) -> None:
     reads.note(("variable", key), lambda: environ.get(key), f"the environment variable {key!r}")
 
 
-def _note_variable_names(reads: _Reads, environ: Any) -> None:
+def _note_variable_names(reads: _Reads, environ: Mapping[Hashable, object]) -> None:
     reads.note("names", lambda: frozenset(environ), "the set of environment variables")
 
 
-def _note_file(reads: _Reads, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+def _note_file(reads: _Reads, file: object, mode: str = "r", *args: object, **kwargs: object) -> None:
     if "r" in mode and isinstance(file, str | bytes | os.PathLike):
         path = os.fspath(file)
         reads.note(("file", path), functools.partial(_version, path), f"the file {path!r}")

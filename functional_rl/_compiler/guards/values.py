@@ -19,7 +19,7 @@ class Guard(NamedTuple):
     read: Read
     value: Any
     name: str
-    parts: tuple[Any, ...] = ()
+    parts: tuple["Guard", ...] = ()
 
 
 class Memory(NamedTuple):
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Items(tuple[Any, ...]):
+class Items(tuple[object, ...]):
     """All that a large container held at one time."""
 
 

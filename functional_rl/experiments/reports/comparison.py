@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from functional_rl._base.errors import InputError
 from functional_rl.core.settings import check_names
@@ -20,6 +21,9 @@ from functional_rl.experiments.reports.estimates import (
 )
 from functional_rl.experiments.reports.groups import Runs, aligned, grouped
 from functional_rl.experiments.reports.samples import Sample
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 ALL_TASKS = "all tasks"
 _FEW_RUNS = 5
@@ -41,11 +45,16 @@ class Report(NamedTuple):
     measure: str
     notes: list[str]
 
-    def figure(self, colors: Mapping[str, str] | None = None, *, profile: bool = False) -> Any:
+    def figure(self, colors: Mapping[str, str] | None = None, *, profile: bool = False) -> "Figure":
         """The learning curves, or the performance profiles, as a Matplotlib `Figure` to edit or save."""
-        return (figures.draw_profiles if profile else figures.draw_curves)(self, colors or {})
+        if not profile:
+            return figures.draw_curves(self.estimates, self.measure, colors or {})
+        thresholds = figures.spanning_thresholds(self.scores)
+        return figures.draw_profiles(
+            self.estimates, self.measure, colors or {}, thresholds, self.profile(thresholds)
+        )
 
-    def profile(self, thresholds: Any) -> dict[str, Array]:
+    def profile(self, thresholds: ArrayLike) -> dict[str, Array]:
         """For each label, [3, thresholds]: the share of runs that end above each, and its 95% interval."""
         if self.scores and len(self.tasks) > 1 and ALL_TASKS not in self.estimates:
             raise InputError(f"a profile would pool tasks whose scales may differ; {_GIVE_RANGES}")

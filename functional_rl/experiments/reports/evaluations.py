@@ -71,11 +71,8 @@ def _rows(
 ) -> list[tuple[int, dict[str, str]]]:
     try:
         text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
-        rows = [
-            (i, row)
-            for i, row in enumerate(csv.reader(io.StringIO(text, newline="")), 1)
-            if "".join(row).strip()
-        ]
+        lines = enumerate(csv.reader(io.StringIO(text, newline="")), 1)
+        rows = [(i, row) for i, row in lines if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not a UTF-8 CSV file: {error}") from None
     if not rows or not ("\n" in text or "\r" in text):

@@ -12,9 +12,15 @@ import numpy as np
 from functional_rl._base.errors import InputError
 from functional_rl.core.settings import check_names
 from functional_rl.envs.host.buffers import Array
+from functional_rl.experiments.reports.estimates import Estimate
 
 if TYPE_CHECKING:
-    from functional_rl.experiments.reports.comparison import Report
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+# By task, and then by label.
+Estimates = Mapping[str, Mapping[str, Estimate]]
 
 _PANELS_ACROSS, _LONGEST_LINE, _THRESHOLDS = 3, 70, 101
 _BANDS = "Bands are 95% bootstrap intervals over runs"
@@ -35,18 +41,18 @@ def _styled() -> contextlib.AbstractContextManager[None]:
     return style.context(["default", _STYLE])
 
 
-def draw_curves(report: "Report", colors: Mapping[str, str]) -> Any:
+def draw_curves(estimates: Estimates, measure: str, colors: Mapping[str, str]) -> "Figure":
     """One panel per task and one line per label."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    panels = {task: own for task, own in report.estimates.items() if any(x.steps for x in own.values())}
+    panels = {task: own for task, own in estimates.items() if any(x.steps for x in own.values())}
     across = 2 if len(panels) == 4 else min(len(panels), _PANELS_ACROSS)
     with _styled():
-        sheet = _Sheet(report, colors, across, math.ceil(len(panels) / across))
-        for task, estimates in panels.items():
-            axes = sheet.panel(title=textwrap.fill(task, 45), xlabel="step", ylabel=f"IQM {report.measure}")
-            floor = _floor([estimate.curve for estimate in estimates.values()])
-            for label, estimate in estimates.items():
+        sheet = _Sheet(estimates, colors, across, math.ceil(len(panels) / across))
+        for task, own in panels.items():
+            axes = sheet.panel(title=textwrap.fill(task, 45), xlabel="step", ylabel=f"IQM {measure}")
+            floor = _floor([estimate.curve for estimate in own.values()])
+            for label, estimate in own.items():
                 sheet.draw(axes, label, estimate.steps, estimate.curve, floor)
             axes.set_ylim(bottom=floor)
             axes.set_xlim(left=0)
@@ -64,24 +70,32 @@ def _floor(curves: Sequence[Array]) -> float | None:
     return float(finite.min() - (0.15 * np.ptp(finite) or 1.0)) if len(finite) else 0.0
 
 
-def draw_profiles(report: "Report", colors: Mapping[str, str]) -> Any:
-    """For each label, the share of its runs that end above each threshold."""
-    if not report.scores:
+def spanning_thresholds(scores: Mapping[str, Array]) -> Array:
+    """Evenly spaced, from just below the lowest finite score to just above the highest."""
+    if not scores:
         raise InputError("there is no profile to draw: no label has scores on every task")
-    finite = [x for scores in report.scores.values() for x in scores.flat if math.isfinite(x)] or [0.0]
+    finite = [x for own in scores.values() for x in own.flat if math.isfinite(x)] or [0.0]
     margin = 0.05 * (max(finite) - min(finite)) or 1.0
-    thresholds = np.linspace(min(finite) - margin, max(finite) + margin, _THRESHOLDS)
+    return np.linspace(min(finite) - margin, max(finite) + margin, _THRESHOLDS)
+
+
+def draw_profiles(
+    estimates: Estimates,
+    measure: str,
+    colors: Mapping[str, str],
+    thresholds: Array,
+    shares: Mapping[str, Array],
+) -> "Figure":
+    """For each label, the share of its runs that end above each threshold."""
     with _styled():
-        sheet = _Sheet(report, colors, 1, 1)
-        axes = sheet.panel(
-            xlabel=f"final {report.measure}", ylabel="share of runs above it", ylim=(-0.02, 1.02)
-        )
-        for label, shares in report.profile(thresholds).items():
-            sheet.draw(axes, label, thresholds, shares)
+        sheet = _Sheet(estimates, colors, 1, 1)
+        axes = sheet.panel(xlabel=f"final {measure}", ylabel="share of runs above it", ylim=(-0.02, 1.02))
+        for label, own in shares.items():
+            sheet.draw(axes, label, thresholds, own)
         return sheet.finished()
 
 
-def encoded(figure: Any, suffix: str) -> bytes:
+def encoded(figure: "Figure", suffix: str) -> bytes:
     """The content of a .png, .svg or .pdf file, without the date."""
     kind = suffix[1:].lower()
     with _styled():
@@ -93,26 +107,28 @@ def encoded(figure: Any, suffix: str) -> bytes:
 class _Sheet:
     """Panels that share one legend, in which a label has the same look in every figure of its report."""
 
-    def __init__(self, report: "Report", colors: Mapping[str, str], across: int, down: int) -> None:
+    def __init__(self, estimates: Estimates, colors: Mapping[str, str], across: int, down: int) -> None:
         from matplotlib.colors import is_color_like
         from matplotlib.figure import Figure
 
-        self._labels = list(dict.fromkeys(label for own in report.estimates.values() for label in own))
+        self._labels = list(dict.fromkeys(label for own in estimates.values() for label in own))
         check_names("label", colors, self._labels)
         for color in (x for x in colors.values() if not is_color_like(x)):
             raise InputError(f"{color!r} is no colour; give a name such as tab:red, or #rrggbb")
         self._colors, self._grid = colors, (down, across)
-        self._lines: dict[str, Any] = {}
+        self._lines: dict[str, Line2D] = {}
         self._title = _BANDS
         self._figure = Figure((max(6.4, 4.6 * across), 0.6 + 3.4 * down), layout="constrained")
 
-    def panel(self, **properties: Any) -> Any:
-        axes = self._figure.add_subplot(*self._grid, len(self._figure.axes) + 1, **properties)
+    def panel(self, **properties: Any) -> "Axes":
+        axes: Axes = self._figure.add_subplot(*self._grid, len(self._figure.axes) + 1, **properties)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         return axes
 
-    def draw(self, axes: Any, label: str, xs: Any, values: Any, floor: float | None = None) -> None:
+    def draw(
+        self, axes: "Axes", label: str, xs: Sequence[int] | Array, values: Array, floor: float | None = None
+    ) -> None:
         (middle, low, high), index = values, self._labels.index(label)
         color, dashes = self._colors.get(label, f"C{index % 10}"), _DASHES[index // 10 % len(_DASHES)]
         if floor is not None:
@@ -128,10 +144,12 @@ class _Sheet:
             axes.vlines(xs, low, high, color=color, alpha=0.3, linewidth=6)
         else:
             axes.fill_between(xs, low, high, color=color, alpha=0.18, linewidth=0)
-        style = {"color": color, "linestyle": dashes, "marker": "o" if alone.any() else "", "label": label}
-        [self._lines[label]] = axes.plot(xs, middle, markevery=alone.tolist(), **style)
+        marker = "o" if alone.any() else ""
+        [self._lines[label]] = axes.plot(
+            xs, middle, markevery=alone.tolist(), color=color, linestyle=dashes, marker=marker, label=label
+        )
 
-    def finished(self) -> Any:
+    def finished(self) -> "Figure":
         labels = [label for label in self._labels if label in self._lines]
         names = [textwrap.fill(label, _LONGEST_LINE) for label in labels]
         widest = min(max(map(len, labels)), _LONGEST_LINE) + 10

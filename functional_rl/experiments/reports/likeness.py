@@ -3,11 +3,14 @@
 import collections
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from functional_rl._base.errors import InputError
 from functional_rl.experiments.reports.populations import Found
 from functional_rl.run.behaviour import agree
+from functional_rl.run.store.folder import Json
+
+Key = TypeVar("Key")
 
 
 class Recorded(NamedTuple):
@@ -59,7 +62,7 @@ def _are_alike(one: Recorded, other: Recorded) -> bool:
         ) from None
 
 
-def _unseen(record: Mapping[str, Any]) -> dict[str, Any]:
+def _unseen(record: Json) -> Json:
     """An environment's record without what its observations bear on. Rewards and ends remain."""
     return {**record, "spaces": "", "outline": "", "observations": record.get("ends")}
 
@@ -70,7 +73,7 @@ def varies(keys: Sequence[Hashable], values: Sequence[Hashable]) -> list[bool]:
     return [x is not None and counts[key] > 1 for key, x in zip(keys, values, strict=True)]
 
 
-def short_names(paths: Mapping[Any, Path]) -> dict[Any, str]:
+def short_names(paths: Mapping[Key, Path]) -> dict[Key, str]:
     """The last part of each path, or as much more as tells them apart."""
     names = {key: path.resolve().name for key, path in paths.items()}
     for form in ("{path}", "{path} #{key}"):

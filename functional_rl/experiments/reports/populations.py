@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from functional_rl._base.errors import InputError
 from functional_rl.run.members import counted
 from functional_rl.run.store import folder
+from functional_rl.run.store.folder import Json
 
 
 class Found(NamedTuple):
@@ -19,12 +20,12 @@ class Found(NamedTuple):
     path: Path
     argument: int
     family: Path
-    static: dict[str, Any]
+    static: Json
 
 
 class Listed(NamedTuple):
     members: list[int]
-    static: dict[str, Any]
+    static: Json
 
 
 def populations(top: Path) -> dict[str, Listed]:
@@ -48,7 +49,7 @@ def find_runs(tops: Sequence[Path], notes: list[str]) -> list[Found]:
     for argument, top in enumerate(tops):
         if not top.is_dir():
             raise InputError(f"{top} is not a folder")
-        paths: dict[Path, dict[str, Any]] = {top: {}}
+        paths: dict[Path, Json] = {top: {}}
         family = top
         if (top / folder.SWEEP).exists():
             shards = sweeps.setdefault(json.dumps(folder.read_json(top / folder.SWEEP), sort_keys=True), [])

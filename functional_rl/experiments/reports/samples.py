@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from functional_rl.agents import RECIPES
 from functional_rl.core.settings import check_names
@@ -27,6 +27,7 @@ from functional_rl.run.fields import fits, label
 from functional_rl.run.members import Member, counted
 from functional_rl.run.options import OPTIONS
 from functional_rl.run.store import folder
+from functional_rl.run.store.folder import Json
 
 _NEUTRAL = {name for name, field in OPTIONS.items() if field.neutral}
 # These follow from the task, unless one task was run with several values.
@@ -126,7 +127,7 @@ def read_samples(
     return samples
 
 
-def _static(run: Found, described: Mapping[str, Any]) -> dict[str, Any]:
+def _static(run: Found, described: Json) -> Json:
     """What all members of a run share, and bears on learning."""
     swept = {name: x for name, x in hidden(run.static).items() if name not in {*_NEUTRAL, "env", "dataset"}}
     static = _learning_options(described["options"], described["first_steps"])
@@ -145,7 +146,7 @@ def _label_changed_code(samples: Sequence[Sample], agents: Sequence[Recorded]) -
             sample.configuration["code_as_in"] = _printable(like)
 
 
-def _take_constants(configuration: dict[str, str], described: Mapping[str, Any]) -> str:
+def _take_constants(configuration: dict[str, str], described: Json) -> str:
     """A pure environment's constants belong to the task, if that is where the member was scored."""
     usual = {} if task_of.has_eval_env(described) else described.get("env_settings", {})
     values = {name: configuration.pop(name) for name in usual}
@@ -169,7 +170,7 @@ def _measured(
     return found
 
 
-def _arguments(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(recipe: Json) -> Json:
     """An argument that is newer than the folder had its default there. No user's module is imported."""
     known = recipes.arguments(recipe["algorithm"]) if recipe["algorithm"] in RECIPES else {}
     defaults = {name: x.default for name, x in known.items() if x.default is not None}
@@ -189,7 +190,7 @@ def _printable(name: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
 
 
-def _learning_options(stored: Mapping[str, Any], first_steps: int) -> dict[str, Any]:
+def _learning_options(stored: Json, first_steps: int) -> Json:
     options = {name: field.default for name, field in OPTIONS.items()} | dict(stored)
     idle = {name for name, x in OPTIONS.items() if x.needs and not options[x.needs]}
     kept = {name: value for name, value in options.items() if name not in _NEUTRAL | idle}
@@ -198,7 +199,7 @@ def _learning_options(stored: Mapping[str, Any], first_steps: int) -> dict[str, 
     return kept
 
 
-def _configuration(static: Mapping[str, Any], members: Sequence[Member]) -> dict[str, str]:
+def _configuration(static: Mapping[str, object], members: Sequence[Member]) -> dict[str, str]:
     found = {name: _text(value) for name, value in static.items()}
     for name in members[0].settings:
         found[name] = ",".join(map(_text, sorted({member.settings[name] for member in members})))
@@ -207,11 +208,10 @@ def _configuration(static: Mapping[str, Any], members: Sequence[Member]) -> dict
     return {_printable(name): _printable(value) for name, value in found.items()}
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, list | tuple | dict):
-        return (
-            "x".join(map(_text, value)) if fits(list, value) else label(value).replace(" ", ",")
-        ) or "none"
+        text = "x".join(map(_text, value)) if fits(list, value) else label(value).replace(" ", ",")
+        return text or "none"
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 

@@ -1,8 +1,7 @@
 """Names the task that each run was scored on, so that unlike tasks get unlike names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from functional_rl.envs.host.teams import STATE
 from functional_rl.experiments.reports.evaluations import UNWRAPPED, logged_names
@@ -12,11 +11,12 @@ from functional_rl.run.fields import label
 from functional_rl.run.options import OPTIONS
 from functional_rl.run.outline import hashed
 from functional_rl.run.store import folder
+from functional_rl.run.store.folder import Json
 
 UNNAMED = "unnamed environment"
 # The metrics that a wrapper of rewards changes. None is the return.
 _SHAPEABLE = (None, "score", "episode_return")
-Described = Mapping[str, Any]
+Described = Json
 
 
 def has_eval_env(described: Described) -> bool:
@@ -24,7 +24,7 @@ def has_eval_env(described: Described) -> bool:
     return bool(described["options"].get("eval_env", "") != "")
 
 
-def record(described: Described, part: str) -> Any:
+def record(described: Described, part: str) -> object:
     """How the agent, `env` or `eval_env` behaved on fixed inputs. None if the folder does not say."""
     return described.get("behaviour", {}).get(part)
 
@@ -76,7 +76,7 @@ def task_names(runs: Sequence[Found], descriptions: Sequence[Described]) -> list
     return [f"{name} (as in {x})" if x else name for name, x in zip(names, variants(scoring), strict=True)]
 
 
-def _details(described: Described) -> dict[str, Any]:
+def _details(described: Described) -> Json:
     """What changes a score, but is worth naming only where runs of one task differ in it."""
     cut = described["options"].get("eval_max_steps", OPTIONS["eval_max_steps"].default)
     constants = {} if has_eval_env(described) else described.get("env_settings", {})
@@ -93,17 +93,12 @@ def training_differences(
         found.append({"trained_on": env} if is_apart and env not in (UNNAMED, options["eval_env"]) else {})
         key = task, env, label([options.get(name) for name in ("env_kwargs", "wrappers")])
         training.append(Recorded(run, key, record(each, "env") if is_apart else None, view(each)))
-    return [
-        x | ({"trained_as_in": like} if like else {})
-        for x, like in zip(found, variants(training), strict=True)
-    ]
+    likes = variants(training)
+    return [x | ({"trained_as_in": like} if like else {}) for x, like in zip(found, likes, strict=True)]
 
 
 def are_shaped(
-    paths: Sequence[Path],
-    descriptions: Sequence[Described],
-    scored_on: Sequence[str],
-    metric: str | None,
+    paths: Sequence[Path], descriptions: Sequence[Described], scored_on: Sequence[str], metric: str | None
 ) -> list[bool]:
     """Whether each run's values are sums of other rewards than the task's own."""
     if metric not in _SHAPEABLE:

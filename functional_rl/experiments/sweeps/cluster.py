@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 from unittest import mock
 
 import psutil
@@ -15,6 +14,7 @@ import torch
 
 from functional_rl._base.errors import InputError, check_count
 from functional_rl.experiments.sweeps.jobs import Job
+from functional_rl.experiments.sweeps.request import Request
 from functional_rl.run.signals import Interruptions
 from functional_rl.run.store import folder
 
@@ -128,7 +128,7 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=RETRIES, max_calls=1)(_work)
         request = ray.put(packed)
         paths = [os.path.abspath(path) for path in sys.path]
-        running: dict[Any, Job] = {}
+        running: dict[object, Job] = {}
         signals.holding = True
         try:
             for job in jobs:
@@ -145,7 +145,7 @@ def run(jobs: Sequence[Job], where: int | str, say: Callable[[str], None], *, qu
         raise errors[0]
 
 
-def _pack(request: Any) -> bytes:
+def _pack(request: Request) -> bytes:
     """Pickle here, so that a worker can set its import path before it loads the request."""
     from ray import cloudpickle
 
@@ -158,7 +158,9 @@ def _pack(request: Any) -> bytes:
     return packed
 
 
-def _collect(running: dict[Any, Job], signals: Interruptions, say: Callable[[str], None]) -> list[Exception]:
+def _collect(
+    running: dict[object, Job], signals: Interruptions, say: Callable[[str], None]
+) -> list[Exception]:
     import ray
     from ray.exceptions import RayError, RayTaskError
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from functional_rl._base.errors import InputError
 from functional_rl.experiments.sweeps.layout import Population
@@ -11,6 +11,7 @@ from functional_rl.run import behaviour
 from functional_rl.run.runner import Result, execute
 from functional_rl.run.store import folder
 from functional_rl.run.store.checkpoints import Checkpoints
+from functional_rl.run.store.folder import Json
 
 _OUTCOME = "outcome.json"
 
@@ -32,7 +33,7 @@ class Job(NamedTuple):
     def path(self) -> Path:
         return self.out / self.population.folder
 
-    def _described(self) -> dict[str, Any] | None:
+    def _described(self) -> Json | None:
         if not (self.path / folder.DESCRIPTION).exists():
             return None
         described = folder.read_json(self.path / folder.DESCRIPTION)
@@ -40,7 +41,7 @@ class Job(NamedTuple):
             raise InputError(f"{self.path} holds a run of another sweep, or of another split of this one")
         return described
 
-    def outcome(self) -> dict[str, Any]:
+    def outcome(self) -> Json:
         """The last length that was completed, with the members' returns there."""
         if self._described() and (self.path / _OUTCOME).exists():
             return folder.read_json(self.path / _OUTCOME)

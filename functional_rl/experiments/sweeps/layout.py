@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.filesize import decimal
 
@@ -14,15 +14,16 @@ from functional_rl.run.fields import as_json, label
 from functional_rl.run.members import LARGEST_POPULATION, Member
 from functional_rl.run.memory import Estimate, estimate
 from functional_rl.run.store.checkpoints import digest
+from functional_rl.run.store.folder import Json
 
 
 class Group(NamedTuple):
     """All members of one combination of static settings. `definition` is what decides their results."""
 
-    static: dict[str, Any]
+    static: Json
     members: list[Member]
     memory: Estimate
-    definition: dict[str, Any]
+    definition: Json
     records: behaviour.Records
     outline: str
     idle: str
@@ -32,7 +33,7 @@ class Population(NamedTuple):
     """One run of a sweep: its folder's name, its static settings, its members and its estimated bytes."""
 
     folder: str
-    static: dict[str, Any]
+    static: Json
     members: list[Member]
     memory: int
 
@@ -88,20 +89,10 @@ def make_groups(request: Request, earlier: Sequence[behaviour.Records] = ()) -> 
         if not isinstance(request.shared.settings, Mapping):
             definition["list of settings"] = digest([member.settings for member in members])
         definition = credentials.hidden(as_json(definition))
-        records = behaviour.records_of(
-            plan, "train", earlier[len(groups)] if len(groups) < len(earlier) else {}
-        )
-        groups.append(
-            Group(
-                chosen,
-                members,
-                memory,
-                definition,
-                records,
-                plan.sources.get("env_outline", ""),
-                plan.idle and plan.idle + _where(chosen),
-            )
-        )
+        known = earlier[len(groups)] if len(groups) < len(earlier) else {}
+        records = behaviour.records_of(plan, "train", known)
+        outline, idle = plan.sources.get("env_outline", ""), plan.idle and plan.idle + _where(chosen)
+        groups.append(Group(chosen, members, memory, definition, records, outline, idle))
     return groups
 
 
@@ -149,5 +140,5 @@ def varied_settings(populations: Sequence[Population]) -> dict[str, list[float]]
     return {name: list(values[name]) for name in sorted(values) if len(values[name]) > 1}
 
 
-def _where(chosen: dict[str, Any]) -> str:
+def _where(chosen: dict[str, object]) -> str:
     return f" (with {', '.join(f'{name} {label(x)}' for name, x in chosen.items())})" if chosen else ""

@@ -6,7 +6,6 @@ import io
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
@@ -21,6 +20,7 @@ from functional_rl.run.outline import hashed
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder, tables, trust
 from functional_rl.run.store.checkpoints import digest
+from functional_rl.run.store.folder import Json
 
 _SHARDS = "shards"
 _LOCK_SECONDS = 120
@@ -32,7 +32,7 @@ def turn(out: Path) -> contextlib.AbstractContextManager[None]:
     return folder.locked(out, wait_seconds=_LOCK_SECONDS)
 
 
-def read(out: Path) -> dict[str, Any] | None:
+def read(out: Path) -> Json | None:
     """The content of sweep.json, or None in a folder that a sweep may start in."""
     if not (path := out / folder.SWEEP).exists():
         try:
@@ -48,14 +48,14 @@ def read(out: Path) -> dict[str, Any] | None:
     return stored
 
 
-def write(out: Path, content: dict[str, Any]) -> None:
+def write(out: Path, content: Json) -> None:
     trust.remember(content)
     folder.write_json(out / folder.SWEEP, {**content, "checksum": digest(content)})
 
 
 def describe(
     request: Request, groups: Sequence[Group], parts: list[int], populations: Sequence[Population]
-) -> dict[str, Any]:
+) -> Json:
     """The content of a new sweep.json. Shards with the same `identity` belong together."""
     definitions = [group.definition for group in groups]
     return {
@@ -74,7 +74,7 @@ def describe(
     }
 
 
-def as_begun(request: Request, stored: dict[str, Any]) -> Request:
+def as_begun(request: Request, stored: Json) -> Request:
     """The request, with the defaults that its sweep began with wherever they could be others now."""
     first, agent = stored["definitions"][0], request.shared.agent
     if isinstance(agent, Recipe) and agent.algorithm == first["algorithm"] and "decay_updates" in first:
@@ -86,7 +86,7 @@ def as_begun(request: Request, stored: dict[str, Any]) -> Request:
     )
 
 
-def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> None:
+def check_same(out: Path, stored: Json, groups: Sequence[Group]) -> None:
     """Refuse to mix two sweeps, and name a difference."""
     refusal = f"{out} holds a different sweep: {{}}. Choose another output folder"
     if (count := len(stored["definitions"])) != len(groups):
@@ -102,9 +102,7 @@ def check_same(out: Path, stored: dict[str, Any], groups: Sequence[Group]) -> No
                 raise InputError(refusal.format(f"its {name} is {was!r}, not {now!r}"))
 
 
-def with_checked_code(
-    out: Path, stored: dict[str, Any], groups: Sequence[Group], allow_changes: bool
-) -> dict[str, Any]:
+def with_checked_code(out: Path, stored: Json, groups: Sequence[Group], allow_changes: bool) -> Json:
     """Refuse a sweep whose code has changed. Return the content to go on with."""
     if "behaviour" in stored:
         pairs = zip(stored["behaviour"], groups, strict=True)
@@ -117,7 +115,7 @@ def with_checked_code(
     return stored
 
 
-def extended(out: Path, stored: dict[str, Any], steps: int) -> dict[str, Any]:
+def extended(out: Path, stored: Json, steps: int) -> Json:
     """The stored sweep, made `steps` long."""
     if steps == (planned := stored["steps"][-1]):
         return stored
@@ -143,7 +141,7 @@ def started_shards(out: Path) -> list[Shard]:
 def merge_evaluations(out: Path, populations: Sequence[Population]) -> bool:
     """Write one eval.csv, with a column for each setting that varies. False if nothing was evaluated."""
     numeric = list(varied_settings(populations))
-    rows: list[dict[str, Any]] = []
+    rows: list[Json] = []
     for population in populations:
         if not (path := out / population.folder / folder.EVALUATIONS).exists():
             continue

@@ -18,6 +18,7 @@ from functional_rl.run.fields import is_object
 from functional_rl.run.options import OPTIONS, SOURCES
 from functional_rl.run.plan import Plan, make_plan
 from functional_rl.run.recipes import Recipe
+from functional_rl.run.store.folder import Json
 
 MOST_POPULATIONS = 1000
 SHARED_OPTIONS = ("steps", "seeds", "first_seed", "device")
@@ -32,7 +33,7 @@ class Request(NamedTuple):
     static: Mapping[str, Sequence[Any]]
     # Of a sweep that has begun: its folder's format, and the options whose defaults were others then.
     format: int | None = None
-    defaults: Mapping[str, Any] = {}
+    defaults: Mapping[str, object] = {}
 
     @property
     def device(self) -> str:
@@ -51,7 +52,7 @@ class Request(NamedTuple):
             names += [name for name in self.static if name not in (*OPTIONS, *SOURCES)]
         return names
 
-    def combinations(self) -> list[dict[str, Any]]:
+    def combinations(self) -> list[dict[str, object]]:
         """Every combination of static settings, by name, so that the order they came in does not matter.
 
         Credentials are placeholders there, since combinations are printed and stored.
@@ -77,7 +78,7 @@ class Request(NamedTuple):
         columns = [static[name] for name in names]
         return [dict(zip(names, values, strict=True)) for values in itertools.product(*columns)]
 
-    def description(self, chosen: Mapping[str, Any], **changes: Any) -> Description:
+    def description(self, chosen: Mapping[str, object], **changes: object) -> Description:
         """The run of one combination, with all of its members, and with `changes` to its options."""
         vault = Vault()
         vault.hide(self.static)
@@ -99,15 +100,14 @@ class Request(NamedTuple):
             agent = agent(**arguments)
         if isinstance(settings := self.shared.settings, Mapping):
             settings = dict(sorted(settings.items()))
-        return Description(
-            agent, **sources, settings=settings, options={**self.defaults, **options, **changes}
-        )
+        options = {**self.defaults, **options, **changes}
+        return Description(agent, **sources, settings=settings, options=options)
 
-    def plan(self, chosen: Mapping[str, Any], **changes: Any) -> Plan:
+    def plan(self, chosen: Mapping[str, object], **changes: object) -> Plan:
         names = [*self._agent_arguments(), *OPTIONS, *SOURCES]
         return make_plan(self.description(chosen, **changes), names, format=self.format)
 
-    def stored(self) -> dict[str, Any] | None:
+    def stored(self) -> Json | None:
         """The request as JSON values, or None if a part of it is a Python object."""
         agent, env, dataset, settings, options, _ = self.shared
         if not (
@@ -122,23 +122,19 @@ class Request(NamedTuple):
         static = {
             n: list(map(located, x) if n in ("dataset", "init_from") else x) for n, x in self.static.items()
         }
-        content: dict[str, Any] = {
-            "agent": agent._asdict(),
-            "env": env,
-            "dataset": dataset and located(dataset),
-        }
+        content: Json = {"agent": agent._asdict(), "env": env, "dataset": dataset and located(dataset)}
         content |= {"settings": settings, "options": options, "static": static}
         content, vault = json.loads(json.dumps(content, sort_keys=True, default=_plain)), Vault()
         return {**content, **{name: vault.hide(content[name]) for name in ("static", "options", "agent")}}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, Sequence) else str(value)
 
 
-def _check_values(name: str, values: Any) -> None:
+def _check_values(name: str, values: object) -> None:
     if not isinstance(values, list | tuple | range) or not values:
         raise InputError(f"the static setting {name} needs a list of one or more values, got {values!r}")
     try:

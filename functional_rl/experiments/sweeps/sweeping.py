@@ -5,7 +5,7 @@ import functools
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from functional_rl._base.errors import InputError
 from functional_rl._base.memory import free_bytes
+from functional_rl.data import Dataset
 from functional_rl.envs.host.sources import EnvSource
 from functional_rl.experiments.sweeps import cluster, record
 from functional_rl.experiments.sweeps.jobs import Job
@@ -27,6 +28,7 @@ from functional_rl.run.options import RunOptions
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store import folder
 from functional_rl.run.store import trust as trusting
+from functional_rl.run.store.folder import Json
 
 # The rest is for environments, the compiler and what the estimate misses.
 _USABLE_SHARE = 0.8
@@ -55,16 +57,16 @@ def sweep(
     *,
     steps: int,
     out: str | Path,
-    dataset: Any = None,
+    dataset: Dataset | str | Path | None = None,
     settings: Settings | None = None,
-    static: Mapping[str, Sequence[Any]] | None = None,
+    static: Mapping[str, Sequence[object]] | None = None,
     memory: int | str | None = None,
     shard: str | None = None,
     ray: bool | int | str = False,
     dry_run: bool = False,
     quiet: bool = False,
     allow_changes: bool = False,
-    **options: Any,
+    **options: object,
 ) -> SweepResult:
     """Train a grid, with one population for each combination of `static`. Call it again to go on.
 
@@ -79,10 +81,8 @@ def sweep(
     >>> sweep(Recipe("td3"), "Pendulum-v1", steps=10**5, out="runs/gravity", dry_run=True, quiet=True, **grid)
     SweepResult(4 members in 2 populations, 0 returns, diverged={})
     """
-    request = Request(
-        Description(agent, env, dataset, {} if settings is None else settings, {"steps": steps, **options}),
-        static or {},
-    )
+    given = {} if settings is None else settings
+    request = Request(Description(agent, env, dataset, given, {"steps": steps, **options}), static or {})
     shards = [_WHOLE if shard is None else Shard.parse(shard)]
     return _carry_out(request, Path(out).expanduser(), memory, shards, ray, dry_run, quiet, allow_changes)
 
@@ -94,7 +94,7 @@ def resume_sweep(
     dataset: str | None = None,
     shard: str | None = None,
     ray: bool | int | str = False,
-    env_kwargs: Mapping[str, Any] = {},
+    env_kwargs: Mapping[str, object] = {},
     trust: bool = False,
     allow_changes: bool = False,
 ) -> SweepResult:
@@ -152,9 +152,8 @@ def _carry_out(
             stack.enter_context(record.turn(out))
             stored = record.read(out)
         if stored:
-            described = record.with_checked_code(
-                out, _continued(out, stored, groups, described), groups, allow_changes
-            )
+            continued = _continued(out, stored, groups, described)
+            described = record.with_checked_code(out, continued, groups, allow_changes)
         records = [group.records for group, count in zip(groups, parts, strict=True) for _ in range(count)]
         jobs = [
             Job(request, population, out, described["identity"], described["steps"], own)
@@ -184,10 +183,8 @@ def _carry_out(
         try:
             job.run(quiet=quiet)
         except (KeyboardInterrupt, SystemExit):
-            say(
-                f"To go on with the whole sweep, start it again, or: "
-                f"functional-rl resume {shlex.quote(str(out))}"
-            )
+            command = f"functional-rl resume {shlex.quote(str(out))}"
+            say(f"To go on with the whole sweep, start it again, or: {command}")
             raise
     say(_conclude(out, jobs))
     return _result(jobs)
@@ -209,9 +206,7 @@ def _parts_for_this_machine(
     return parts
 
 
-def _continued(
-    out: Path, stored: dict[str, Any], groups: Sequence[Group], new: dict[str, Any]
-) -> dict[str, Any]:
+def _continued(out: Path, stored: Json, groups: Sequence[Group], new: Json) -> Json:
     record.check_same(out, stored, groups)
     if new["parts"] != stored["parts"]:
         raise InputError(
@@ -228,9 +223,8 @@ def _conclude(out: Path, jobs: Sequence[Job]) -> str:
         if left := sum(not job._replace(lengths=lengths).finished() for job in jobs):
             return f"{left} of {len(jobs)} populations are left to other shards; --shard 1/1 runs them here."
         merged = record.merge_evaluations(out, [job.population for job in jobs])
-    return "The sweep is finished." + (
-        f" All evaluations are in {out / folder.EVALUATIONS}" if merged else ""
-    )
+    where = f" All evaluations are in {out / folder.EVALUATIONS}" if merged else ""
+    return f"The sweep is finished.{where}"
 
 
 def _result(jobs: Sequence[Job]) -> SweepResult:

@@ -20,6 +20,7 @@ from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.settings import Setting
 from functional_rl.core.state import TrainState
 from functional_rl.run.behaviour import numbers
+from functional_rl.run.store.folder import Json
 from functional_rl.samples import act, observed, sample_batch, sample_space
 from functional_rl.spaces import MASK, Observations
 from functional_rl.tree import Tree
@@ -37,13 +38,11 @@ _TOLERANCE_OF_FIRST_WEIGHTS = 0.3
 _VERBS = {"acts": "acts", "explores": "explores", "metrics": "learns", "learns": "learns"}
 
 
-def record(
-    agent: Agent, space: Space[object], earlier: Mapping[str, Any], *, learning: bool
-) -> dict[str, Any]:
+def record(agent: Agent, space: Space[object], earlier: Json, *, learning: bool) -> Json:
     """An `earlier` record lends its settings. What the agent cannot do on made-up inputs is left out."""
     values = {name: _telling_value(x) for name, x in agent.settings.items()}
     values |= {name: x for name, x in earlier.get("settings", {}).items() if name in values}
-    found: dict[str, Any] = {"platform": _platform(), "settings": values}
+    found: Json = {"platform": _platform(), "settings": values}
     # The run itself reports a faulty agent, and better.
     with contextlib.suppress(Exception):
         space = _allowing_all(space) if agent.action_mask else space
@@ -58,7 +57,7 @@ def record(
     return found
 
 
-def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, learning: bool) -> str | None:
+def difference(old: Json, new: Json, *, learning: bool) -> str | None:
     """What the agent does otherwise. Names that only one record has are passed over."""
     across = old["platform"] != new["platform"]
     for section in _TOLERANCES if learning else ["acts"]:
@@ -132,7 +131,7 @@ def _sizes(state: Tree) -> str:
 def _observations(space: Space[object]) -> Tree:
     """Small ones leave no layer saturated, and large ones reach a clip."""
 
-    def scaled(part: Any, leaf: Tensor) -> Tensor:
+    def scaled(part: Space[object], leaf: Tensor) -> Tensor:
         if not isinstance(part, Box) or not leaf.is_floating_point():
             return leaf
         factors = np.geomspace(0.01, 10, _ROWS).reshape(-1, *[1] * len(part.shape))
@@ -201,7 +200,7 @@ def _learning(agent: Agent, state: Tree, space: Space[object]) -> dict[str, dict
     return {"metrics": {**metrics, "/updates": counts}, "learns": changes}
 
 
-def _parts(state: Tree) -> dict[str, Any]:
+def _parts(state: Tree) -> dict[str, Tree]:
     """The floats of each network, target, optimizer and extra."""
     parts = {"state": state}
     if isinstance(state, TrainState):

@@ -7,13 +7,15 @@ import os
 import select
 import stat
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import psutil
 import torch
 
+T = TypeVar("T")
 
-def gathered(values: Iterator[Any], first_seconds: float, later_seconds: float) -> list[Any]:
+
+def gathered(values: Iterator[T], first_seconds: float, later_seconds: float) -> list[T]:
     """The JSON values that it yields before it ends, fails, or takes too long for a value."""
     reading, writing = os.pipe()
     process = os.fork()
@@ -38,7 +40,7 @@ def _is_readable(descriptor: int, seconds: float) -> bool:
     return bool(poller.poll(1000 * seconds))
 
 
-def _send(values: Iterator[Any], descriptor: int) -> NoReturn:
+def _send(values: Iterator[object], descriptor: int) -> NoReturn:
     try:
         # The parent's threads did not come along, and OpenMP would wait for them.
         torch.set_num_threads(1)

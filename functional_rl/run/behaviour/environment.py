@@ -3,8 +3,7 @@
 import contextlib
 import time
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -18,7 +17,9 @@ from functional_rl.envs.host.sources import EnvSource
 from functional_rl.envs.pure import worlds
 from functional_rl.run.behaviour import child, numbers
 from functional_rl.run.outline import Outline
+from functional_rl.run.store.folder import Json
 from functional_rl.spaces import MASK, Observations, actions_of, bounds_of, torch_dtype
+from functional_rl.tree import Tree
 
 # It plays on until an episode has ended, since many tasks pay only there.
 _FEWEST_STEPS, _MOST_STEPS = 200, 1000
@@ -40,10 +41,10 @@ _EXACT_STEPS, _FASTEST_GROWTH = 10, 100
 
 def record(
     source: EnvSource, spaces: tuple[Space[object], Space[object]], outline: Outline, *, plays: bool
-) -> dict[str, Any]:
+) -> Json:
     """Unless it `plays`, only what the environment declares."""
     limit = source.max_steps if isinstance(source, pure.Env) else outline.time_limit
-    found: dict[str, Any] = {"spaces": _described(*spaces), "time_limit": limit and int(limit)}
+    found: Json = {"spaces": _described(*spaces), "time_limit": limit and int(limit)}
     found |= {"outline": outline.text} if outline.is_stock else {}
     if not plays:
         return found
@@ -71,7 +72,7 @@ def _played(source: EnvSource, *, is_second: bool) -> list[list[float]]:
     return child.gathered(rows(), _SECONDS_TO_MAKE, _SECONDS_TO_PLAY)[1:]
 
 
-def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, playing: bool) -> str | None:
+def difference(old: Json, new: Json, *, playing: bool) -> str | None:
     """What the environment does otherwise. Without `playing`, only its spaces count."""
     if old["spaces"] != new["spaces"]:
         return "has other spaces"
@@ -91,9 +92,7 @@ def difference(old: Mapping[str, Any], new: Mapping[str, Any], *, playing: bool)
     return found and _SERIES[found[1]]
 
 
-def _first_difference(
-    old: Mapping[str, Any], new: Mapping[str, Any], names: list[str]
-) -> tuple[int, str] | None:
+def _first_difference(old: Json, new: Json, names: list[str]) -> tuple[int, str] | None:
     errors = {name: _errors(old[name], new[name]) for name in ("actions", *_SERIES)}
     is_apart = np.any([errors[name] > _TOLERANCE for name in ("actions", *names)], 0)
     # Another release of Gymnasium may draw other actions.
@@ -121,7 +120,7 @@ def _described(observations: Space[object], actions: Space[object]) -> str:
     return f"{' '.join(str(list(x.shape or ())) for x in parts)} {numbers.projection(bounds):.5g}"
 
 
-def _rows(steps: Iterator[tuple[Any, ...]]) -> Iterator[list[float]]:
+def _rows(steps: Iterator[tuple[Tree, ...]]) -> Iterator[list[float]]:
     """A number for each series and step. A failure ends them; the run will report it, if it meets it."""
     with contextlib.suppress(Exception):
         for step in steps:
@@ -133,7 +132,7 @@ def _series(rows: list[list[float]]) -> dict[str, str]:
     return {name: numbers.to_text(row[column] for row in rows) for column, name in enumerate(names)}
 
 
-def _steps(envs: Environments) -> Iterator[tuple[Any, ...]]:
+def _steps(envs: Environments) -> Iterator[tuple[Tree, ...]]:
     space, count = envs.action_space, envs.shape[1]
     has_mask = MASK in getattr(envs.observation_space, "spaces", ())
     drawn = actions_of(space).sample(random.key(0), _FEWEST_STEPS * count).to(torch_dtype(space))
@@ -156,7 +155,7 @@ def _allowed(envs: Environments, leaves: list[Array], generator: np.random.Gener
     return np.array([[allowed_action(one, tree.take(obs, (0, i)), generator) for i in range(envs.shape[1])]])
 
 
-def _pure_steps(env: pure.Env) -> Iterator[tuple[Any, ...]]:
+def _pure_steps(env: pure.Env) -> Iterator[tuple[Tree, ...]]:
     actions, keys = actions_of(env.action_space), random.split(random.key(_SEED), _PURE_COPIES)[None]
     world = worlds.reset_all(env, keys, worlds.constants(env, [{}], keys.device))
     yield (), world.episodes.obs, (), ()

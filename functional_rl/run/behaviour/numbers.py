@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from functional_rl import tree
 from functional_rl.envs.host.buffers import Array
+from functional_rl.tree import Tree
 
 # Primes, so that neither lines up with the rows of a matrix.
 _TABLE_SIZE, _FOLDED_SIZE = 100_003, 50_021
@@ -31,7 +31,7 @@ def fixed(count: int, stream: int) -> Array:
     )
 
 
-def flat(values: Any) -> Array:
+def flat(values: Tree) -> Array:
     """The entries of a tree of tensors or arrays. What is not finite counts as 0.
 
     Very many are folded onto each other, which keeps about the length of any difference.

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from functional_rl.run.outline import hashed
 from functional_rl.run.plan import Plan
 from functional_rl.run.recipes import Recipe, is_built_in
 from functional_rl.run.store.checkpoints import digest
+from functional_rl.run.store.folder import Json
 from functional_rl.transforms.jit import disable_jit
 
-Records = dict[str, dict[str, Any]]
+Records = dict[str, Json]
 # To train, all code counts. To score, the policy and the task do; to act, the policy and the spaces.
 Use = Literal["train", "score", "act"]
 _WHOSE = {"agent": "agent", "env": "environment", "eval_env": "eval_env"}
@@ -27,7 +28,7 @@ _WHOSE = {"agent": "agent", "env": "environment", "eval_env": "eval_env"}
 _left_by_runs: Records = {}
 
 
-def records_of(plan: Plan, use: Use = "train", earlier: Mapping[str, Any] = {}) -> Records:
+def records_of(plan: Plan, use: Use = "train", earlier: Mapping[str, Json] = {}) -> Records:
     """One for each part of the run. A built-in recipe has none, since its name and arguments say all."""
     found, recipe = {}, plan.sources["recipe"]
     if not recipe or not is_built_in(recipe["algorithm"]) or "agent" in earlier:
@@ -52,7 +53,7 @@ def records_of(plan: Plan, use: Use = "train", earlier: Mapping[str, Any] = {}) 
     return found
 
 
-def checked(plan: Plan, stored: Mapping[str, Any], use: Use, out: object, *, allow_changes: bool) -> Records:
+def checked(plan: Plan, stored: Json, use: Use, out: object, *, allow_changes: bool) -> Records:
     """Refuse a plan whose code is not that of the stored run, and return the records to go on with."""
     earlier = dict(stored.get("behaviour", {}))
     recipe = stored["recipe"]
@@ -82,7 +83,7 @@ def check_outline(was: str, now: str, out: object) -> None:
 
 
 def continued(
-    earlier: Mapping[str, Any],
+    earlier: Mapping[str, Json],
     now: Records,
     out: object,
     *,
@@ -107,14 +108,14 @@ def continued(
     return found
 
 
-def agree(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+def agree(one: Json, other: Json) -> bool:
     """Whether two runs' records of one part stand for the same code, from their first step to their last."""
     if one.get("follows") != other.get("follows"):
         return False
     return not _difference(one, other, True, True) and not _difference(other, one, True, True)
 
 
-def _difference(old: Mapping[str, Any], new: Mapping[str, Any], learning: bool, playing: bool) -> str | None:
+def _difference(old: Json, new: Json, learning: bool, playing: bool) -> str | None:
     if "spaces" in old:
         return environment.difference(old, new, playing=playing)
     return agent.difference(old, new, learning=learning)

@@ -5,19 +5,19 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
 from functional_rl.run.store import folder
+from functional_rl.run.store.folder import Json
 from functional_rl.tree import Tree
 
 _MANIFEST = "manifest.json"
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A checksum of JSON values."""
     return hashlib.sha256(folder.to_json(value, sort_keys=True).encode()).hexdigest()
 
@@ -31,7 +31,7 @@ class Checkpoints:
 
     def __init__(self, out: Path) -> None:
         self._folder = out / folder.CHECKPOINT
-        self.values: dict[str, Any] | None = None
+        self.values: Json | None = None
         self._written = 0
         if (path := self._folder / _MANIFEST).exists():
             manifest = folder.read_json(path)
@@ -71,7 +71,7 @@ class Checkpoints:
     def fill(self, reference: dict[str, str], like: Tree) -> Tree:
         return checkpoint.fill(like, self.read(reference), "the checkpoint")
 
-    def commit(self, values: dict[str, Any]) -> None:
+    def commit(self, values: Json) -> None:
         manifest = {"format": folder.FORMAT, "written": self._written, "values": values}
         text = folder.to_json({**manifest, "checksum": digest(manifest)})
         self._sync()

@@ -12,6 +12,9 @@ import filelock
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
 
+# What one of the JSON files holds, or an object inside it.
+Json = dict[str, Any]
+
 FORMAT = 3
 DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"
 BEST, DIVERGED, SOURCE = "best.safetensors", "diverged.json", "recipe.txt"
@@ -45,25 +48,25 @@ def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
         yield
 
 
-def to_json(content: Any, **style: Any) -> str:
+def to_json(content: object, **style: Any) -> str:
     """As `json.dumps`, which would refuse an option that was given as a NumPy number."""
     return json.dumps(content, default=lambda number: number.tolist(), **style)
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     """Write an object with the format version, atomically."""
     text = to_json({"format": FORMAT, **content}, indent=2)
     checkpoint.write_atomically(path, f"{text}\n".encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     """Read an object whose format version this release knows."""
     if not path.is_file():
         raise InputError(f"{path.parent} holds no run: {path.name} is missing")
     if path.stat().st_size > _LARGEST_JSON_BYTES:
         raise InputError(f"{path} is damaged: it is larger than 1 GiB")
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+        content: Json = json.loads(path.read_bytes())
         version = content["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None

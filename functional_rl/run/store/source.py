@@ -4,12 +4,11 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from functional_rl.run.credentials import is_credential, looks_like_a_key
 
 
-def source_of(recipe: Callable[..., Any]) -> str | None:
+def source_of(recipe: Callable[..., object]) -> str | None:
     """The function, with the imports, functions, classes and numbers of its module that it leads to.
 
     The rest of the module may hold credentials, so it stays out, and so do comments.
@@ -49,7 +48,7 @@ def _hide_credentials(statement: ast.stmt) -> None:
                 constant.value = "<hidden>"
 
 
-def _is_sensitive(name: str, value: Any) -> bool:
+def _is_sensitive(name: str, value: object) -> bool:
     return is_credential(name, value) or (isinstance(value, str) and looks_like_a_key(value))
 
 

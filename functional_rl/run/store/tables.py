@@ -5,17 +5,18 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from functional_rl import checkpoint
 
+T = TypeVar("T")
 _NUMBER = re.compile(r"[+-]?(\d*\.?\d+(e[+-]?\d+)?|inf)")
 
 
-def as_text(row: Mapping[str, Any]) -> dict[str, Any]:
+def as_text(row: Mapping[str, object]) -> dict[str, object]:
     """The row, with an apostrophe before each name or cell that a spreadsheet would run as a formula."""
 
-    def cell(value: Any) -> Any:
+    def cell(value: T) -> T | str:
         is_formula = (
             isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) and not _NUMBER.fullmatch(value)
         )
@@ -24,7 +25,7 @@ def as_text(row: Mapping[str, Any]) -> dict[str, Any]:
     return {cell(name): cell(value) for name, value in row.items()}
 
 
-def append_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def append_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """Add rows. A column that the file lacks goes after the others, and is empty in the earlier rows."""
     rows, header = [as_text(row) for row in rows], []
     if path.exists():

@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from functional_rl._base.errors import InputError
 from functional_rl.run.store import folder
@@ -24,12 +23,12 @@ _NAME_IN_ARGUMENT = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w./-]*")
 _CHANGING = ("steps", "behaviour", "checksum")
 
 
-def named_code(content: Any) -> list[str]:
+def named_code(content: object) -> list[str]:
     """Each `module:name` in the content of a run.json or a sweep.json."""
     return list(dict.fromkeys(_named(content, "")))
 
 
-def _named(value: Any, place: str) -> Iterator[str]:
+def _named(value: object, place: str) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from _named(inner, place or (key if key in (*_NAMES, *_ARGUMENTS) else ""))
@@ -46,7 +45,7 @@ def _named(value: Any, place: str) -> Iterator[str]:
         yield value
 
 
-def remember(content: Mapping[str, Any]) -> None:
+def remember(content: folder.Json) -> None:
     """Trust this description from now on. Without a home to write to, each opening needs `trust`."""
     if named_code(content):
         with contextlib.suppress(OSError, RuntimeError):
@@ -64,14 +63,14 @@ def grant(out: Path) -> None:
         remember(folder.read_json(path))
 
 
-def has(content: Mapping[str, Any]) -> bool:
+def has(content: folder.Json) -> bool:
     """Whether this description is trusted."""
     with contextlib.suppress(OSError, RuntimeError):
         return _entry(content).exists()
     return False
 
 
-def require(out: Path, content: Mapping[str, Any], used: Any) -> None:
+def require(out: Path, content: folder.Json, used: object) -> None:
     """Refuse the description `content`, if the parts of it that will be `used` name code."""
     names = named_code(used)
     if not names or has(content):
@@ -83,7 +82,7 @@ def require(out: Path, content: Mapping[str, Any], used: Any) -> None:
     )
 
 
-def _entry(content: Mapping[str, Any]) -> Path:
+def _entry(content: folder.Json) -> Path:
     base = os.environ.get("XDG_STATE_HOME", "")
     state = Path(base) if os.path.isabs(base) else Path.home() / ".local" / "state"
     lasting = {name: x for name, x in {"format": folder.FORMAT, **content}.items() if name not in _CHANGING}

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,32 +10,32 @@ from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder
 from functional_rl._compiler.cpu.expressions import Index, cast, position
 from functional_rl._compiler.cpu.operators.pointwise import element
-from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
+from functional_rl._compiler.cpu.operators.tables import Operand, decomposition, primitive
 from functional_rl._compiler.cpu.statements import View
 
 
 @primitive("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-def _empty(builder: Builder, like: Form, *_: Any, **__: Any) -> View:
+def _empty(builder: Builder, like: Form, *_: object, **__: object) -> View:
     return builder.empty(like)
 
 
 @primitive("full", "full_like", "new_full", "scalar_tensor", "fill")
-def _full(builder: Builder, like: Form, *args: Any, **_: Any) -> View:
+def _full(builder: Builder, like: Form, *args: Operand, **_: object) -> View:
     return builder.map(like, lambda indices: element(args[-1], indices, like.dtype))
 
 
 @primitive("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
-def _zeros(builder: Builder, like: Form, *_: Any, **__: Any) -> View:
+def _zeros(builder: Builder, like: Form, *_: object, **__: object) -> View:
     return _full(builder, like, 0)
 
 
 @primitive("ones", "ones_like", "new_ones")
-def _ones(builder: Builder, like: Form, *_: Any, **__: Any) -> View:
+def _ones(builder: Builder, like: Form, *_: object, **__: object) -> View:
     return _full(builder, like, 1)
 
 
 @primitive("arange")
-def _arange(builder: Builder, like: Form, *bounds: Any, **_: Any) -> Any:
+def _arange(builder: Builder, like: Form, *bounds: float, **_: object) -> object:
     start, _, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]  # type: ignore[assignment]
     if isinstance(start, int) and isinstance(step, int):
         return builder.map(like, lambda i: position(Index.total(i, [step], start)))
@@ -46,13 +45,13 @@ def _arange(builder: Builder, like: Form, *bounds: Any, **_: Any) -> Any:
 
 
 @primitive("clone", "_to_copy")
-def _clone(builder: Builder, like: Form, x: Any, **_: Any) -> View:
+def _clone(builder: Builder, like: Form, x: Operand, **_: object) -> View:
     # Torch hands a tensor that stands for one of Python's numbers over as that number.
     return builder.copy(x, like) if isinstance(x, View) else _full(builder, like, x)
 
 
 @primitive("copy")
-def _copy(builder: Builder, like: Form, _: View, source: Any, non_blocking: bool = False) -> View:
+def _copy(builder: Builder, like: Form, _: View, source: Operand, non_blocking: bool = False) -> View:
     if not isinstance(source, View):
         return _full(builder, like, source)
     extra = max(0, len(source.shape) - len(like.shape))
@@ -111,7 +110,7 @@ def _repeat(x: Tensor, times: Sequence[int]) -> Tensor:
 
 
 @decomposition("constant_pad_nd")
-def _pad(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
+def _pad(x: Tensor, pads: Sequence[int], value: float = 0) -> object:
     shape = list(x.shape)
     sides = list(zip(range(x.ndim - 1, -1, -1), pads[::2], pads[1::2], strict=False))
     for axis, before, after in sides:
@@ -130,13 +129,13 @@ def _define_writes(view: str) -> None:
     """The operators that put a tensor into a view of another, or of zeros."""
 
     @decomposition(f"{view}_scatter")
-    def scatter(x: Tensor, source: Tensor, *where: Any) -> Tensor:
+    def scatter(x: Tensor, source: Tensor, *where: object) -> Tensor:
         copy = x.clone()
         getattr(torch.ops.aten, view)(copy, *where).copy_(source)
         return copy
 
     @decomposition(f"{view}_backward")
-    def backward(gradient: Tensor, shape: Sequence[int], *where: Any) -> Tensor:
+    def backward(gradient: Tensor, shape: Sequence[int], *where: object) -> Tensor:
         return scatter(gradient.new_zeros(shape), gradient, *where)
 
 
@@ -161,5 +160,5 @@ def _upper_triangle(x: Tensor, diagonal: int = 0) -> Tensor:
 
 
 @decomposition("eye")
-def _eye(rows: int, columns: int | None = None, **_: Any) -> Tensor:
+def _eye(rows: int, columns: int | None = None, **_: object) -> Tensor:
     return _diagonals(torch.empty(rows, rows if columns is None else columns, device="cpu")) == 0

@@ -77,7 +77,7 @@ class _Convolution(NamedTuple):
 
 
 @decomposition("convolution")
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> object:
     if (own := _Convolution.of(x, weight, *options)) is None:
         return NotImplemented
     product = own.windows(x).bmm(own.filters(weight).mT)
@@ -87,7 +87,9 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> A
 
 
 @decomposition("convolution_backward")
-def _backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+def _backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, _: object, *options: Sequence[int] | int
+) -> object:
     if (own := _Convolution.of(x, weight, *options[:-1])) is None:
         return NotImplemented
     rows = own.channels_last(gradient).flatten(1, 3)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from functional_rl._base.tracer.shapes import Form
 from functional_rl._compiler.cpu.building import Builder, form
 from functional_rl._compiler.cpu.expressions import HALVES, Expression, Index, checked, load, where
 from functional_rl._compiler.cpu.operators.pointwise import element
-from functional_rl._compiler.cpu.operators.tables import decomposition, primitive
+from functional_rl._compiler.cpu.operators.tables import Operand, decomposition, primitive
 from functional_rl._compiler.cpu.statements import View
 
+T = TypeVar("T")
 Place = Callable[[list[Index]], list[Index]]
 _COMBINERS = {"add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
 
@@ -34,7 +35,7 @@ def _picked(x: View, indices: list[Index]) -> Expression:
     return value
 
 
-def _with_an_axis(x: Any) -> Any:
+def _with_an_axis(x: T) -> T:
     """Along an axis, torch indexes a single number as a vector of one."""
     return dataclasses.replace(x, shape=(1,), strides=(1,)) if isinstance(x, View) and not x.shape else x
 
@@ -78,7 +79,7 @@ def _are_places(*indices: View | None) -> bool:
     return all(x is None or x.dtype in (torch.int64, torch.int32) for x in indices)
 
 
-def _fits(x: View, source: Any, shape: Sequence[int], fits: Callable[[int, int], bool]) -> bool:
+def _fits(x: View, source: object, shape: Sequence[int], fits: Callable[[int, int], bool]) -> bool:
     """The shapes of large tensors come unchecked. What does not fit is left to torch, which says why."""
     if not isinstance(source, View):
         return True
@@ -92,7 +93,7 @@ def _summing(builder: Builder, x: View, combine: str | None) -> View:
 
 
 @primitive("index", "_unsafe_index")
-def _index(builder: Builder, like: Form, x: View, indices: Sequence[View | None]) -> Any:
+def _index(builder: Builder, like: Form, x: View, indices: Sequence[View | None]) -> object:
     if not _are_places(*indices):
         return NotImplemented
     _, place = _advanced(x, indices)
@@ -100,7 +101,7 @@ def _index(builder: Builder, like: Form, x: View, indices: Sequence[View | None]
 
 
 @primitive("index_select")
-def _index_select(builder: Builder, like: Form, x: View, axis: int, index: View) -> Any:
+def _index_select(builder: Builder, like: Form, x: View, axis: int, index: View) -> object:
     if not _are_places(index) or len(index.shape) > 1:
         return NotImplemented
     x = _with_an_axis(x)
@@ -115,7 +116,9 @@ def _is_within(x: View, axis: int, index: View) -> bool:
 
 
 @primitive("gather")
-def _gather(builder: Builder, like: Form, x: View, axis: int, index: View, sparse_grad: bool = False) -> Any:
+def _gather(
+    builder: Builder, like: Form, x: View, axis: int, index: View, sparse_grad: bool = False
+) -> object:
     x, index = _with_an_axis(x), _with_an_axis(index)
     if not _is_within(x, axis, index):
         return NotImplemented
@@ -128,10 +131,10 @@ def _index_put(
     builder: Builder,
     like: Form,
     x: View,
-    indices: Sequence[Any],
+    indices: Sequence[View | None],
     values: View,
     accumulate: bool = False,
-) -> Any:
+) -> object:
     if not _are_places(*indices):
         return NotImplemented
     shape, place = _advanced(x, indices)
@@ -143,7 +146,7 @@ def _index_put(
 
 
 @decomposition("index_put")
-def _put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
+def _put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> object:
     """`x[mask] = value`, where the value is the same for all that the mask picks."""
     *skipped, mask = indices
     if mask is None or mask.dtype not in (torch.bool, torch.uint8) or values.dtype != x.dtype:
@@ -169,7 +172,7 @@ def _joining(combine: str, x: View) -> str:
 @primitive("scatter")
 def _scatter(
     builder: Builder, like: Form, x: View, axis: int, index: View, source: Any, reduce: str | None = None
-) -> Any:
+) -> object:
     x, index, source = map(_with_an_axis, (x, index, source))
     if not _is_within(x, axis, index) or not _fits(x, source, index.shape, operator.ge):
         return NotImplemented
@@ -181,12 +184,12 @@ def _scatter(
 
 
 @primitive("scatter_add")
-def _scatter_add(builder: Builder, like: Form, *args: Any) -> Any:
+def _scatter_add(builder: Builder, like: Form, *args: Any) -> object:
     return _scatter(builder, like, *args, reduce="add")  # type: ignore[misc]
 
 
 @primitive("scatter_reduce")
-def _scatter_reduce(builder: Builder, like: Form, *args: Any, include_self: bool = True) -> Any:
+def _scatter_reduce(builder: Builder, like: Form, *args: Any, include_self: bool = True) -> object:
     return _scatter(builder, like, *args) if include_self and args[-1] in _COMBINERS else NotImplemented
 
 
@@ -196,12 +199,12 @@ def _rows_written(
     x: View,
     axis: int,
     index: View,
-    source: Any,
+    source: Operand,
     combine: str | None = None,
-    scale: Any = 1,
+    scale: float = 1,
     *,
     from_end: bool = False,
-) -> Any:
+) -> object:
     """A source that is one number fills the rows."""
     x = _with_an_axis(x)
     shape, is_fill = list(x.shape), not getattr(source, "shape", ())
@@ -222,31 +225,31 @@ def _rows_written(
 
 
 @primitive("index_copy")
-def _index_copy(builder: Builder, like: Form, x: View, axis: int, index: View, source: View) -> Any:
+def _index_copy(builder: Builder, like: Form, x: View, axis: int, index: View, source: View) -> object:
     return _rows_written(builder, like, x, axis, index, source)
 
 
 @primitive("index_add")
 def _index_add(
-    builder: Builder, like: Form, x: View, axis: int, index: View, source: View, alpha: Any = 1
-) -> Any:
+    builder: Builder, like: Form, x: View, axis: int, index: View, source: View, alpha: float = 1
+) -> object:
     return _rows_written(builder, like, x, axis, index, source, _joining("add", x), alpha)
 
 
 @primitive("index_fill")
-def _index_fill(builder: Builder, like: Form, x: View, axis: int, index: View, value: Any) -> Any:
+def _index_fill(builder: Builder, like: Form, x: View, axis: int, index: View, value: Operand) -> object:
     return _rows_written(builder, like, x, axis, index, value, from_end=True)
 
 
 @decomposition("embedding")
-def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+def _embedding(table: Tensor, indices: Tensor, *_: object) -> Tensor:
     return table.index_select(0, indices.reshape(-1)).view(*indices.shape, *table.shape[1:])
 
 
 @decomposition("embedding_dense_backward", widen=True)
 def _embedding_backward(
     gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
-) -> Any:
+) -> object:
     if by_frequency:
         return NotImplemented
     kept = gradient.masked_fill((indices == padding).unsqueeze(-1), 0).reshape(

@@ -5,7 +5,7 @@ Torch's formulas take two seconds to import, which is why the usual ones are wri
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ _FROM_TORCH = """
 """
 
 
-def _by_torch(name: str, *args: Any, **kwargs: Any) -> Any:
+def _by_torch(name: str, *args: object, **kwargs: object) -> Any:
     from torch._decomp import decomposition_table
 
     formula = decomposition_table.get(getattr(torch.ops.aten, name).default)
@@ -65,7 +65,7 @@ def _log_softmax_backward(gradient: Tensor, y: Tensor, axis: int, dtype: torch.d
 @decomposition("native_layer_norm", widen=True)
 def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Any:
+) -> object:
     if not x.numel():
         return NotImplemented
     axes = list(range(-len(shape), 0))
@@ -84,8 +84,8 @@ def _layer_norm_backward(
     mean: Tensor,
     scale: Tensor,
     weight: Tensor | None,
-    *_: Any,
-) -> Any:
+    *_: object,
+) -> object:
     axes, normal = list(range(-len(shape), 0)), (x - mean) * scale
     inner = gradient if weight is None else gradient * weight
     of_x = (inner - inner.mean(axes, True) - normal * (inner * normal).mean(axes, True)) * scale
@@ -104,7 +104,9 @@ def _log_sigmoid_backward(gradient: Tensor, x: Tensor, _: Tensor) -> Tensor:
 
 
 @decomposition("nan_to_num")
-def _nan_to_num(x: Tensor, nan: Any = None, above: Any = None, below: Any = None) -> Tensor:
+def _nan_to_num(
+    x: Tensor, nan: float | None = None, above: float | None = None, below: float | None = None
+) -> Tensor:
     if not x.is_floating_point():
         return x
     largest = torch.finfo(x.dtype).max
@@ -114,16 +116,16 @@ def _nan_to_num(x: Tensor, nan: Any = None, above: Any = None, below: Any = None
     )
 
 
-def _define_loss(name: str, loss: Any, slope: Any) -> None:
+def _define_loss(name: str, loss: Callable[..., Tensor], slope: Callable[..., Tensor]) -> None:
     """Both are functions of the error. Torch numbers its reductions none, mean and sum."""
 
     @decomposition(name, widen=True)
-    def forward(x: Tensor, target: Tensor, reduction: int = 1, *options: float) -> Any:
+    def forward(x: Tensor, target: Tensor, reduction: int = 1, *options: float) -> object:
         losses = loss(x - target, *options)
         return (losses.sum() if reduction == 2 else losses.mean()) if reduction else losses
 
     @decomposition(f"{name}_backward", widen=True)
-    def backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, *options: float) -> Any:
+    def backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: int, *options: float) -> object:
         return slope(x - target, *options) * gradient / (x.numel() if reduction == 1 else 1)
 
 

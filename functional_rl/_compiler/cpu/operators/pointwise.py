@@ -19,14 +19,14 @@ from functional_rl._compiler.cpu.expressions import (
     where,
     working,
 )
-from functional_rl._compiler.cpu.operators.tables import PRIMITIVES, primitive
+from functional_rl._compiler.cpu.operators.tables import PRIMITIVES, Operand, primitive
 from functional_rl._compiler.cpu.statements import View
 
 Formula = Callable[..., Expression]
 exp, log1p, tanh = (functools.partial(apply, name) for name in ("exp", "log1p", "tanh"))
 
 
-def common_dtype(*operands: Any) -> torch.dtype:
+def common_dtype(*operands: Operand | None) -> torch.dtype:
     """Torch's promotion: tensors with axes come first, then those without, and then Python's numbers."""
     ranks: list[list[torch.dtype]] = [[], [], []]
     numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
@@ -45,7 +45,7 @@ def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
-def element(x: Any, indices: list[Index], dtype: torch.dtype) -> Any:
+def element(x: Operand | None, indices: list[Index], dtype: torch.dtype) -> Any:
     """A tensor's element or a number, in the dtype. None stays None."""
     if not isinstance(x, View):
         return None if x is None else constant(x, dtype)
@@ -58,7 +58,9 @@ def _define(formulas: dict[str, Formula], operands: int, *, exact: bool = False)
     For formulas that are `exact`, a Python number is not rounded to half precision first.
     """
 
-    def lower(formula: Formula, builder: Builder, like: Form, *args: Any, **options: Any) -> Any:
+    def lower(
+        formula: Formula, builder: Builder, like: Form, *args: Operand | None, **options: object
+    ) -> object:
         dtype = common_dtype(*args[:operands])
         # As for the sine of an integer, or its product with 0.5.
         if like.dtype.is_floating_point and not any(x.dtype.is_floating_point for x in found(View, args)):
@@ -87,7 +89,7 @@ def _truth(x: Expression) -> Expression:
     return cast(x, torch.bool)
 
 
-def _scaled(x: Expression, factor: Any) -> Expression:
+def _scaled(x: Expression, factor: float) -> Expression:
     return x if factor == 1 else x * factor
 
 
@@ -178,11 +180,11 @@ def _log_add_exp(x: Expression, y: Expression) -> Expression:
     return where(_is_infinite(x) & apply("eq", x, y), x, total)
 
 
-def _plus_product(x: Expression, y: Expression, z: Expression, value: Any = 1) -> Expression:
+def _plus_product(x: Expression, y: Expression, z: Expression, value: float = 1) -> Expression:
     return x + _scaled(y, value) * z
 
 
-def _plus_quotient(x: Expression, y: Expression, z: Expression, value: Any = 1) -> Expression:
+def _plus_quotient(x: Expression, y: Expression, z: Expression, value: float = 1) -> Expression:
     return x + _scaled(y, value) / z
 
 
@@ -273,14 +275,7 @@ _define(
     },
     operands=2,
 )
-_define(
-    {
-        "clamp": _clamped,
-        "addcmul": _plus_product,
-        "addcdiv": _plus_quotient,
-    },
-    operands=3,
-)
+_define({"clamp": _clamped, "addcmul": _plus_product, "addcdiv": _plus_quotient}, operands=3)
 
 
 @primitive("elu_backward")
@@ -290,12 +285,12 @@ def _elu_backward(builder: Builder, like: Form, gradient: View, *more: Any) -> V
 
 
 @primitive("where")
-def _where(builder: Builder, like: Form, condition: View, x: Any, y: Any) -> View:
+def _where(builder: Builder, like: Form, condition: View, x: Operand, y: Operand) -> View:
     return builder.map(
         like, lambda i: where(_truth(condition.at(i)), element(x, i, like.dtype), element(y, i, like.dtype))
     )
 
 
 @primitive("masked_fill")
-def _masked_fill(builder: Builder, like: Form, x: View, mask: View, value: Any) -> View:
+def _masked_fill(builder: Builder, like: Form, x: View, mask: View, value: Operand) -> View:
     return _where(builder, like, mask, value, x)

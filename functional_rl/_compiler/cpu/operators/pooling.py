@@ -31,7 +31,7 @@ def _max_pool(
     padding: Pair = (0,),
     dilation: Pair = (1,),
     ceil: bool = False,
-) -> Any:
+) -> object:
     if ceil or math.prod(dilation) != 1 or not x.is_floating_point() or not x.numel():
         return NotImplemented
     windows, places = (
@@ -54,7 +54,7 @@ def _max_pool_backward(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
 
 
 @decomposition("avg_pool2d", widen=True)
-def _mean_pool(x: Tensor, kernel: Pair, stride: Pair = (), padding: Pair = (0,), *options: Any) -> Any:
+def _mean_pool(x: Tensor, kernel: Pair, stride: Pair = (), padding: Pair = (0,), *options: int) -> object:
     if options or not x.is_floating_point() or not x.numel():
         return NotImplemented
     return _windows(x, kernel, stride, padding, 0).mean((-2, -1))
@@ -62,8 +62,8 @@ def _mean_pool(x: Tensor, kernel: Pair, stride: Pair = (), padding: Pair = (0,),
 
 @decomposition("avg_pool2d_backward", widen=True)
 def _mean_pool_backward(
-    gradient: Tensor, x: Tensor, kernel: Pair, stride: Pair, padding: Pair, *options: Any
-) -> Any:
+    gradient: Tensor, x: Tensor, kernel: Pair, stride: Pair, padding: Pair, *options: bool | int | None
+) -> object:
     if options != (False, True, None) or not x.numel():
         return NotImplemented
     # What falls on the padding goes to a spare place at the end.

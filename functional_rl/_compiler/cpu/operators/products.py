@@ -4,6 +4,7 @@ Small batched products are most of an update. The BLAS inside torch is slow at n
 unused on AMD processors, so `cpp/matmul.cpp` does them all.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -92,9 +93,9 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum()
 
 
-def _define_with_addend(name: str, multiply: Any) -> None:
+def _define_with_addend(name: str, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:
     @decomposition(name)
-    def added(addend: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    def added(addend: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> object:
         if not alpha or addend.dtype != left.dtype or (result := multiply(left, right)) is NotImplemented:
             return NotImplemented
         result = result if alpha == 1 else result * alpha

@@ -31,7 +31,7 @@ def listed(axes: Axes, rank: int) -> list[int]:
 
 
 def _reduce(
-    combine: str, builder: Builder, like: Form, x: View, axes: Axes = None, keep: bool = False, **_: Any
+    combine: str, builder: Builder, like: Form, x: View, axes: Axes = None, keep: bool = False, **_: object
 ) -> View:
     is_test = combine in ("and", "or")
     axes = [] if is_test and axes == [] else listed(axes, len(x.shape))
@@ -70,7 +70,7 @@ def _mean(x: Tensor, axes: Axes = None, keep: bool = False, dtype: torch.dtype |
 
 @decomposition("var_mean", widen=True)
 def _var_mean(
-    x: Tensor, axes: Axes = None, correction: Any = None, keepdim: bool = False
+    x: Tensor, axes: Axes = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     # Torch works in float64 here, so a spread that is small beside the mean is not lost.
     x = x.double()
@@ -91,7 +91,9 @@ DECOMPOSITIONS["std"] = lambda *args, **options: _std_mean(*args, **options)[0]
 
 
 @decomposition("linalg_vector_norm", widen=True)
-def _norm(x: Tensor, order: float = 2, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Any:
+def _norm(
+    x: Tensor, order: float = 2, axes: Axes = None, keep: bool = False, dtype: torch.dtype | None = None
+) -> object:
     x, axes = x.to(working(dtype or x.dtype)), listed(axes, x.ndim)
     if order == 2:
         return x.square().sum(axes, keep).sqrt()
@@ -101,7 +103,7 @@ def _norm(x: Tensor, order: float = 2, axes: Axes = None, keep: bool = False, dt
 
 
 @decomposition("logsumexp", widen=True)
-def _log_sum_exp(x: Tensor, axes: Axes, keep: bool = False) -> Any:
+def _log_sum_exp(x: Tensor, axes: Axes, keep: bool = False) -> object:
     if not x.numel() or not x.is_floating_point():
         return NotImplemented
     axes = listed(axes, x.ndim)
@@ -112,7 +114,7 @@ def _log_sum_exp(x: Tensor, axes: Axes, keep: bool = False) -> Any:
 
 
 def _define_extremes(name: str) -> None:
-    def extreme(x: Tensor, axes: Axes, keep: bool) -> Any:
+    def extreme(x: Tensor, axes: Axes, keep: bool) -> object:
         return getattr(x, f"a{name}")(listed(axes, x.ndim), keep)
 
     @decomposition(f"arg{name}")
@@ -124,7 +126,7 @@ def _define_extremes(name: str) -> None:
         return torch.where((x == extreme(x, axis, True)) | x.isnan(), places, size).amin(axis, keep)
 
     @decomposition(name)
-    def value_and_place(x: Tensor, axis: Any = None, keep: bool = False) -> Any:
+    def value_and_place(x: Tensor, axis: int | None = None, keep: bool = False) -> object:
         if isinstance(axis, Tensor):
             return NotImplemented
         return (
@@ -148,7 +150,7 @@ def _sum_backwards(builder: Builder, like: Form, x: View, decay: View) -> View:
 
 
 @decomposition("cumsum")
-def _running_sum(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Any:
+def _running_sum(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> object:
     if not x.ndim or not x.numel() or dtype == torch.bool:
         return NotImplemented
     x = x.to(dtype or x.dtype)
@@ -168,7 +170,7 @@ def _order(builder: Builder, like: Form, keys: View, descending: bool) -> View:
 
 
 @decomposition("sort")
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> object:
     if not x.ndim or not x.numel():
         return NotImplemented
     order = torch.ops.functional_rl.order(x.transpose(dim, -1), descending).transpose(dim, -1)

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from functional_rl._base.tracer.shapes import mapped
 from functional_rl._compiler.cpu.expressions import HALVES
+from functional_rl._compiler.cpu.statements import View
 
-Fn = TypeVar("Fn", bound=Callable[..., Any])
+Operand = View | float
+Fn = TypeVar("Fn", bound=Callable[..., object])
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
@@ -38,6 +40,6 @@ def decomposition(*names: str, widen: bool = False) -> Callable[[Fn], Fn]:
     return register
 
 
-def _widened(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _widened(fn: Callable[..., object], *args: object, **kwargs: object) -> object:
     args, kwargs = mapped(lambda x: x.float() if x.dtype in HALVES else x, Tensor, (args, kwargs))
     return fn(*args, **kwargs)
