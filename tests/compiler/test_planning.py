@@ -110,7 +110,9 @@ def test_random_programs(always_by_member, seed, donate):
 
 
 def test_the_random_programs_catch_a_place_that_is_overwritten_too_soon(always_by_member, monkeypatch):
-    monkeypatch.setattr(planning._Planner, "wished_for", lambda self, node, index: self.wishes.get(node))
+    monkeypatch.setattr(
+        planning._Planner, "preferred_if_free", lambda self, node, index: self.preferred_places.get(node)
+    )
     with pytest.raises(AssertionError, match="seed"):
         for seed in range(100):
             check(seed, True)
