@@ -17,7 +17,7 @@ import functional_rl as frl
 from benchmarks.harness import Figure, Stepper, in_new_process, interleave
 from benchmarks.whole_runs import TASKS
 from functional_rl.run.description import Description
-from functional_rl.run.plan import make_plan
+from functional_rl.run.plan_building import make_plan
 from functional_rl.run.runner import _Runner
 from functional_rl.training.driver import LEARN
 

@@ -14,9 +14,9 @@ _ABOUT = "The keys of FILE.toml are these flags and `algorithm`; a flag replaces
 
 def run(argv: Sequence[str]) -> int:
     own = {"out": Field(str, help="a folder that holds no run yet")}
-    algorithm, given, settings, controls = flags.read(
-        flags.new_parser("train", _ABOUT), argv, own, several=False
-    )
+    parser = flags.new_parser("train", _ABOUT)
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in the folder")
+    algorithm, given, settings, controls = flags.read(parser, argv, own, several=False)
     for name in (name for name, values in given.items() if len(values) != 1):
         raise InputError(
             f"{name} takes one value in a run, got {given[name]}; functional-rl sweep takes several"

@@ -139,6 +139,7 @@ class RunOptions:
     her: bool = _option(False, "replay steps with goals that were reached later in their episode", _REPLAY)
     her_share: float = _option(0.8, "the share of a batch that gets such a goal", _REPLAY, needs="her")
     dataset_share: float = _option(0.0, "the share of each minibatch that comes from the data set", _REPLAY)
+    online: bool = _option(False, "let an offline agent act and learn in the environment", _REPLAY + _DATASET)
     separate_players: bool = _option(False, "give each player of an environment its own weights", _ROLLOUTS)
     score_wrapped: bool = _option(
         False, "leave clipped or normalised rewards and one-life episodes on in evaluations"

@@ -70,6 +70,7 @@ def execute(
     records: behaviour.Records | None = None,
     quiet: bool = False,
     on_evaluation: Callback | None = None,
+    overwrite: bool = False,
 ) -> Result:
     """Run a plan into a new folder or, given the description stored there, go on from its checkpoint.
 
@@ -78,7 +79,7 @@ def execute(
     if on_evaluation is not None and not callable(on_evaluation):
         raise InputError(f"on_evaluation must be a function of (step, state, returns), got {on_evaluation!r}")
     with plan.scrubbing(), contextlib.ExitStack() as stack:
-        runner = _Runner(plan, out, stack, quiet, described, records)
+        runner = _Runner(plan, out, stack, quiet, described, records, overwrite)
         result = runner.run(on_evaluation)
     if on_evaluation:
         behaviour.note_as_left(plan, runner.description["behaviour"])
@@ -95,6 +96,7 @@ class _Runner:
         quiet: bool,
         described: dict[str, Any] | None,
         records: behaviour.Records | None,
+        overwrite: bool = False,
     ) -> None:
         self.plan, self.out, self.options = plan, out, plan.options
         self.signals = stack.enter_context(Interruptions())
@@ -119,6 +121,8 @@ class _Runner:
             self.description = {**plan.describe(), "first_steps": self.options.steps}
             self.loop = self._make_loop(self.options.steps, True)
             stack.enter_context(folder.locked(out))
+            if overwrite:
+                folder.remove_run(out, needed=plan.sources["dataset"])
             folder.check_unused(out)
             self.store = Checkpoints(out)
         else:

@@ -9,6 +9,7 @@ from pathlib import Path
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
 from functional_rl.run.members import Member
+from functional_rl.run.store.folder import BOARDS
 
 _PREFIX = "events.out.tfevents."
 
@@ -26,7 +27,7 @@ class Boards:
 
     def __init__(self, out: Path, members: Sequence[Member]) -> None:
         check_installed()
-        self._folders = [out / "tensorboard" / f"member-{member.number}" for member in members]
+        self._folders = [out / BOARDS / f"member-{member.number}" for member in members]
         self._files: list[Path] = []
 
     def add(self, group: str, step: int, columns: Mapping[str, Sequence[float | str]]) -> None:

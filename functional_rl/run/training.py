@@ -15,7 +15,8 @@ from functional_rl.run import behaviour
 from functional_rl.run.description import Description
 from functional_rl.run.evaluating import best_record
 from functional_rl.run.members import Member, Settings, root_keys
-from functional_rl.run.plan import Plan, make_plan, stored_plan
+from functional_rl.run.plan import Plan
+from functional_rl.run.plan_building import make_plan, stored_plan
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.runner import Callback, Result, execute
 from functional_rl.run.store import folder
@@ -33,6 +34,7 @@ def train(
     settings: Settings | None = None,
     quiet: bool = False,
     on_evaluation: Callback | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> Result:
     """Train one member of `agent` for each seed and each combination of `settings`, into the folder `out`.
@@ -42,6 +44,7 @@ def train(
     `settings` maps a numeric setting to one value or several; a list of such dicts, with one value each,
     gives just those combinations. `on_evaluation(step, state, returns)` follows each evaluation, and stops
     the run by returning true. `options` are the flags of `functional-rl train`, such as `seeds` and `device`.
+    `overwrite` replaces an earlier run in `out`, once the new one has passed its checks.
 
     >>> import tempfile
     >>> tiny = {"steps": 8, "warmup": 4, "batch_size": 4, "eval_episodes": 1, "jit": False, "quiet": True}
@@ -50,11 +53,12 @@ def train(
     >>> result.returns.shape
     (2,)
     """
-    folder.check_unused(out := Path(out).expanduser())
+    out = Path(out).expanduser()
+    (folder.check_replaceable if overwrite else folder.check_unused)(out)
     description = Description(
         agent, env, dataset, {} if settings is None else settings, {"steps": steps, **options}
     )
-    return execute(make_plan(description), out, quiet=quiet, on_evaluation=on_evaluation)
+    return execute(make_plan(description), out, quiet=quiet, on_evaluation=on_evaluation, overwrite=overwrite)
 
 
 def resume(

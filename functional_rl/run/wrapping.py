@@ -33,7 +33,7 @@ def wrapped(agent: Agent, run: RunOptions, env: Any, space: Space[object], num_e
         agent = with_bfloat16(agent)
     if run.normalize_observations:
         agent = normalize_observations(agent, space)
-    if run.normalize_rewards and agent.learns_from != "dataset":
+    if run.normalize_rewards and agent.learns_from != "dataset" and not run.online:
         agent = normalize_rewards(
             agent, num_envs * (len(team.players) if team and not run.separate_players else 1)
         )

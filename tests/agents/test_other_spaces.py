@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
 import functional_rl as frl
 from functional_rl import testing, tree
 from functional_rl.run.description import Description
-from functional_rl.run.plan import make_plan
+from functional_rl.run.plan_building import make_plan
 from tests.run.toys import train
 
 KEY = frl.key(0)

@@ -12,7 +12,7 @@ import functional_rl as frl
 from functional_rl import testing, tree
 from functional_rl.envs.host.teams import Team
 from functional_rl.run.description import Description
-from functional_rl.run.plan import make_plan
+from functional_rl.run.plan_building import make_plan
 from tests.envs.test_teams import KEY, Relay, rollout_of
 from tests.run.toys import rows, train
 

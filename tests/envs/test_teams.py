@@ -10,7 +10,7 @@ from pettingzoo.test import parallel_api_test
 import functional_rl as frl
 from functional_rl import cli, testing, tree
 from functional_rl.run.description import Description
-from functional_rl.run.plan import make_plan
+from functional_rl.run.plan_building import make_plan
 from tests.run.toys import Crash, results, stopped, train
 
 NAME, KEY = "tests.envs.test_teams:Relay", frl.key(0)

@@ -17,7 +17,8 @@ from functional_rl.run.credentials import Vault
 from functional_rl.run.description import Description, located
 from functional_rl.run.fields import is_object
 from functional_rl.run.options import OPTIONS, SOURCES
-from functional_rl.run.plan import Plan, make_plan
+from functional_rl.run.plan import Plan
+from functional_rl.run.plan_building import make_plan
 from functional_rl.run.recipes import Recipe
 from functional_rl.run.store.folder import Json
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,52 @@ Json = dict[str, Any]
 
 FORMAT = 3
 DESCRIPTION, SWEEP, STATE, CHECKPOINT = "run.json", "sweep.json", "state.safetensors", "checkpoint"
-BEST, DIVERGED, SOURCE = "best.safetensors", "diverged.json", "recipe.txt"
+BEST, DIVERGED, SOURCE, BOARDS = "best.safetensors", "diverged.json", "recipe.txt", "tensorboard"
 EVALUATIONS, METRICS, LINEAGE = LOGS = "eval.csv", "metrics.csv", "lineage.csv"
 _LARGEST_JSON_BYTES = 1 << 30
 
 
-def check_unused(folder: Path) -> None:
-    """Refuse a folder in which a run would overwrite something."""
+def _written(folder: Path) -> list[Path]:
+    """What a run or a sweep would write there, and is there already."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"the output folder {folder} is a file")
-    written = (DESCRIPTION, SWEEP, STATE, BEST, DIVERGED, SOURCE, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
-    if taken := [path.name for pattern in written for path in folder.glob(pattern)]:
+    patterns = (DESCRIPTION, SWEEP, STATE, BEST, DIVERGED, SOURCE, CHECKPOINT, *LOGS, "replay-*-step-*.npz")
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def check_unused(folder: Path) -> None:
+    """Refuse a folder in which a run would overwrite something."""
+    taken = ", ".join(path.name for path in _written(folder))
+    if taken:
         raise InputError(
-            f"{folder} already holds a run ({', '.join(taken)}); resume it, or choose another output folder"
+            f"{folder} already holds a run ({taken}); resume it, or choose another output folder"
         )
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuse a folder with files that only have the names of a run's, and any part of a sweep."""
+    taken, path = _written(folder), folder / DESCRIPTION
+    if (folder / SWEEP).exists() or (taken and (folder.resolve().parent / SWEEP).exists()):
+        raise InputError(f"{folder} belongs to a sweep, and overwrite replaces only a run")
+    if taken and not (path.is_file() and {"members", "options"} <= read_json(path).keys()):
+        raise InputError(
+            f"{folder} holds {taken[0].name} but is no run's folder, so overwrite leaves it alone"
+        )
+
+
+def remove_run(folder: Path, needed: str | None) -> None:
+    """Remove a run's own files, unless the file that is `needed` is among them. Other files stay."""
+    check_replaceable(folder)
+    taken = _written(folder)
+    if needed and Path(needed).resolve() in [path.resolve() for path in taken]:
+        raise InputError(f"overwrite would remove the data set {needed}; move it out of the folder first")
+    boards = list(folder.glob(f"{BOARDS}/member-*")) if taken else []
+    # The description goes last, so that a folder that is left half empty is still known as a run's.
+    for path in reversed(taken + boards):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import torch
 import functional_rl as frl
 from functional_rl.run import memory
 from functional_rl.run.description import Description
-from functional_rl.run.plan import make_plan
+from functional_rl.run.plan_building import make_plan
 
 
 def estimate(algorithm="td3", arguments=None, dataset=None, **options):
