@@ -26,11 +26,14 @@ from functional_rl.wrappers.defaults import with_defaults
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Transition
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.ops.reductions import Reduction
     from functional_rl.phases.actor import ActorObjective
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.policies import NextAction
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
 
 
@@ -55,6 +58,8 @@ def td3(
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
     value_head: phases.ValueHead | None = None,
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Twin delayed DDPG (Fujimoto et al., 2018).
 
@@ -97,6 +102,8 @@ def td3(
         td_error=phases.td_error(critics, target),
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )
     return with_defaults(agent, run={"warmup": 25_000})
 

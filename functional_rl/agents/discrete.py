@@ -26,9 +26,11 @@ from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.defaults import with_defaults
 
 if TYPE_CHECKING:
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.ops.reductions import Reduction
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
     from functional_rl.tree import Tree
 
@@ -120,6 +122,8 @@ def discrete_sac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """SAC for discrete actions (Christodoulou, 2019), which sums over the actions where SAC would sample.
 
@@ -175,5 +179,7 @@ def discrete_sac(
         td_error=phases.q_error(values, target),
         value=lambda state, obs, action: phases.taken_values(values(state, obs), action).mean(0),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )
     return with_defaults(agent, run={"batch_size": 64, "utd": 0.25})

@@ -37,10 +37,12 @@ from functional_rl.wrappers.normalization import normalize_observations
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.exploration import Choice
     from functional_rl.ops.reductions import Reduction
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
     from functional_rl.tree import Tree
 
@@ -77,6 +79,8 @@ def bc(
     optimizer: Optimizer = optim.adam(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Behaviour cloning, on observations standardised by the data's: the policy imitates the data's actions.
 
@@ -107,6 +111,8 @@ def bc(
         policy,
         exploration,
         update=[imitate, *extra_phases],
+        prepare=prepare,
+        periodic=periodic,
     )
     return _standardized(agent, observation_space)
 
@@ -129,6 +135,8 @@ def iql(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Implicit Q-learning (Kostrikov et al., 2022), on observations standardised by the data's.
 
@@ -158,6 +166,8 @@ def iql(
         ],
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )
     is_chosen = decay_updates != _DECAY_UPDATES
     agent = with_assumptions(agent, decay_updates=decay_updates, is_decay_chosen=is_chosen)

@@ -23,8 +23,11 @@ from functional_rl.wrappers.defaults import with_defaults
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Transition
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.q_learning import GreedyRule
     from functional_rl.phases.targets import TargetRule
 
@@ -80,6 +83,8 @@ def recurrent_dqn(
     exploration: Exploration = epsilon_greedy(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """DQN with an LSTM, which replays sequences from their stored memory (Kapturowski et al., 2019).
 
@@ -107,6 +112,8 @@ def recurrent_dqn(
         td_error=td_error,
         value=lambda state, obs, action: phases.taken_values(policy(state, obs), action)[0],
         sequence_length=burn_in + sequence_length,
+        prepare=prepare,
+        periodic=periodic,
     )
     period = {"target_period": 100} if "target_period" in agent.settings else {}
     return with_defaults(

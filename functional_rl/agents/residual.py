@@ -26,7 +26,10 @@ from functional_rl.wrappers.normalization import normalize_observations
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Transition
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.tree import Tree
 
 
@@ -96,6 +99,8 @@ def flash_sac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """FlashSAC (Kim et al., 2026): SAC with batch normalisation, unit weights and categorical critics.
 
@@ -140,6 +145,8 @@ def flash_sac(
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, phases.soft_action)),
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )
     agent = with_defaults(
         agent, alpha=0.01, tau=0.01, run={"batch_size": 512, "warmup": 10_000, "normalize_rewards": True}

@@ -30,11 +30,14 @@ from functional_rl.wrappers.defaults import with_defaults
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Transition
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.ops.reductions import Reduction
     from functional_rl.phases.actor import ActorObjective
     from functional_rl.phases.critic import CriticLoss, Penalty
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.policies import NextAction
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
 
 # These shape the default networks alone, so beside a user's own, any other value is refused.
@@ -85,6 +88,8 @@ def sac(
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
     value_head: phases.ValueHead | None = None,
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Soft actor-critic (Haarnoja et al., 2018), as in Stable-Baselines3.
 
@@ -122,6 +127,8 @@ def sac(
         td_error=phases.td_error(critics, target),
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )
 
 
@@ -243,6 +250,8 @@ def crossq(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks.
 
@@ -285,5 +294,7 @@ def crossq(
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, next_action, reduction)),
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )
     return with_defaults(agent, lr=1e-3, run={"warmup": 5000})

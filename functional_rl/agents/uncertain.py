@@ -26,8 +26,10 @@ from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.exploration import Choice
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
     from functional_rl.tree import Tree
 
@@ -167,6 +169,8 @@ def pbac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """PAC-Bayesian actor-critic (Tasdighi et al., 2024): critics that are kept apart, each with a policy.
 
@@ -201,4 +205,6 @@ def pbac(
         td_error=td_error,
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
     )

@@ -33,8 +33,11 @@ from functional_rl.wrappers.defaults import with_defaults
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Transition
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.q_learning import GreedyRule
     from functional_rl.phases.targets import TargetRule
     from functional_rl.tree import Tree
@@ -58,6 +61,8 @@ def dqn(
     value_head: phases.ValueHead | None = None,
     dueling: bool = False,
     noisy: bool = False,
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Deep Q-learning (Mnih et al., 2015), as in Stable-Baselines3. `critic` maps observations to [B, A].
 
@@ -90,6 +95,8 @@ def dqn(
         finish=[phases.target_update(critics, rule=target_rule)],
         td_error=phases.q_error(policy, target),
         value=value,
+        prepare=prepare,
+        periodic=periodic,
     )
     greedy = {name: 0.0 for name in ("epsilon_start", "epsilon_end") if noisy and name in agent.settings}
     return with_defaults(agent, lr=1e-4, **greedy, run={"batch_size": 32, "utd": 0.25, "warmup": 100})

@@ -19,6 +19,7 @@ from functional_rl.phases.entropy import (
 from functional_rl.phases.implicit import value_and_actor_update, value_backup
 from functional_rl.phases.joint_critic import joint_critic_update, with_next_obs
 from functional_rl.phases.learner import Learner, descend_together
+from functional_rl.phases.periodic import every
 from functional_rl.phases.pessimism import cloning_objective, conservative_penalty, diversity_penalty
 from functional_rl.phases.policies import (
     Policy,
@@ -68,6 +69,7 @@ __all__ = [
     "critic_update",
     "descend_together",
     "diversity_penalty",
+    "every",
     "first_critic_objective",
     "gae_advantage",
     "gaussian_head",

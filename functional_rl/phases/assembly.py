@@ -10,18 +10,23 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._scan import trees as loops
 from functional_rl.core import settings
 from functional_rl.core.agent import Acting, Agent, Cycle
 from functional_rl.core.batches import Transition
+from functional_rl.core.pure_replay import Periodic
 from functional_rl.core.state import TrainState
 from functional_rl.exploration import Exploration
 from functional_rl.nets.modules import refusing_shared_modules
-from functional_rl.phases.batches import checked, encoded
+from functional_rl.phases.batches import checked, encoded, require_signals
 from functional_rl.phases.choosing import Choosing, Value
 from functional_rl.phases.learner import Learner, Phase, own_clip
 from functional_rl.phases.misreading import check_networks
+from functional_rl.phases.periodic import check_stages, on_encoded_rows
 from functional_rl.phases.policies import Policy
+from functional_rl.phases.preparing import Prepare, check_parts, prepared
 from functional_rl.spaces import Actions, Observations
+from functional_rl.tree import Tree
 
 _LONGEST_SEQUENCE = 10_000
 # The minibatches of one call are all drawn at once.
@@ -42,6 +47,8 @@ def assemble(
     value: Value | None = None,
     sequence_length: int = 0,
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Build an agent that learns from transitions.
 
@@ -51,9 +58,21 @@ def assemble(
     a minibatch leads with [B, that many steps], and its `weight` is 0 beyond the last step that is stored.
     `critic_only` names the entries of a Dict that the policy's network is `frl.nets.blind` to.
     """
+    check_parts(prepare)
 
-    def prepare(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
-        return state, checked(batch, Transition, observations, actions, updates_per_call, sequence_length)
+    @settings.declare(*prepare)
+    def deal(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
+        batch = checked(batch, Transition, observations, actions, updates_per_call, sequence_length)
+        if not prepare:
+            return state, batch
+        # Ahead of the updates, so that `finish` and `td_error` see the very rows that they do.
+        return loops.scan(
+            lambda state, minibatch: prepared(prepare, state, encode(minibatch)),
+            state,
+            batch,
+            updates_per_call,
+            "a prepare part should return a state",
+        )
 
     def encode(minibatch: Transition) -> Transition:
         if not sequence_length:
@@ -61,10 +80,17 @@ def assemble(
         rows = encoded(tree.map(lambda x: x.flatten(0, 1), minibatch), observations, actions)
         return tree.map(lambda x: x.unflatten(0, (-1, sequence_length)), rows)
 
+    def as_seen(minibatch: Transition) -> Transition:
+        return minibatch if prepare else encode(minibatch)
+
     def errors(state: TrainState, batch: Transition) -> Tensor:
         assert td_error is not None
-        rows = tree.map(lambda x: x.flatten(0, 1), prepare(state, batch)[1])
-        return td_error(state, encode(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
+        require_signals(batch, agent.signals)
+        _, minibatches = deal(state, batch)
+        if minibatches.reward.shape != batch.reward.shape:
+            raise InputError("a prepare part changes the number of rows, so they cannot be given priorities")
+        rows = tree.map(lambda x: x.flatten(0, 1), minibatches)
+        return td_error(state, as_seen(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
 
     check_count("updates_per_call", updates_per_call)
     check_limit("the updates in one call, such as policy_delay,", updates_per_call, _MOST_UPDATES)
@@ -73,8 +99,18 @@ def assemble(
         "the steps of a sequence, sequence_length with any burn_in,", sequence_length, _LONGEST_SEQUENCE
     )
     observations.without(critic_only)
-    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0))
-    agent = from_cycle(observations, actions, learners, policy, exploration, cycle, updates_per_call, value)
+    cycle = Cycle(deal, in_order(update, as_seen, steps=1), in_order(finish, as_seen, steps=0))
+    agent = from_cycle(
+        observations,
+        actions,
+        learners,
+        policy,
+        exploration,
+        cycle,
+        updates_per_call,
+        value,
+        periodic=periodic,
+    )
     return dataclasses.replace(
         agent,
         td_error=errors if td_error else None,
@@ -112,9 +148,11 @@ def from_cycle(
     value: Value | None,
     *,
     has_ratio: bool = False,
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Add `init` and acting to a `train_step`. With `has_ratio`, that compares old and new probabilities."""
-    parts = cycle.prepare, cycle.update, cycle.finish, exploration
+    check_stages(periodic)
+    parts = cycle.prepare, cycle.update, cycle.finish, exploration, *(stage.run for stage in periodic)
     brought = cast("Sequence[Learner]", settings.declared(*parts).learners)
     learners = [*learners, *(x for x in brought if not any(x is listed for listed in learners))]
     if len({learner.name for learner in learners}) < len(learners):
@@ -150,10 +188,14 @@ def from_cycle(
             },
         )
 
+    def with_signals(state: TrainState, batch: Tree) -> tuple[TrainState, Tree]:
+        require_signals(batch, declared.signals)
+        return cycle.prepare(state, batch)
+
     acting = Choosing(observations, actions, policy, exploration, value)
     return Agent(
         init,
-        cycle,
+        dataclasses.replace(cycle, prepare=with_signals) if declared.signals else cycle,
         Acting(acting.greedy, acting.explore, acting.init_carry),
         acting.explore,
         updates_per_call,
@@ -163,6 +205,7 @@ def from_cycle(
         action_space=actions.space,
         init_memory=acting.init_memory if acting.has_memory else None,
         signals=declared.signals,
+        periodic=tuple(on_encoded_rows(stage, observations, actions) for stage in periodic),
     )
 
 

@@ -1,5 +1,6 @@
 """Checks a batch against its spaces, and converts it to what phases work on."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -42,7 +43,34 @@ def checked(
             check_shape(name, getattr(batch, name), leading)
     if isinstance(batch, Transition) and present(batch.later_rewards) != present(batch.steps):
         raise InputError("an n-step batch needs both later_rewards and steps")
+    _check_signal_shapes(batch)
     return batch
+
+
+def _check_signal_shapes(batch: Transition | Rollout) -> None:
+    if not present(batch.signals):
+        return
+    if not isinstance(batch.signals, dict):
+        raise InputError(f"signals must be a dict of tensors by name, got a {type(batch.signals).__name__}")
+    for name, signal in batch.signals.items():
+        check_shape(f"the signal {name}", signal, batch.reward.shape)
+    if isinstance(batch, Transition) and present(batch.later_rewards):
+        for name in batch.signals:
+            if name not in batch.later_signals:
+                raise InputError(f"an n-step batch needs the later_signals of {name}, as of its rewards")
+            check_shape(f"the later_signals of {name}", batch.later_signals[name], batch.later_rewards.shape)
+
+
+def require_signals(batch: object, names: Sequence[str]) -> None:
+    """Refuse a batch that lacks a signal. One of another kind is left to `checked`."""
+    if not isinstance(batch, Transition | Rollout):
+        return
+    for name in names:
+        if not isinstance(batch.signals, dict) or name not in batch.signals:
+            raise InputError(
+                f"this agent reads the signal {name!r}, which the batch lacks. Give it "
+                f"signals={{{name!r}: ...}}, with a number for each reward"
+            )
 
 
 def encoded(batch: Batch, observations: Observations, actions: Actions) -> Batch:
@@ -51,7 +79,10 @@ def encoded(batch: Batch, observations: Observations, actions: Actions) -> Batch
         lambda x: x.float() if x.is_floating_point() else x,
         batch._replace(action=actions.from_env(batch.action)),
     )
+    if isinstance(batch, Transition):
+        batch = batch._replace(later_signals=tree.map(torch.Tensor.float, batch.later_signals))
     return batch._replace(
+        signals=tree.map(torch.Tensor.float, batch.signals),
         obs=observations.encode(batch.obs),
         next_obs=observations.encode(batch.next_obs),
         reward=batch.reward.float(),
