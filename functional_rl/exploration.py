@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -52,6 +52,10 @@ class Exploration:
     init_carry: Callable[[Any, Tensor], Tree] = _remember_nothing
     on_policy: bool = False
     needs_loadings: bool = False
+    _takes_obs: bool = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_takes_obs", "obs" in list(inspect.signature(self.choose).parameters)[4:])
 
     @property
     def declared(self) -> Declared:
@@ -61,7 +65,7 @@ class Exploration:
 def choice(
     exploration: Exploration, state: TrainState, distribution: Any, carry: Tree, key: Tensor, obs: Tree
 ) -> Choice:
-    wanted = {"obs": obs} if "obs" in list(inspect.signature(exploration.choose).parameters)[4:] else {}
+    wanted = {"obs": obs} if exploration._takes_obs else {}
     return exploration.choose(state, distribution, carry, key, **wanted)
 
 

@@ -55,8 +55,8 @@ def test_a_suspicious_value_is_kept_with_a_warning():
 
 def test_declarations_carry_over_from_parts():
     outer = frl.declare(inner, print, None, metrics=["q", "loss"], tau=KNOWN["tau"])(lambda: None)
-    assert settings.declared(outer) == (KNOWN, ("loss", "q"))
-    assert settings.declared(inner) == ({"lr": KNOWN["lr"]}, ("loss",))
+    assert settings.declared(outer) == (KNOWN, ("loss", "q"), (), {}, ())
+    assert settings.declared(inner) == ({"lr": KNOWN["lr"]}, ("loss",), (), {}, ())
 
 
 def test_a_function_overrides_the_setting_of_its_part():

@@ -20,6 +20,7 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
+from functional_rl.phases.encoding import as_encoder, feature_space, with_target
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.defaults import with_defaults
@@ -60,6 +61,8 @@ def td3(
     value_head: phases.ValueHead | None = None,
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
+    encoder: Network | Learner | None = None,
 ) -> Agent:
     """Twin delayed DDPG (Fujimoto et al., 2018).
 
@@ -67,7 +70,9 @@ def td3(
     (observation, action in [-1, 1]) to [B] or [B, 1], and is ensembled `num_critics` times; an
     ensemble is used as it is. As in every recipe, `extra_phases` follow each inner update, and may train
     `extra_learners`. The entries of a Dict that are `critic_only` are never shown to the actor. With a
-    `value_head`, the critic has its outputs, and learns by its loss.
+    `value_head`, the critic has its outputs, and learns by its loss. With an `encoder`, which the critics'
+    loss trains, the actor and the critics read its features in place of observations. `prepare`, `periodic`
+    and `planner` are as in `assemble`.
 
     >>> from gymnasium.spaces import Box
     >>> agent = td3(Box(-1, 1, (3,)), Box(-2, 2, (1,)), hidden=(64, 64), critic_loss=ops.huber)
@@ -76,15 +81,18 @@ def td3(
     """
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
-    actor = blind(
-        actor or default_network(observations.without(critic_only), hidden, actions.size), critic_only
-    )
-    critic = critic or default_network(
-        observations, hidden, value_head.size if value_head else 1, actions.size
-    )
+    shared = as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(feature_space(observation_space, shared, critic_only))
+    actor = blind(actor or default_network(seen.without(critic_only), hidden, actions.size), critic_only)
+    critic = critic or default_network(seen, hidden, value_head.size if value_head else 1, actions.size)
     policy = phases.Policy(phases.Learner("actor", actor, optimizer, has_target=True), phases.tanh_head)
     critics = phases.Learner(
-        "critic", as_ensemble(critic, num_critics), optimizer, has_target=True, value_head=value_head
+        "critic",
+        as_ensemble(critic, num_critics),
+        optimizer,
+        has_target=True,
+        value_head=value_head,
+        encoder=shared,
     )
     target = phases.bootstrap(critics, policy, next_action, reduction)
     agent = assemble(
@@ -96,7 +104,9 @@ def td3(
         update=[phases.critic_update(critics, target, critic_loss), *extra_phases],
         finish=[
             phases.actor_update(policy, critics, actor_objective),
-            phases.target_update(policy.learner, critics, rule=target_rule, every=policy_delay),
+            phases.target_update(
+                policy.learner, critics, *with_target(shared), rule=target_rule, every=policy_delay
+            ),
         ],
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, target),
@@ -104,6 +114,8 @@ def td3(
         critic_only=critic_only,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
+        encoder=shared,
     )
     return with_defaults(agent, run={"warmup": 25_000})
 

@@ -20,6 +20,7 @@ from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.phases.encoding import as_encoder, encoder_of, feature_space, features, with_target
 from functional_rl.phases.rollouts import assemble_on_returns
 from functional_rl.spaces import DiscreteActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
@@ -124,18 +125,20 @@ def discrete_sac(
     critic_only: Sequence[str] = (),
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
+    encoder: Network | Learner | None = None,
 ) -> Agent:
     """SAC for discrete actions (Christodoulou, 2019), which sums over the actions where SAC would sample.
 
     `actor` maps observations to logits, and `critic` to values, both [B, A].
     """
     observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
-    actor = actor or nets.default_network(observations.without(critic_only), hidden, actions.size)
-    members = nets.as_ensemble(
-        critic or nets.default_network(observations, hidden, actions.size), num_critics
-    )
+    shared = as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(feature_space(observation_space, shared, critic_only))
+    actor = actor or nets.default_network(seen.without(critic_only), hidden, actions.size)
+    members = nets.as_ensemble(critic or nets.default_network(seen, hidden, actions.size), num_critics)
     policy = Policy(Learner("actor", nets.blind(actor, critic_only), optimizer), phases.head_for(actions))
-    critics = Learner("critic", members, optimizer, has_target=True)
+    critics = Learner("critic", members, optimizer, has_target=True, encoder=shared)
     values = phases.greedy_policy(critics, actions.size)
     temperature, tune = phases.learned_temperature(optimizer, 0.89 * math.log(actions.size))
 
@@ -143,9 +146,11 @@ def discrete_sac(
         q = reduction(values.head(members.apply(variables, obs)).values, key)
         return (choices.logits.softmax(1) * q).sum(1) + phases.temperature(state) * choices.entropy()
 
-    @declare(phases.backup, reduction)
+    @declare(phases.backup, reduction, learners=encoder_of(critics))
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
-        after = soft_value(state, policy(state, batch.next_obs), critics.target(state), batch.next_obs, key)
+        choices = policy(state, features(shared, state, batch.next_obs))
+        next_obs = features(shared, state, batch.next_obs, of_target=True)
+        after = soft_value(state, choices, critics.target(state), next_obs, key)
         return phases.backup(state, batch, after).expand(members.size, -1)
 
     @declare(tune, metrics=("actor_loss",))
@@ -172,7 +177,7 @@ def discrete_sac(
         sampled(),
         update=[
             phases.q_update(values, target, critic_loss),
-            phases.target_update(critics, rule=target_rule),
+            phases.target_update(critics, *with_target(shared), rule=target_rule),
             *extra_phases,
         ],
         finish=[actor_step],
@@ -181,5 +186,7 @@ def discrete_sac(
         critic_only=critic_only,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
+        encoder=shared,
     )
     return with_defaults(agent, run={"batch_size": 64, "utd": 0.25})

@@ -11,7 +11,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from functional_rl import ops, optim, phases, random, schedules
-from functional_rl._base.errors import check_count
+from functional_rl._base.errors import InputError, check_count
 from functional_rl.agents.deterministic import td3
 from functional_rl.agents.soft import sac
 from functional_rl.core.agent import Agent
@@ -29,6 +29,7 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.phases.encoding import as_encoder, feature_space, with_target
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.assuming import with_assumptions
@@ -66,7 +67,9 @@ def _with_fixed_noise(state: TrainState, distribution: Any, carry: Tree, key: Te
 @variant(td3, without=["exploration", "value_head"], actor_objective=phases.cloning_objective)
 def td3_bc(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """TD3 plus behaviour cloning (Fujimoto and Gu, 2021), on observations standardised by the data's."""
-    agent = td3(observation_space, action_space, exploration=Exploration(_with_fixed_noise), **options)
+    if options["planner"] is None:
+        options["exploration"] = Exploration(_with_fixed_noise)
+    agent = td3(observation_space, action_space, **options)
     return _standardized(agent, observation_space)
 
 
@@ -81,6 +84,7 @@ def bc(
     extra_phases: Sequence[Phase] = (),
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
 ) -> Agent:
     """Behaviour cloning, on observations standardised by the data's: the policy imitates the data's actions.
 
@@ -113,6 +117,7 @@ def bc(
         update=[imitate, *extra_phases],
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
     )
     return _standardized(agent, observation_space)
 
@@ -137,6 +142,8 @@ def iql(
     critic_only: Sequence[str] = (),
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
+    encoder: Network | Learner | None = None,
 ) -> Agent:
     """Implicit Q-learning (Kostrikov et al., 2022), on observations standardised by the data's.
 
@@ -145,13 +152,19 @@ def iql(
     """
     check_count("decay_updates", decay_updates)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
-    actor = actor or default_network(observations.without(critic_only), hidden, actions.size)
+    shared = as_encoder(encoder, optimizer, has_target=False)
+    if with_target(shared):
+        raise InputError(
+            "IQL's targets come from the online state value, so its encoder cannot have a target"
+        )
+    seen = Observations(feature_space(observation_space, shared, critic_only))
+    actor = actor or default_network(seen.without(critic_only), hidden, actions.size)
     actor = with_log_std(blind(actor, critic_only), actions.size)
-    critic = critic or default_network(observations, hidden, 1, actions.size)
-    baseline = Learner("value", value or default_network(observations, hidden, 1), optimizer)
+    critic = critic or default_network(seen, hidden, 1, actions.size)
+    baseline = Learner("value", value or default_network(seen, hidden, 1), optimizer)
     decaying = optim.scheduled(optimizer, schedules.cosine(1.0, 0.0, decay_updates))
     policy = Policy(Learner("actor", actor, decaying), phases.bounded_mean_head)
-    critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True)
+    critics = Learner("critic", as_ensemble(critic, num_critics), optimizer, has_target=True, encoder=shared)
     agent = assemble(
         observations,
         actions,
@@ -168,6 +181,8 @@ def iql(
         critic_only=critic_only,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
+        encoder=shared,
     )
     is_chosen = decay_updates != _DECAY_UPDATES
     agent = with_assumptions(agent, decay_updates=decay_updates, is_decay_chosen=is_chosen)

@@ -18,6 +18,7 @@ from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.phases.encoding import feature_space
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.assuming import with_assumptions
@@ -70,8 +71,9 @@ def simba(
         (observation_space, action_space),
         ((128,), (512, 512)) if hidden is None else (hidden, hidden),
     )
+    seen = feature_space(observation_space, options["encoder"], options["critic_only"]), action_space
     outputs = options["value_head"].size if options["value_head"] else 1
-    actor, critic = _residual_networks(spaces, nets.simba_mlp, widths, outputs, options["critic_only"])
+    actor, critic = _residual_networks(seen, nets.simba_mlp, widths, outputs, options["critic_only"])
     options["actor"], options["critic"] = options["actor"] or actor, options["critic"] or critic
     agent = sac(*spaces, **options)
     rates = dict.fromkeys(("lr", options["actor_rate"]), 1e-4)
@@ -101,6 +103,7 @@ def flash_sac(
     critic_only: Sequence[str] = (),
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
 ) -> Agent:
     """FlashSAC (Kim et al., 2026): SAC with batch normalisation, unit weights and categorical critics.
 
@@ -147,6 +150,7 @@ def flash_sac(
         critic_only=critic_only,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
     )
     agent = with_defaults(
         agent, alpha=0.01, tau=0.01, run={"batch_size": 512, "warmup": 10_000, "normalize_rewards": True}

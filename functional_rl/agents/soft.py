@@ -24,6 +24,7 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.phases.encoding import as_encoder, feature_space, with_target
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.defaults import with_defaults
@@ -53,10 +54,18 @@ def _actor(
 
 
 def _critic(
-    spaces: tuple[Space[object], Space[object]], hidden: Sequence[int], outputs: int, **options: Any
+    spaces: tuple[Space[object], Space[object]],
+    encoder: Network | Learner | None,
+    hidden: Sequence[int],
+    outputs: int,
+    **options: Any,
 ) -> Network:
     return default_network(
-        Observations(spaces[0]), hidden, outputs, actions_of(spaces[1], BoxActions).size, **options
+        Observations(feature_space(spaces[0], encoder)),
+        hidden,
+        outputs,
+        actions_of(spaces[1], BoxActions).size,
+        **options,
     )
 
 
@@ -90,23 +99,30 @@ def sac(
     value_head: phases.ValueHead | None = None,
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
+    encoder: Network | Learner | None = None,
 ) -> Agent:
     """Soft actor-critic (Haarnoja et al., 2018), as in Stable-Baselines3.
 
     `actor` maps observations to `(mean, log_std)` before the tanh, or to the two side by side,
-    [B, 2A]. `critic` is as in `td3`. `actor_rate` names the setting that holds the actor's rate.
+    [B, 2A]. `critic` and `encoder` are as in `td3`. `actor_rate` names the setting of the actor's rate.
     """
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
-    actor = actor or _actor(observations.without(critic_only), hidden, actions.size, exploration)
-    critic = critic or default_network(
-        observations, hidden, value_head.size if value_head else 1, actions.size
-    )
+    shared = as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(feature_space(observation_space, shared, critic_only))
+    actor = actor or _actor(seen.without(critic_only), hidden, actions.size, exploration)
+    critic = critic or default_network(seen, hidden, value_head.size if value_head else 1, actions.size)
     policy = Policy(
         Learner("actor", blind(actor, critic_only), optimizer, rate=actor_rate), phases.squashed_head
     )
     critics = Learner(
-        "critic", as_ensemble(critic, num_critics), optimizer, has_target=True, value_head=value_head
+        "critic",
+        as_ensemble(critic, num_critics),
+        optimizer,
+        has_target=True,
+        value_head=value_head,
+        encoder=shared,
     )
     temperature, tune = phases.learned_temperature(optimizer, -actions.size)
     target = phases.bootstrap(critics, policy, next_action, reduction)
@@ -119,7 +135,7 @@ def sac(
         exploration,
         update=[
             phases.critic_update(critics, target, critic_loss, penalty),
-            phases.target_update(critics, rule=target_rule),
+            phases.target_update(critics, *with_target(shared), rule=target_rule),
             *extra_phases,
         ],
         finish=[phases.actor_update(policy, critics, actor_objective, tune if learn_temperature else None)],
@@ -129,6 +145,8 @@ def sac(
         critic_only=critic_only,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
+        encoder=shared,
     )
 
 
@@ -159,7 +177,7 @@ def rlpd(observation_space: Space[object], action_space: Space[object], **option
     """RL with prior data (Ball et al., 2023): REDQ with LayerNorm, and half of each batch from data."""
     spaces = observation_space, action_space
     options["critic"] = options["critic"] or _critic(
-        spaces, options["hidden"], _outputs(options), layer_norm=True
+        spaces, options["encoder"], options["hidden"], _outputs(options), layer_norm=True
     )
     agent = redq(*spaces, **options)
     entropy = {"target_entropy": -actions_of(action_space).size / 2} if options["learn_temperature"] else {}
@@ -179,7 +197,7 @@ def droq(
         raise InputError("dropout is for the default critic; leave it out, and put nn.Dropout in your own")
     spaces = observation_space, action_space
     options["critic"] = options["critic"] or _critic(
-        spaces, options["hidden"], _outputs(options), dropout=dropout, layer_norm=True
+        spaces, options["encoder"], options["hidden"], _outputs(options), dropout=dropout, layer_norm=True
     )
     return with_defaults(sac(*spaces, **options), run={"utd": 20.0, "warmup": 5000})
 
@@ -225,7 +243,7 @@ def tqc(
     spaces = observation_space, action_space
     actor_hidden, critic_hidden = ((256, 256), (512, 512, 512)) if hidden is None else (hidden, hidden)
     options["value_head"] = phases.quantile_values(max(num_quantiles, 2), options["critic_loss"])
-    options["critic"] = options["critic"] or _critic(spaces, critic_hidden, num_quantiles)
+    options["critic"] = options["critic"] or _critic(spaces, options["encoder"], critic_hidden, num_quantiles)
     return sac(*spaces, hidden=actor_hidden, reduction=ops.truncated_atoms(dropped_quantiles), **options)
 
 
@@ -252,6 +270,7 @@ def crossq(
     critic_only: Sequence[str] = (),
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
 ) -> Agent:
     """CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks.
 
@@ -296,5 +315,6 @@ def crossq(
         critic_only=critic_only,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
     )
     return with_defaults(agent, lr=1e-3, run={"warmup": 5000})

@@ -21,6 +21,7 @@ from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
+from functional_rl.phases.encoding import feature_space
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.variants import variant
@@ -34,12 +35,12 @@ if TYPE_CHECKING:
     from functional_rl.tree import Tree
 
 
-@variant(sac, without=["exploration", "value_head"])
+@variant(sac, without=["exploration", "value_head", "planner"])
 def oac(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
     """Optimistic actor-critic (Ciosek et al., 2019): SAC that explores towards an upper bound on value."""
     size = actions_of(action_space, BoxActions).size
     critic = options["critic"] or nets.default_network(
-        Observations(observation_space), options["hidden"], 1, size
+        Observations(feature_space(observation_space, options["encoder"])), options["hidden"], 1, size
     )
     options["critic"] = nets.as_ensemble(critic, options["num_critics"])
     critics = Learner("critic", options["critic"])

@@ -63,6 +63,7 @@ def dqn(
     noisy: bool = False,
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
 ) -> Agent:
     """Deep Q-learning (Mnih et al., 2015), as in Stable-Baselines3. `critic` maps observations to [B, A].
 
@@ -97,6 +98,7 @@ def dqn(
         value=value,
         prepare=prepare,
         periodic=periodic,
+        planner=planner,
     )
     greedy = {name: 0.0 for name in ("epsilon_start", "epsilon_end") if noisy and name in agent.settings}
     return with_defaults(agent, lr=1e-4, **greedy, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
@@ -152,7 +154,7 @@ def qr_dqn(
 
 @variant(
     dqn,
-    without=["value_head", "dueling", "noisy"],
+    without=["value_head", "dueling", "noisy", "planner"],
     hidden=(50, 50),
     num_critics=20,
     critic_loss=ops.mse,

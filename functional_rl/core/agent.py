@@ -1,5 +1,6 @@
 """`Agent`: an algorithm as pure functions over one state."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ from functional_rl.core.pure_replay import Periodic
 from functional_rl.core.settings import Setting
 from functional_rl.tree import Tree
 
+# (state, batch) -> state, and (state, batch) -> (state, batch).
+Update = Callable[[Tree, Tree], Tree]
+BeforeStep = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
 
 @dataclass(frozen=True)
 class Cycle:
@@ -26,20 +31,20 @@ class Cycle:
     `update(state, minibatch)` runs on each in turn, as a `scan`, and `finish(state, minibatch)` on the last.
     """
 
-    prepare: Callable[[Any, Any], tuple[Any, Any]]
-    update: Callable[[Any, Any], Any]
-    finish: Callable[[Any, Any], Any]
+    prepare: BeforeStep
+    update: Update
+    finish: Update
     axis: int = 0
 
-    def __call__(self, state: Any, batch: Any) -> Any:
+    def __call__(self, state: Tree, batch: Tree) -> Tree:
         """Run the whole cycle and return the new state."""
         state, minibatches = self.prepare(state, batch)
         if self.axis > 0 and loops.is_separable(self.update) and loops.is_separable(self.finish):
             return loops.by_member(self._after_preparing, state, minibatches)
         return self._after_preparing(state, minibatches)
 
-    def _after_preparing(self, state: Any, minibatches: Any) -> Any:
-        def body(state: Any, minibatch: Any) -> tuple[Any, None]:
+    def _after_preparing(self, state: Tree, minibatches: Tree) -> Tree:
+        def body(state: Tree, minibatch: Tree) -> tuple[Tree, None]:
             return self.update(state, minibatch), None
 
         stacked = tree.map(lambda leaf: leaf.movedim(self.axis, 0), minibatches)
@@ -52,22 +57,50 @@ class Cycle:
             state, _ = loops.in_python(body, state, stacked, count)
         return self.finish(state, tree.take(stacked, -1))
 
+    def _preceded(self, before: BeforeStep) -> "Cycle":
+        prepare = self.prepare
+        return dataclasses.replace(self, prepare=lambda state, batch: prepare(*before(state, batch)))
 
-def _no_carry(state: Any, obs: Tree, key: Tensor) -> Tree:
+    def _wrapped(self, wrap: Callable[[Update], Update]) -> "Cycle":
+        return dataclasses.replace(self, update=wrap(self.update), finish=wrap(self.finish))
+
+
+@dataclass(frozen=True)
+class WholeStep:
+    """A `train_step` that is a plain function, with the methods that wrappers use on a `Cycle`."""
+
+    step: Update
+
+    def _preceded(self, before: BeforeStep) -> Update:
+        step = self.step
+        return lambda state, batch: step(*before(state, batch))
+
+    def _wrapped(self, wrap: Callable[[Update], Update]) -> Update:
+        return wrap(self.step)
+
+
+def _no_carry(state: Tree, obs: Tree, key: Tensor) -> Tree:
     """For an exploration that remembers nothing."""
     return ()
 
 
 @dataclass(frozen=True)
 class Acting:
-    """An agent's `act`, which follows the agent's `explore` when that is replaced."""
+    """An agent's `act`, which follows the agent's `explore` when that is replaced.
 
-    greedy: Callable[..., Any]
-    explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
-    init_carry: Callable[[Any, Tree, Tensor], Tree]
+    If it `is_plain`, `greedy` is a user's own `act`, which also takes the key and the memory.
+    """
+
+    greedy: Callable[..., Tree]
+    explore: Callable[[Tree, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    init_carry: Callable[[Tree, Tree, Tensor], Tree]
     has_memory: bool = False
+    is_plain: bool = False
 
-    def __call__(self, state: Any, obs: Tree, key: Tensor | None = None, *, memory: Any = None) -> Any:
+    def __call__(self, state: Tree, obs: Tree, key: Tensor | None = None, *, memory: Tree = None) -> Tree:
+        if self.is_plain:
+            remembered = {} if memory is None else {"memory": memory}
+            return self.greedy(state, obs, key, **remembered)
         if self.has_memory != (memory is not None):
             raise InputError(
                 "this agent has memory: start with memory = agent.init_memory(state, obs), and at each step "
@@ -108,20 +141,20 @@ class Agent:
     A run puts the `signals` of each step, such as a cost, into the batches, and calls the `periodic` stages.
     """
 
-    init: Callable[..., Any]
-    train_step: Callable[[Any, Any], Any]
-    act: Callable[..., Any]
-    explore: Callable[[Any, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
+    init: Callable[..., Tree]
+    train_step: Update
+    act: Callable[..., Tree]
+    explore: Callable[[Tree, Tree, Tree, Tensor], tuple[Tensor, Tree, Tree]]
     updates_per_call: int
     settings: Mapping[str, Setting] = field(default_factory=dict)
-    init_carry: Callable[[Any, Tree, Tensor], Tree] = _no_carry
-    observe: Callable[[Any, Any], Any] | None = None
-    td_error: Callable[[Any, Any], Tensor] | None = None
+    init_carry: Callable[[Tree, Tree, Tensor], Tree] = _no_carry
+    observe: Update | None = None
+    td_error: Callable[[Tree, Tree], Tensor] | None = None
     value: Callable[..., Tensor] | None = None
     learns_from: Literal["replay", "rollouts", "dataset"] = "replay"
     run_defaults: Mapping[str, Any] = field(default_factory=dict)
     action_space: Space[object] | None = None
-    init_memory: Callable[[Any, Tree], Tensor] | None = None
+    init_memory: Callable[[Tree, Tree], Tensor] | None = None
     action_mask: Callable[[Tree], Tensor] | None = None
     sequence_length: int = 0
     critic_only: tuple[str, ...] = ()
@@ -131,5 +164,25 @@ class Agent:
 
     def __post_init__(self) -> None:
         if isinstance(self.act, Acting):
-            act = Acting(self.act.greedy, self.explore, self.init_carry, self.init_memory is not None)
+            has_memory = self.init_memory is not None
+            act = Acting(self.act.greedy, self.explore, self.init_carry, has_memory, self.act.is_plain)
             object.__setattr__(self, "act", act)
+
+
+def as_acting(agent: Agent) -> Acting:
+    """An agent's `act` in the one form that wrappers work on."""
+    if isinstance(agent.act, Acting):
+        return agent.act
+    return Acting(agent.act, agent.explore, agent.init_carry, is_plain=True)
+
+
+def as_step(agent: Agent) -> Cycle | WholeStep:
+    """An agent's `train_step` in a form that wrappers work on."""
+    return agent.train_step if isinstance(agent.train_step, Cycle) else WholeStep(agent.train_step)
+
+
+def as_cycle(agent: Agent, refusal: str) -> Cycle:
+    """For what needs the parts of a `train_step`, and so refuses a plain function."""
+    if not isinstance(agent.train_step, Cycle):
+        raise InputError(refusal)
+    return agent.train_step

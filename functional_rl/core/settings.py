@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, SupportsFloat, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from functional_rl._base.errors import InputError
 from functional_rl.tree import T, Tree
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def check_names(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
             raise InputError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}")
 
 
-def resolve(known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str, Tensor]:
+def resolve(known: Mapping[str, Setting], given: Mapping[str, SupportsFloat]) -> dict[str, Tensor]:
     """Check one member's values, fill in the defaults and return float32 scalars."""
     check_names("setting", given, known)
     return {
@@ -151,7 +151,7 @@ def resolve(known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str,
     }
 
 
-def checked_value(name: str, setting: Setting, given: Any) -> float:
+def checked_value(name: str, setting: Setting, given: SupportsFloat) -> float:
     """Return `given` as a float, if it is one number in the setting's range."""
     try:
         value = float(given)

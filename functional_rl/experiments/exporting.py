@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import io
 import logging
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from gymnasium import Space
 from torch import Tensor, fx, nn
 
 from functional_rl import checkpoint, random, tree
-from functional_rl._base import torch_internals
+from functional_rl._base import threefry, torch_internals
 from functional_rl._base.errors import InputError
 from functional_rl.core.agent import Agent
 from functional_rl.core.state import TrainState
@@ -89,11 +90,11 @@ def named_inputs(given: dict[str, Tree]) -> dict[str, Tensor]:
     return {_name(path): leaf for path, leaf in _in_torch_order(given, ())}
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: tuple[str | int, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _in_torch_order(obs: Tree, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+def _in_torch_order(obs: Tree, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Tensor]]:
     """torch numbers a program's inputs in a dict's own order, where optree would sort the keys."""
     if isinstance(obs, Tensor):
         yield path, obs
@@ -118,8 +119,8 @@ class _Acting(nn.Module):
             # A copy, because a member's row is a view that would bring the whole population with it.
             self.register_buffer(name, leaf.detach().to("cpu", copy=True).contiguous())
 
-    def forward(self, leaves: list[Tensor]) -> Any:
-        given: Any = self._trees[1].unflatten(leaves)
+    def forward(self, leaves: list[Tensor]) -> Tree:
+        given: Tree = self._trees[1].unflatten(leaves)
         obs, rows = given.pop("obs"), leaves[0].shape[0]
         for name, unseen in self._unseen.items():
             obs[name] = unseen.map(lambda x: torch.zeros(rows, *x.shape, dtype=torch_dtype(x)))
@@ -135,7 +136,7 @@ def _traced(acting: _Acting, given: dict[str, Tree]) -> torch.export.ExportedPro
     # A plain call first, so that a state or space that does not fit gets the agent's own message.
     acting(tree.leaves(given))
     try:
-        with _looping_over_members():
+        with _looping_over_members(), _drawing_in_tensor_ops():
             program = _export(acting, tree.leaves(given))
     except RuntimeError as error:
         raise InputError(
@@ -151,7 +152,7 @@ def _traced(acting: _Acting, given: dict[str, Tree]) -> torch.export.ExportedPro
 def _check_finite(program: torch.export.ExportedProgram, acting: _Acting, agent: Agent) -> None:
     """Refuse NaN in what acting reads, and infinity that a new state lacks: a mask may hold it by design."""
     used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
-    tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
+    tensors: dict[str | None, Tree] = {**program.state_dict, **program.constants}
     for spec in program.graph_signature.input_specs:
         if spec.target is None or spec.arg.name not in used or tensors[spec.target].isfinite().all():
             continue
@@ -196,10 +197,20 @@ def _drawn(seen: Observations, rows: int, seed: int) -> Tree:
     return seen.map(draw)
 
 
-def _looping_over_members() -> contextlib.AbstractContextManager[Any]:
+def _looping_over_members() -> contextlib.AbstractContextManager[object]:
     """vmap's rule for a convolution would fix the batch size, so an ensemble is traced member by member."""
     over_members = ensembles.over_members
     return mock.patch.object(ensembles, "over_members", lambda fn, sequential: over_members(fn, True))
+
+
+@contextlib.contextmanager
+def _drawing_in_tensor_ops() -> Iterator[None]:
+    """The package's own operator would be missing where the policy is loaded, and takes a fixed size."""
+    with (
+        mock.patch.object(random, "threefry", threefry.in_tensor_ops),
+        mock.patch.object(random, "SMALL_BYTES", math.inf),  # Checking a draw's size would bound the batch.
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -218,7 +229,7 @@ def _standalone(program: torch.export.ExportedProgram, given: dict[str, Tree]) -
     torch_internals.drop_dtype_checks(program.graph_module)
     root, graph = nn.Module(), fx.Graph()
     inputs = iter(_inputs(graph, given))
-    tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
+    tensors: dict[str | None, Tree] = {**program.state_dict, **program.constants}
     sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     nodes = {}
     for node in program.graph.find_nodes(op="placeholder"):
@@ -244,7 +255,7 @@ def _inputs(graph: fx.Graph, given: dict[str, Tree]) -> list[fx.Node]:
     """Nodes that take each leaf out of the arguments, check its shape and cast it."""
     arguments, nodes = {name: fx.Proxy(graph.placeholder(name)) for name in given}, []
     for path, leaf in zip(optree.tree_paths(given), tree.leaves(given), strict=True):  # type: ignore[arg-type]
-        x: Any = arguments
+        x: Tree = arguments
         for step in path:
             x = x[step]
         shape = tuple(leaf.shape[1:])

@@ -21,6 +21,7 @@ from functional_rl.phases.joint_critic import joint_critic_update, with_next_obs
 from functional_rl.phases.learner import Learner, descend_together
 from functional_rl.phases.periodic import every
 from functional_rl.phases.pessimism import cloning_objective, conservative_penalty, diversity_penalty
+from functional_rl.phases.planning import Planner
 from functional_rl.phases.policies import (
     Policy,
     bounded_mean_head,
@@ -54,6 +55,7 @@ from functional_rl.phases.values import ValueHead, backup, categorical_values, q
 
 __all__ = [
     "Learner",
+    "Planner",
     "Policy",
     "ValueHead",
     "action_values",

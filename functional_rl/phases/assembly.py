@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,11 +18,14 @@ from functional_rl.core.pure_replay import Periodic
 from functional_rl.core.state import TrainState
 from functional_rl.exploration import Exploration
 from functional_rl.nets.modules import refusing_shared_modules
+from functional_rl.nets.recurrence import Recurrent
 from functional_rl.phases.batches import checked, encoded, require_signals
-from functional_rl.phases.choosing import Choosing, Value
+from functional_rl.phases.choosing import Choosing, Planning, Value
+from functional_rl.phases.encoding import check_shareable, feature_space, on_features, runs
 from functional_rl.phases.learner import Learner, Phase, own_clip
 from functional_rl.phases.misreading import check_networks
 from functional_rl.phases.periodic import check_stages, on_encoded_rows
+from functional_rl.phases.planning import Planner
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.preparing import Prepare, check_parts, prepared
 from functional_rl.spaces import Actions, Observations
@@ -49,16 +52,39 @@ def assemble(
     critic_only: Sequence[str] = (),
     prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
+    planner: Planner | None = None,
+    encoder: Learner | None = None,
 ) -> Agent:
-    """Build an agent that learns from transitions.
+    """Build an agent that learns from transitions. Its settings and metrics are those that its parts declare.
 
-    Its `train_step` runs the `update` phases on each of `updates_per_call` minibatches, then the
-    `finish` phases on the last. Its settings and metrics are those that its parts declare.
-    `td_error` and `value` see one minibatch as phases do, and become the agent's. With a `sequence_length`,
-    a minibatch leads with [B, that many steps], and its `weight` is 0 beyond the last step that is stored.
-    `critic_only` names the entries of a Dict that the policy's network is `frl.nets.blind` to.
+    Args:
+        observations: What networks see of the observation space.
+        actions: Converts between the policy's actions and the environment's.
+        learners: The networks to train. Those that a part declares are added.
+        policy: Acts, by its mode or through `exploration`.
+        exploration: Chooses the actions while a run collects.
+        update: The phases that `train_step` runs on each of its minibatches.
+        finish: The phases that it then runs on the last.
+        updates_per_call: How many minibatches it takes.
+        td_error: Gives the priorities of a minibatch, which it sees as phases do.
+        value: `(state, obs, action) -> [B]`, which becomes the agent's.
+        sequence_length: A minibatch then leads with [B, that many steps], and its `weight` is 0 beyond the
+            last step that is stored.
+        critic_only: The entries of a Dict that the policy's network is `frl.nets.blind` to.
+        prepare: Parts `(state, minibatch, key) -> (state, minibatch)`. Every minibatch passes through them
+            before the call's first update.
+        periodic: Stages from `frl.phases.every`.
+        planner: Chooses every action, in the place of `policy` and `exploration`.
+        encoder: The learner that is the critics' `encoder`. The policy, `value` and every phase that does not
+            declare it read its features.
     """
     check_parts(prepare)
+    check_shareable(encoder, critic_only)
+    _check_encoder(encoder, learners, [*update, *finish])
+    if encoder and (sequence_length or isinstance(policy.learner.network, Recurrent)):
+        raise InputError("a shared encoder reads single steps; with memory, put it in the recurrent network")
+    update, finish = ([on_features(encoder, phase) for phase in phases] for phases in (update, finish))
+    td_error = td_error and on_features(encoder, td_error)
 
     @settings.declare(*prepare)
     def deal(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
@@ -110,6 +136,8 @@ def assemble(
         updates_per_call,
         value,
         periodic=periodic,
+        planner=planner,
+        encoder=encoder,
     )
     return dataclasses.replace(
         agent,
@@ -119,13 +147,28 @@ def assemble(
     )
 
 
+def _check_encoder(encoder: Learner | None, learners: Sequence[Learner], phases: Sequence[Phase]) -> None:
+    if not isinstance(encoder, Learner | None):
+        raise InputError(
+            'assemble takes its encoder as a learner, such as frl.phases.Learner("encoder", net)'
+        )
+    for learner in learners:
+        if learner.encoder and learner.encoder is not encoder:
+            raise InputError(f"the {learner.name} has an encoder, so give assemble the same one as encoder")
+    if encoder and not any(runs(phase, encoder) for phase in phases):
+        raise InputError(
+            "no phase trains the encoder. Give it to the critics, as in Learner(..., encoder=encoder), for "
+            "critic_update or q_update to train, or list it in the learners that your own phase declares"
+        )
+
+
 def in_order(
-    phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int
-) -> Callable[[TrainState, Any], TrainState]:
+    phases: Sequence[Phase], encode: Callable[[Tree], Tree], *, steps: int
+) -> Callable[[TrainState, Tree], TrainState]:
     """Run phases one after another, each with its own key, and add `steps` to the counter."""
 
     @settings.declare(*phases)
-    def run(state: TrainState, minibatch: Any) -> TrainState:
+    def run(state: TrainState, minibatch: Tree) -> TrainState:
         if phases:
             batch = encode(minibatch)
             next_key, *keys = random.split(state.key, len(phases) + 1)
@@ -149,18 +192,27 @@ def from_cycle(
     *,
     has_ratio: bool = False,
     periodic: Sequence[Periodic] = (),
+    planner: Planner | None = None,
+    encoder: Learner | None = None,
 ) -> Agent:
     """Add `init` and acting to a `train_step`. With `has_ratio`, that compares old and new probabilities."""
     check_stages(periodic)
-    parts = cycle.prepare, cycle.update, cycle.finish, exploration, *(stage.run for stage in periodic)
+    parts = (
+        cycle.prepare,
+        cycle.update,
+        cycle.finish,
+        planner or exploration,
+        *(stage.run for stage in periodic),
+    )
     brought = cast("Sequence[Learner]", settings.declared(*parts).learners)
     learners = [*learners, *(x for x in brought if not any(x is listed for listed in learners))]
     if len({learner.name for learner in learners}) < len(learners):
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
     declared = settings.declared(*_with_own_clips(learners), *parts)
-    check_networks(observations, actions, learners, policy, has_ratio=has_ratio)
+    seen = Observations(feature_space(observations.space, encoder)) if encoder else observations
+    check_networks(seen, actions, learners, policy, has_ratio=has_ratio)
 
-    def init(key: Tensor, **given: Any) -> TrainState:
+    def init(key: Tensor, **given: float) -> TrainState:
         values = settings.resolve(declared.settings, given)
         state_key, *keys = random.split(key, len(learners) + 1)
         if key.ndim != 1:
@@ -192,7 +244,8 @@ def from_cycle(
         require_signals(batch, declared.signals)
         return cycle.prepare(state, batch)
 
-    acting = Choosing(observations, actions, policy, exploration, value)
+    choosing = Choosing(observations, actions, policy, exploration, value, encoder)
+    acting = choosing if planner is None else Planning(planner, choosing)
     return Agent(
         init,
         dataclasses.replace(cycle, prepare=with_signals) if declared.signals else cycle,
@@ -201,7 +254,7 @@ def from_cycle(
         updates_per_call,
         declared.settings,
         acting.init_carry,
-        value=acting.estimate if value else None,
+        value=choosing.estimate if value else None,
         action_space=actions.space,
         init_memory=acting.init_memory if acting.has_memory else None,
         signals=declared.signals,

@@ -1,7 +1,6 @@
 """The critic phase: an ensemble of action values regresses on a shared target."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from functional_rl.nets import Ensemble
 from functional_rl.ops import half_mse, huber, minimum, mse, quantile_huber
 from functional_rl.ops.distributions import pick
 from functional_rl.ops.reductions import RandomSubset, Reduction
+from functional_rl.phases.encoding import descend_through_encoder, encoder_of, features, on_features
 from functional_rl.phases.learner import Learner, Phase, loss_and_metrics
 from functional_rl.phases.policies import NextAction, Policy
 from functional_rl.phases.values import CriticLoss, ValueHead, backup, quantile_values, scalar_values
@@ -22,7 +22,7 @@ from functional_rl.tree import Index, Tree
 
 Target = Callable[[TrainState, Transition, Tensor], Tensor]
 # (state, the critics' variables, batch, key) -> a number to add to the loss.
-Penalty = Callable[[TrainState, Variables, Transition, Tensor], Any]
+Penalty = Callable[[TrainState, Variables, Transition, Tensor], Tensor | tuple[Tensor, dict[str, Tensor]]]
 
 
 def action_values(
@@ -146,14 +146,27 @@ def reduced(head: ValueHead, outputs: Tensor, reduction: Reduction, key: Tensor)
 def bootstrap(
     critics: Learner, policy: Policy, next_action: NextAction, reduction: Reduction = minimum
 ) -> Target:
-    """A critic target: the reward, plus the target critics' discounted value of the next action."""
+    """A critic target: the reward, plus the target critics' discounted value of the next action.
 
-    @declare(backup, getattr(critics.value_head, "backup", None), next_action, reduction)
+    With the critics' `encoder`, a target network reads the target's features and any other the online ones.
+    """
+
+    @declare(
+        backup,
+        getattr(critics.value_head, "backup", None),
+        next_action,
+        reduction,
+        learners=encoder_of(critics),
+    )
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         action_key, value_key = random.split(key)
-        action, bonus = next_action(policy, state, batch.next_obs, action_key)
+        for_actor, for_critics = (
+            features(critics.encoder, state, batch.next_obs, of_target=x.has_target)
+            for x in (policy.learner, critics)
+        )
+        action, bonus = next_action(policy, state, for_actor, action_key)
         outputs, head = _reduced_outputs(
-            critics, critics.target(state), batch.next_obs, action, value_key, reduction
+            critics, critics.target(state), for_critics, action, value_key, reduction
         )
         return head.backup(state, batch, outputs, bonus)
 
@@ -199,14 +212,16 @@ def critic_update(
 
     `loss(prediction, target)` sees one member and returns a value per row. A value head has its own.
     """
-    loss = loss_of(critics, loss)
+    loss, target = loss_of(critics, loss), on_features(critics.encoder, target)
 
-    @declare(target, loss, penalty, metrics=("critic_loss", "q"))
+    @declare(target, loss, penalty, learners=encoder_of(critics), metrics=("critic_loss", "q"))
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         target_key, dropout_key, penalty_key = random.split(key, 3)
         wanted = target(state, batch, target_key).detach()
 
-        def critic_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+        def critic_loss(
+            variables: Variables, batch: Transition
+        ) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             output, updated = critics.network.apply_train(variables, batch.obs, batch.action, key=dropout_key)
             values = per_row(critics, output, len(wanted))
             total, metrics = fitted(critics, loss, values, wanted, batch.weight)
@@ -215,18 +230,21 @@ def critic_update(
                 total, metrics = total + extra, metrics | {name: x.mean() for name, x in more.items()}
             return total, updated, {"critic_loss": total, **metrics}
 
-        return critics.descend(state, critic_loss)
+        return descend_through_encoder(critics, state, batch, key, critic_loss)
 
     return phase
 
 
 def td_error(critics: Learner, target: Target) -> Target:
     """The priority of each row: its absolute TD error, averaged over the critics."""
+    target = on_features(critics.encoder, target)
 
+    @declare(learners=encoder_of(critics))
     def error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         target_key, dropout_key = random.split(key)
         wanted = target(state, batch, target_key)
-        outputs = _outputs(critics, state.variables[critics.name], batch.obs, batch.action, dropout_key, None)
+        obs = features(critics.encoder, state, batch.obs)
+        outputs = _outputs(critics, state.variables[critics.name], obs, batch.action, dropout_key, None)
         return errors_of(head_of(critics, outputs), outputs, wanted.expand(len(outputs), *wanted.shape))
 
     return error

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from functional_rl.phases.values import ValueHead
 from functional_rl.tree import Tree
 
 # A phase maps (state, batch, key) to a new state. Its batch is one minibatch, as networks see it.
-Phase = Callable[[TrainState, Any, Tensor], TrainState]
+Phase = Callable[[TrainState, Tree, Tensor], TrainState]
 Loss = Callable[[Variables], tuple[Tensor, Variables, Tree]]
 JointLoss = Callable[[dict[str, Variables]], tuple[Tensor, Mapping[str, Variables], Tree]]
 
@@ -31,7 +30,7 @@ class Learner:
     With `max_grad_norm`, gradients are clipped by a setting of that name and default. If an agent's later
     learner asks for another, this one's setting is `NAME_max_grad_norm`. Each member of an ensemble gets
     its own optimizer state, and is clipped alone. A critic's `value_head` says how its outputs stand for a
-    value.
+    value. Critics with an `encoder` read its features, and their loss trains it.
 
     >>> from functional_rl import nets
     >>> list(Learner("model", nets.mlp(3, (8,), 3), rate="model_lr").declared.settings)
@@ -45,11 +44,16 @@ class Learner:
     rate: str = "lr"
     max_grad_norm: float | None = None
     value_head: ValueHead | None = None
+    encoder: "Learner | None" = None
 
     def __post_init__(self) -> None:
         check_network(self.name, self.network)
         if not isinstance(self.value_head, ValueHead | None):
             raise InputError(f"value_head must be a frl.phases.ValueHead, got {self.value_head!r}")
+        if not isinstance(self.encoder, Learner | None):
+            raise InputError(
+                f"a learner's encoder is a frl.phases.Learner, got {type(self.encoder).__name__}"
+            )
         if not isinstance(self.optimizer, Optimizer):
             raise InputError(
                 "the optimizer must come from frl.optim, such as frl.optim.adam() or "
@@ -86,7 +90,7 @@ class Learner:
 
         return _descend([self], state, alone)
 
-    def _stepped(self, state: TrainState, grads: Tree, buffers: dict[str, Any]) -> TrainState:
+    def _stepped(self, state: TrainState, grads: Tree, buffers: dict[str, Tree]) -> TrainState:
         optimizer = self.optimizer
         if self.max_grad_norm is not None:
             longest = state.settings.get(own_clip(self), state.settings["max_grad_norm"])
@@ -122,7 +126,7 @@ def _descend(learners: Sequence[Learner], state: TrainState, loss: JointLoss) ->
     if len(set(names)) < len(names):
         raise InputError(f"one step trains each learner once, got {names}")
 
-    def of_params(params: dict[str, Tree]) -> tuple[Tensor, Any]:
+    def of_params(params: dict[str, Tree]) -> tuple[Tensor, Tree]:
         given = {name: Variables(params[name], state.variables[name].buffers) for name in names}
         value, updated, others = loss(dict(given))
         if value.ndim:
@@ -138,7 +142,7 @@ def _descend(learners: Sequence[Learner], state: TrainState, loss: JointLoss) ->
     return state, others
 
 
-def loss_and_metrics(part: object, result: Any) -> tuple[Tensor, dict[str, Tensor]]:
+def loss_and_metrics(part: object, result: Tree) -> tuple[Tensor, dict[str, Tensor]]:
     """What a swapped loss returned: the loss alone, or that and the metrics that it declares."""
     loss, metrics = result if isinstance(result, tuple) else (result, {})
     if set(wanted := declared(part).metrics) != metrics.keys():

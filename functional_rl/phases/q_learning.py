@@ -13,6 +13,7 @@ from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets.noise import noise_from
 from functional_rl.ops.distributions import ActionValues, pick
 from functional_rl.phases.critic import CriticLoss, Target, backup, errors_of, head_of, loss_of, regression
+from functional_rl.phases.encoding import descend_through_encoder, encoder_of, features, on_features
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.spaces import check_shape
@@ -69,13 +70,15 @@ def taken_values(distribution: ActionValues, action: Tensor) -> Tensor:
 
 def q_target(policy: Policy, next_action: GreedyRule) -> Target:
     """Each member's own TD target, which leads with [N, B]."""
-    head = policy.learner.value_head
+    critics, head = policy.learner, policy.learner.value_head
 
-    @declare(backup, head and head.backup, next_action)
+    @declare(backup, head and head.backup, next_action, learners=encoder_of(critics))
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
+        for_online = features(critics.encoder, state, batch.next_obs)
+        for_target = features(critics.encoder, state, batch.next_obs, of_target=critics.has_target)
         with noise_from(key):
-            after = policy.of(policy.learner.target(state), batch.next_obs)
-            taken = _taken_outputs(after, next_action(policy(state, batch.next_obs).values, after.values))
+            after = policy.of(critics.target(state), for_target)
+            taken = _taken_outputs(after, next_action(policy(state, for_online).values, after.values))
         if head is None:
             return backup(state, batch, taken.T).T
         return tree.vmap(lambda outputs: head.backup(state, batch, outputs, 0.0))(taken)
@@ -85,9 +88,10 @@ def q_target(policy: Policy, next_action: GreedyRule) -> Target:
 
 def q_update(policy: Policy, target: Target, loss: CriticLoss) -> Phase:
     """A phase: one step of every member. A row counts for those that its `extras["mask"]` names, if any."""
-    loss = loss_of(policy.learner, loss)
+    critics = policy.learner
+    loss, target = loss_of(critics, loss), on_features(critics.encoder, target)
 
-    @declare(target, loss, metrics=("critic_loss", "q"))
+    @declare(target, loss, learners=encoder_of(critics), metrics=("critic_loss", "q"))
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         target_key, dropout_key = random.split(key)
         wanted, weight = target(state, batch, target_key), batch.weight
@@ -95,22 +99,25 @@ def q_update(policy: Policy, target: Target, loss: CriticLoss) -> Phase:
             check_shape("the mask", batch.extras["mask"], wanted.shape[1::-1])
             weight = batch.extras["mask"].T * (weight if present(weight) else 1.0)
 
-        def q_loss(variables: Variables) -> tuple[Tensor, Variables, dict[str, Tensor]]:
+        def q_loss(variables: Variables, batch: Transition) -> tuple[Tensor, Variables, dict[str, Tensor]]:
             distribution, updated = policy.training(variables, batch.obs, dropout_key)
             total, metrics = regression(loss, _taken_outputs(distribution, batch.action), wanted, weight)
             mean = taken_values(distribution, batch.action).mean()
             return total, updated, {"critic_loss": total, "q": mean, **metrics}
 
-        return policy.learner.descend(state, q_loss)
+        return descend_through_encoder(critics, state, batch, key, q_loss)
 
     return phase
 
 
 def q_error(policy: Policy, target: Target) -> Target:
     """The priority of each row: its absolute TD error or, for categorical values, its loss."""
+    encoder = policy.learner.encoder
+    target = on_features(encoder, target)
 
+    @declare(learners=encoder_of(policy.learner))
     def error(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
-        outputs = _taken_outputs(policy(state, batch.obs), batch.action)
+        outputs = _taken_outputs(policy(state, features(encoder, state, batch.obs)), batch.action)
         return errors_of(head_of(policy.learner, outputs), outputs, target(state, batch, key))
 
     return error

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +34,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     """
     each = functools.partial(_checked_over_members, sequential)
 
-    def init(keys: Tensor, **settings: Any) -> Tree:
+    def init(keys: Tensor, **settings: object) -> Tree:
         if not isinstance(keys, Tensor) or keys.ndim < 2 or len(keys) == 0:
             raise InputError("a population takes one key per member, [P, 2]; use frl.split(key, P)")
         columns = {name: per_member(name, value, len(keys)) for name, value in settings.items()}
@@ -44,7 +43,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
             [agent.init(key, **{name: c[i] for name, c in columns.items()}) for i, key in enumerate(keys)]
         )
 
-    def act(state: Tree, obs: Tree, key: Tensor | None = None, **memory: Tensor) -> Any:
+    def act(state: Tree, obs: Tree, key: Tensor | None = None, **memory: Tensor) -> Tree:
         if agent.action_mask and agent.action_space:
             check_choices(actions_of(agent.action_space), agent.action_mask(obs))
         return each(lambda state, obs, key, memory: agent.act(state, obs, key, **memory))(
@@ -55,8 +54,12 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         return loops.by_member(each(step), state, batch)
 
     def for_each_member(stage: Periodic) -> Periodic:
-        one = each(lambda state, replay, key: stage.run(state, ReplayView(replay), key))
-        return Periodic(stage.steps, lambda state, view, keys: one(state, view.replay, keys))
+        def run(state: Tree, view: ReplayView, keys: Tensor) -> Tree:
+            """The view's replay leads with the members, and its `convert` takes the rows of one."""
+            one = each(lambda state, replay, key: stage.run(state, ReplayView(replay, view.convert), key))
+            return one(state, view.replay, keys)
+
+        return Periodic(stage.steps, run)
 
     step = agent.train_step
     return dataclasses.replace(
@@ -78,7 +81,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     )
 
 
-def per_member(name: str, value: Any, size: int) -> list[Any]:
+def per_member(name: str, value: object, size: int) -> list[float]:
     values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
     if values.ndim == 0:
         return [values.item()] * size
@@ -87,10 +90,10 @@ def per_member(name: str, value: Any, size: int) -> list[Any]:
     return list(values.tolist())
 
 
-def _checked_over_members(sequential: bool, fn: Callable[..., Any]) -> Callable[..., Any]:
+def _checked_over_members(sequential: bool, fn: Callable[..., Tree]) -> Callable[..., Tree]:
     mapped = over_members(fn, sequential)
 
-    def call(state: Tree, *rest: Tree) -> Any:
+    def call(state: Tree, *rest: Tree) -> Tree:
         size = tree.leading_size(state, "the leaves of a population's state")
         rest = tree.map(torch.as_tensor, rest)
         for leaf in tree.leaves(rest):

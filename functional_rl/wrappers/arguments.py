@@ -5,8 +5,8 @@ import contextvars
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import ParamSpec
 
 from functional_rl._base.errors import InputError, check_limit
 from functional_rl.core.agent import Agent
@@ -17,17 +17,19 @@ P = ParamSpec("P")
 # No run has more steps or updates, and tensors could not count much further.
 _LARGEST = 10**15
 # What the variants that are running have filled in, and pass on as if it had been asked for.
-_filled_in: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("filled_in")
+_filled_in: contextvars.ContextVar[Mapping[str, object]] = contextvars.ContextVar("filled_in")
 
 
 @contextlib.contextmanager
-def binding(signature: inspect.Signature, args: Any, kwargs: Any) -> Iterator[inspect.BoundArguments]:
+def binding(
+    signature: inspect.Signature, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Iterator[inspect.BoundArguments]:
     """Every argument of a call. Inside the block, it is known which of them nobody chose."""
     bound = signature.bind(*args, **kwargs)
     given, outer = dict(bound.arguments), _filled_in.get({})
     bound.apply_defaults()
 
-    def is_filled_in(name: str, value: Any) -> bool:
+    def is_filled_in(name: str, value: object) -> bool:
         # A `Recipe` writes out every number, so one that equals its default says nothing.
         is_usual_number = isinstance(value, int) and value == signature.parameters[name].default
         return name not in given or is_usual_number or (name in outer and outer[name] is value)
@@ -42,8 +44,9 @@ def binding(signature: inspect.Signature, args: Any, kwargs: Any) -> Iterator[in
 def checked_recipe(recipe: Callable[P, Agent]) -> Callable[P, Agent]:
     """Decorate a recipe, so that it refuses an argument that another would cancel.
 
-    Those are a `critic_loss` beside a `value_head`, and a `num_critics` beside a `critic` that is an ensemble
-    of another size. The recipe gets the head's loss as its `critic_loss`. An absurd whole number is refused.
+    Those are a `critic_loss` beside a `value_head`, an `exploration` beside a `planner`, and a `num_critics`
+    beside a `critic` that is an ensemble of another size. The recipe gets the head's loss as its
+    `critic_loss`. An absurd whole number is refused.
     """
     signature = inspect.signature(recipe)
 
@@ -62,12 +65,17 @@ def checked_recipe(recipe: Callable[P, Agent]) -> Callable[P, Agent]:
     return call
 
 
-def _check_chosen(values: Mapping[str, Any], chosen: set[str]) -> None:
+def _check_chosen(values: Mapping[str, object], chosen: set[str]) -> None:
     head, critic = values.get("value_head"), values.get("critic")
     if "critic_loss" in chosen and isinstance(head, ValueHead) and values["critic_loss"] is not head.loss:
         raise InputError(
             "critic_loss would have no effect, since a critic with a value_head learns by the head's loss. "
             "Leave it out, and give yours to the head, as in frl.phases.scalar_values(loss)"
+        )
+    if "exploration" in chosen and values.get("planner") is not None:
+        raise InputError(
+            "exploration would have no effect, since a planner chooses every action. Leave it out, and add "
+            "the noise in the planner's plan when its argument explore is true"
         )
     if "num_critics" in chosen and isinstance(critic, Ensemble) and values["num_critics"] != critic.size:
         raise InputError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 
@@ -10,7 +9,8 @@ from functional_rl import tree
 from functional_rl.core.agent import Agent
 from functional_rl.core.assumptions import Assumptions
 from functional_rl.core.batches import Transition
-from functional_rl.wrappers.mapping import preparing
+from functional_rl.tree import Tree
+from functional_rl.wrappers.mapping import map_batches
 
 
 def with_assumptions(
@@ -29,12 +29,12 @@ def with_assumptions(
     """
     assumes = Assumptions(rewards, advice, decay_updates, is_decay_chosen)
 
-    def checked(state: Any, batch: Any) -> tuple[Any, Any]:
+    def checked(state: Tree, batch: Tree) -> Tree:
         if isinstance(batch, Transition):
             for column in tree.leaves((batch.reward, batch.later_rewards)):
                 assumes.check_rewards(torch.as_tensor(column))
-        return state, batch
+        return batch
 
     if assumes.limits_rewards and not agent.run_defaults.get("normalize_rewards"):
-        agent = preparing(agent, checked)
+        agent = map_batches(agent, checked)
     return dataclasses.replace(agent, assumes=assumes)

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import check_names
 
 
-def with_defaults(agent: Agent, *, run: Mapping[str, Any] | None = None, **values: float) -> Agent:
+def with_defaults(agent: Agent, *, run: Mapping[str, object] | None = None, **values: float) -> Agent:
     """Change the defaults of numeric settings, and with `run`, of the options of `frl.train`."""
     check_names("setting", values, agent.settings)
     return dataclasses.replace(

@@ -1,48 +1,84 @@
-"""What the wrappers that change an agent's observations share."""
+"""What wrappers are made from. Only these functions know where an agent takes observations and batches."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-from functional_rl.core.agent import Acting, Agent, Cycle
+from torch import Tensor
+
+from functional_rl.core.agent import Agent, BeforeStep, Update, as_acting, as_step
 from functional_rl.core.batches import Rollout, Transition
+from functional_rl.core.pure_replay import Periodic, ReplayView
 from functional_rl.tree import Tree
 
-Seen = Callable[[Any, Tree], Tree]
+R = TypeVar("R")
+# (state, observations or a batch) -> what the inner agent is shown in their place.
+Convert = Callable[[Tree, Tree], Tree]
 
 
-def seeing(agent: Agent, seen: Seen) -> Agent:
-    """The agent that is shown `seen(state, obs)` everywhere but in `observe`."""
+def map_observations(agent: Agent, seen: Convert, *, train: BeforeStep | None = None) -> Agent:
+    """The agent that is shown `seen(state, obs)` in place of every observation.
 
-    def on_obs(fn: Any) -> Any:
-        return fn and (lambda state, obs, *rest, **named: fn(state, seen(state, obs), *rest, **named))
+    `train` is as in `map_batches`.
+    """
 
-    td_error, act = agent.td_error, agent.act
+    def on_obs(fn: Callable[..., R]) -> Callable[..., R]:
+        return lambda state, obs, *rest, **named: fn(state, seen(state, obs), *rest, **named)
+
+    def convert(state: Tree, batch: Tree) -> Tree:
+        return seen_batch(seen, state, batch)
+
+    act, observe = as_acting(agent), agent.observe
     return dataclasses.replace(
-        preparing(agent, functools.partial(seen_batch, seen)),
-        act=dataclasses.replace(act, greedy=on_obs(act.greedy)) if isinstance(act, Acting) else on_obs(act),
+        map_batches(agent, convert, train=train),
+        act=dataclasses.replace(act, greedy=on_obs(act.greedy)),
         init_carry=on_obs(agent.init_carry),
-        init_memory=on_obs(agent.init_memory),
-        value=on_obs(agent.value),
+        init_memory=agent.init_memory and on_obs(agent.init_memory),
+        value=agent.value and on_obs(agent.value),
         explore=lambda state, carry, obs, key: agent.explore(state, carry, seen(state, obs), key),
-        td_error=td_error and (lambda state, batch: td_error(*seen_batch(seen, state, batch))),
+        observe=observe and (lambda state, rows: observe(state, convert(state, rows))),
     )
 
 
-def seen_batch(seen: Seen, state: Any, batch: Any) -> tuple[Any, Any]:
+def seen_batch(seen: Convert, state: Tree, batch: Tree) -> Tree:
+    """A batch of another kind is left for the agent to refuse."""
     if not isinstance(batch, Transition | Rollout):
-        return state, batch
-    return state, batch._replace(obs=seen(state, batch.obs), next_obs=seen(state, batch.next_obs))
+        return batch
+    return batch._replace(obs=seen(state, batch.obs), next_obs=seen(state, batch.next_obs))
 
 
-def preparing(agent: Agent, before: Callable[[Any, Any], tuple[Any, Any]]) -> Agent:
-    """Run `before(state, batch)` ahead of each `train_step`."""
-    step = agent.train_step
-    inner = step.prepare if isinstance(step, Cycle) else step
+def map_batches(agent: Agent, convert: Convert, *, train: BeforeStep | None = None) -> Agent:
+    """The agent that trains on `convert(state, batch)`, and has it in priorities and periodic stages too.
 
-    def first(state: Any, batch: Any) -> Any:
-        return inner(*before(state, batch))
+    `train(state, batch) -> (state, batch)` takes its place in `train_step`, for a wrapper that learns there.
+    """
 
-    train_step = dataclasses.replace(step, prepare=first) if isinstance(step, Cycle) else first
-    return dataclasses.replace(agent, train_step=train_step)
+    def converted(state: Tree, batch: Tree) -> tuple[Tree, Tree]:
+        return state, convert(state, batch)
+
+    def on_rows(stage: Periodic) -> Periodic:
+        def run(state: Tree, replay: ReplayView, key: Tensor) -> Tree:
+            return stage.run(state, replay.mapped(lambda rows: convert(state, rows)), key)
+
+        return Periodic(stage.steps, run)
+
+    td_error = agent.td_error
+    return dataclasses.replace(
+        agent,
+        train_step=as_step(agent)._preceded(train or converted),
+        td_error=td_error and (lambda state, batch: td_error(*converted(state, batch))),
+        periodic=tuple(map(on_rows, agent.periodic)),
+    )
+
+
+def map_updates(agent: Agent, wrap: Callable[[Update], Update]) -> Agent:
+    """The agent whose `train_step` calls `wrap(update)` in place of each `update(state, minibatch)`."""
+    return dataclasses.replace(agent, train_step=as_step(agent)._wrapped(wrap))
+
+
+def observing(agent: Agent, first: Callable[[Tree, Transition], Tree]) -> Agent:
+    """The agent whose `observe` starts with `first(state, rows) -> state`."""
+    then = agent.observe
+    return dataclasses.replace(
+        agent, observe=(lambda state, rows: then(first(state, rows), rows)) if then else first
+    )

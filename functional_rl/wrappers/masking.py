@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from gymnasium import Space
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
-from functional_rl.core.agent import Acting, Agent
+from functional_rl.core.agent import Agent, as_acting
 from functional_rl.core.batches import Masked, Transition
 from functional_rl.core.state import TrainState
 from functional_rl.spaces import (
     MASK,
+    Actions,
     Observations,
     actions_of,
     check_choices,
@@ -27,7 +27,7 @@ from functional_rl.spaces import (
     without_entries,
 )
 from functional_rl.tree import Tree
-from functional_rl.wrappers.mapping import seeing
+from functional_rl.wrappers.mapping import map_observations, seen_batch
 
 
 def with_action_masks(agent: Agent, observation_space: Space[object]) -> Agent:
@@ -37,7 +37,7 @@ def with_action_masks(agent: Agent, observation_space: Space[object]) -> Agent:
     its Dict with that entry added, or else `{"observation": ..., "action_mask": ...}`. An entry of the space
     may be a Tuple of arrays. A mask with a negative, NaN or infinite number allows nothing.
     """
-    if agent.action_space is None or not isinstance(agent.act, Acting) or agent.action_mask:
+    if agent.action_space is None or as_acting(agent).is_plain or agent.action_mask:
         raise InputError("action masks need an agent from frl.agents or its assemblers, and are applied once")
     actions = actions_of(agent.action_space)
     mask_of = _mask_reader(observation_space, agent.action_space, counts_of(actions))
@@ -46,41 +46,43 @@ def with_action_masks(agent: Agent, observation_space: Space[object]) -> Agent:
         mask = mask_of(obs).to(state.key.device)
         return Masked(without_entries(obs, observation_space), mask)
 
-    def observe(state: TrainState, rows: Transition) -> Any:
+    def observe(state: TrainState, rows: Transition) -> Tree:
         assert agent.observe
-        obs, next_obs = (without_entries(x, observation_space) for x in (rows.obs, rows.next_obs))
-        return agent.observe(state, rows._replace(obs=obs, next_obs=next_obs))
+        return agent.observe(
+            state, seen_batch(lambda _, x: without_entries(x, observation_space), state, rows)
+        )
 
-    def greedy(state: TrainState, obs: Tree, *memory: Tensor) -> Any:
-        masked = seen(state, obs)
-        check_choices(actions, masked.mask)
-        action, *rest = tree.leaves(inner(state, masked, *memory))
-        action = made_allowed(actions, action, masked.mask)
-        # Compiled code cannot raise, so it gives an action that the environment will refuse.
-        stuck = has_no_choice(actions, masked.mask).view(-1, *[1] * len(actions.shape))
-        action = torch.where(stuck, torch.iinfo(action.dtype).max, action)
-        return (action, *rest) if memory else action
-
-    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> tuple[Tensor, Tree, Tree]:
-        masked = seen(state, obs)
-        action, extras, carry = agent.explore(state, carry, masked, key)
-        return made_allowed(actions, action, masked.mask), extras, carry
-
-    def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
-        masked = seen(state, obs)
-        check_choices(actions, masked.mask)
-        return agent.init_carry(state, masked, key)
-
-    inner = agent.act.greedy
     return dataclasses.replace(
-        seeing(agent, seen),
-        explore=explore,
-        init_carry=init_carry,
-        act=dataclasses.replace(agent.act, greedy=greedy),
+        map_observations(_obeying(agent, actions), seen),
         observe=agent.observe and observe,
         action_mask=mask_of,
         critic_only=tuple(name for name in agent.critic_only if name != MASK),
     )
+
+
+def _obeying(agent: Agent, actions: Actions) -> Agent:
+    """For `Masked` observations. An exploration or a planner may ignore the mask, but no action does."""
+    acting = as_acting(agent)
+
+    def greedy(state: TrainState, obs: Masked, *memory: Tensor) -> Tensor | tuple[Tensor, ...]:
+        check_choices(actions, obs.mask)
+        action, *rest = tree.leaves(acting.greedy(state, obs, *memory))
+        allowed = made_allowed(actions, action, obs.mask)
+        # Compiled code cannot raise, so it gives an action that the environment will refuse.
+        stuck = has_no_choice(actions, obs.mask).view(-1, *[1] * len(actions.shape))
+        allowed = torch.where(stuck, torch.iinfo(allowed.dtype).max, allowed)
+        return (allowed, *rest) if memory else allowed
+
+    def explore(state: TrainState, carry: Tree, obs: Masked, key: Tensor) -> tuple[Tensor, Tree, Tree]:
+        action, extras, carry = agent.explore(state, carry, obs, key)
+        return made_allowed(actions, action, obs.mask), extras, carry
+
+    def init_carry(state: TrainState, obs: Masked, key: Tensor) -> Tree:
+        check_choices(actions, obs.mask)
+        return agent.init_carry(state, obs, key)
+
+    act = dataclasses.replace(acting, greedy=greedy)
+    return dataclasses.replace(agent, act=act, explore=explore, init_carry=init_carry)
 
 
 def _mask_reader(

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from gymnasium import Space
@@ -18,9 +17,10 @@ from functional_rl.core.state import TrainState
 from functional_rl.nets.network import unmasked
 from functional_rl.ops.moments import Moments
 from functional_rl.ops.returns import sum_backwards
+from functional_rl.phases.batches import Batch
 from functional_rl.spaces import MASK, Observations, check_shape, is_bytes
 from functional_rl.tree import Tree
-from functional_rl.wrappers.mapping import preparing, seeing, seen_batch
+from functional_rl.wrappers.mapping import map_batches, map_observations, observing, seen_batch
 
 _OBSERVATIONS, _RETURNS = "observation_moments", "return_moments"
 _LARGEST_RETURN = 5.0
@@ -40,7 +40,7 @@ def normalize_observations(
         observation_space = Dict({**observation_space.spaces, MASK: bits})
     observations = Observations(observation_space)
 
-    def each(fn: Callable[..., Any], otherwise: Callable[..., Any], *trees: Tree) -> Tree:
+    def each(fn: Callable[..., Tree], otherwise: Callable[..., Tree], *trees: Tree) -> Tree:
         return observations.map(
             lambda space, *x: (
                 fn(space, *x) if isinstance(space, Box) and not is_bytes(space) else otherwise(*x)
@@ -48,7 +48,7 @@ def normalize_observations(
             *trees,
         )
 
-    def standardize(space: Box, leaf: Any, moments: Moments) -> Tensor:
+    def standardize(space: Box, leaf: Tensor, moments: Moments) -> Tensor:
         x = torch.as_tensor(leaf, device=moments.mean.device)
         check_shape("obs", x, x.shape[: max(x.ndim - len(space.shape), 0)], space.shape)
         scaled = (x.float() - moments.mean.float()) / (moments.variance.float().sqrt() + eps)
@@ -63,10 +63,9 @@ def normalize_observations(
         moments = each(
             lambda _, x, old: _observed(old, x, counted), lambda *_: (), rows.obs, state.extras[_OBSERVATIONS]
         )
-        state = state._replace(extras={**state.extras, _OBSERVATIONS: moments})
-        return agent.observe(*seen_batch(seen, state, rows)) if agent.observe else state
+        return state._replace(extras={**state.extras, _OBSERVATIONS: moments})
 
-    def stand_in(state: TrainState, batch: Any) -> TrainState:
+    def stand_in(state: TrainState, batch: Tree) -> TrainState:
         if not isinstance(batch, Transition):
             return state
         [obs] = unmasked((batch.obs,))
@@ -76,18 +75,16 @@ def normalize_observations(
     def fresh(device: torch.device) -> Tree:
         return each(lambda space: Moments.empty(space.shape, device), lambda: ())
 
-    def prepared(state: TrainState, batch: Any) -> tuple[TrainState, Any]:
+    def prepared(state: TrainState, batch: Tree) -> tuple[TrainState, Tree]:
         """The update sees its batch as the policy would have, and the statistics move afterwards."""
-        _, standardized = seen_batch(seen, state, batch)
+        standardized = seen_batch(seen, state, batch)
         return stand_in(state, batch), standardized
 
     extended = _extended(agent, _OBSERVATIONS, fresh)
-    return dataclasses.replace(
-        seeing(extended, seen), train_step=preparing(extended, prepared).train_step, observe=observe
-    )
+    return observing(map_observations(extended, seen, train=prepared), observe)
 
 
-def _until_observed(space: Box, leaf: Any, old: Moments) -> Moments:
+def _until_observed(space: Box, leaf: Tensor, old: Moments) -> Moments:
     """Take in a batch, unless `observe` has been called. Such rows count below zero, to tell them apart."""
     rows = torch.as_tensor(leaf, device=old.mean.device).reshape(-1, *space.shape)
     new = old._replace(rows=old.rows.abs()).updated(rows, rows.new_ones(len(rows), dtype=torch.bool))
@@ -134,14 +131,18 @@ def normalize_rewards(agent: Agent, num_envs: int, *, clip: float = 10.0) -> Age
         returns = sum_backwards(gains.flip(0), decays.flip(0)).flip(0)[1:]
         moments = moments.updated(returns.flatten(), valid.flatten())
         state = state._replace(extras={**state.extras, _RETURNS: (moments, returns[-1] * kept[-1])})
-        return state, rollout._replace(
-            reward=(reward * (moments.variance.float() + 1e-8).rsqrt()).clamp(-clip, clip)
+        return state, divided(state, rollout._replace(reward=reward))
+
+    def divided(state: TrainState, batch: Batch) -> Batch:
+        moments, _ = state.extras[_RETURNS]
+        return batch._replace(
+            reward=(batch.reward * (moments.variance.float() + 1e-8).rsqrt()).clamp(-clip, clip)
         )
 
     def fresh(device: torch.device) -> Tree:
         return Moments.empty((), device), torch.zeros(num_envs, dtype=torch.float32, device=device)
 
-    return preparing(_extended(agent, _RETURNS, fresh), scaled)
+    return map_batches(_extended(agent, _RETURNS, fresh), divided, train=scaled)
 
 
 def _with_bounded_returns(agent: Agent, num_envs: int) -> Agent:
@@ -152,30 +153,26 @@ def _with_bounded_returns(agent: Agent, num_envs: int) -> Agent:
         returns = torch.where(counted, carried + rows.reward.float(), 0.0)
         kept = torch.where(torch.logical_or(rows.terminated, rows.truncated), 0.0, state.settings["gamma"])
         own = moments.updated(returns, counted), returns * kept, largest.maximum(returns.abs().max())
-        state = state._replace(extras={**state.extras, _RETURNS: own})
-        return agent.observe(state, rows) if agent.observe else state
+        return state._replace(extras={**state.extras, _RETURNS: own})
 
-    def scaled(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
+    def scaled(state: TrainState, batch: Transition) -> Transition:
         moments, _, largest = state.extras[_RETURNS]
         # Until a reward has been seen, they stay as they are.
         divisor = torch.where(
             largest > 0, moments.variance.float().sqrt().maximum(largest / _LARGEST_RETURN), 1.0
         )
         reward, later = tree.map(lambda x: torch.as_tensor(x) / divisor, (batch.reward, batch.later_rewards))
-        return state, batch._replace(reward=reward, later_rewards=later)
+        return batch._replace(reward=reward, later_rewards=later)
 
     def fresh(device: torch.device) -> Tree:
         return Moments.empty((), device), *(
             torch.zeros(x, dtype=torch.float32, device=device) for x in (num_envs, ())
         )
 
-    td_error = agent.td_error
     return dataclasses.replace(
-        preparing(_extended(agent, _RETURNS, fresh), scaled),
-        observe=observe,
+        observing(map_batches(_extended(agent, _RETURNS, fresh), scaled), observe),
         # Returns now lie within the atoms of every default.
         assumes=dataclasses.replace(agent.assumes, rewards=(-math.inf, math.inf)),
-        td_error=td_error and (lambda state, batch: td_error(*scaled(state, batch))),
     )
 
 
@@ -187,7 +184,7 @@ def _check_clip(clip: float | None) -> None:
 def _extended(agent: Agent, name: str, fresh: Callable[[torch.device], Tree]) -> Agent:
     """Add `state.extras[name]`."""
 
-    def init(key: Tensor, **settings: Any) -> TrainState:
+    def init(key: Tensor, **settings: float) -> TrainState:
         state: TrainState = agent.init(key, **settings)
         if name in state.extras:
             raise InputError(f"this agent already keeps {name.replace('_', ' ')}; normalise only once")

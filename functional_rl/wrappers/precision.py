@@ -1,16 +1,16 @@
 """`with_bfloat16`: wide matrix products in bfloat16, and everything else in float32."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from functional_rl._scan import trees as loops
-from functional_rl.core.agent import Agent, Cycle
+from functional_rl.core.agent import Agent, Update
+from functional_rl.tree import Tree
+from functional_rl.wrappers.mapping import map_updates
 
 # Narrower products are the first and last layers: cheap, and a value needs more than 8 bits.
 _NARROWEST = 64
@@ -21,7 +21,13 @@ def cpu_has_bfloat16() -> bool:
 
 
 class _Products(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Tensor:
         is_product = func in (Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.nn.functional.linear)
         if not is_product or kwargs or args[1].dtype != torch.float32 or min(args[1].shape[-2:]) < _NARROWEST:
             return func(*args, **kwargs or {})
@@ -38,15 +44,11 @@ def with_bfloat16(agent: Agent) -> Agent:
     Weights, optimizers, losses and acting stay in float32. It pays on hardware with bfloat16 products.
     """
 
-    def lowered(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def call(state: Any, batch: Any) -> Any:
+    def lowered(fn: Update) -> Update:
+        def call(state: Tree, batch: Tree) -> Tree:
             with _Products():
                 return fn(state, batch)
 
         return loops.separable(call) if loops.is_separable(fn) else call
 
-    step = agent.train_step
-    if isinstance(step, Cycle):
-        step = dataclasses.replace(step, update=lowered(step.update), finish=lowered(step.finish))
-        return dataclasses.replace(agent, train_step=step)
-    return dataclasses.replace(agent, train_step=lowered(step))
+    return map_updates(agent, lowered)

@@ -7,7 +7,6 @@ second flag is `CUT_UNSEEN` where a player's time ran out and the game gave it n
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from gymnasium import Space
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError
-from functional_rl.core.agent import Acting, Agent, Cycle
+from functional_rl.core.agent import Acting, Agent, BeforeStep, Cycle, Update, as_acting, as_cycle
 from functional_rl.core.batches import Rollout, Transition, present
 from functional_rl.core.state import TrainState
 from functional_rl.nets import ensembles
@@ -38,16 +37,20 @@ def as_team(
     agent: Agent, space: Space[object], actions: Space[object], players: int, separate: bool
 ) -> Agent:
     """`space` is what one player observes, and `actions` is that of the whole team."""
-    if (
-        agent.learns_from != "rollouts"
-        or not isinstance(agent.act, Acting)
-        or not isinstance(agent.train_step, Cycle)
-    ):
-        raise InputError("an environment with several players needs an on-policy agent, such as ppo")
-    cycle, greedy = agent.train_step, agent.act.greedy
+    refusal = "an environment with several players needs an on-policy agent, such as ppo"
+    if agent.learns_from != "rollouts" or as_acting(agent).is_plain:
+        raise InputError(refusal)
+    if agent.signals:
+        raise InputError(
+            f"this agent reads the signals {', '.join(agent.signals)}, but an environment with several "
+            "players does not give each of them its own"
+        )
+    if agent.periodic:
+        raise InputError("an agent with periodic stages cannot play in an environment with several players")
+    cycle, greedy = as_cycle(agent, refusal), as_acting(agent).greedy
 
-    def acting(fn: Callable[..., Any], state: TrainState, *rows: Tree, key: Tensor | None = None) -> Any:
-        def call(state: TrainState, rows: Any, key: Tensor | None) -> Any:
+    def acting(fn: Callable[..., Tree], state: TrainState, *rows: Tree, key: Tensor | None = None) -> Tree:
+        def call(state: TrainState, rows: Tree, key: Tensor | None) -> Tree:
             return fn(state, *rows) if key is None else fn(state, *rows, key)
 
         if not separate:
@@ -67,43 +70,46 @@ def as_team(
     def init_carry(state: TrainState, obs: Tree, key: Tensor) -> Tree:
         return acting(agent.init_carry, state, seen(obs), key=key)
 
-    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> Any:
+    def explore(state: TrainState, carry: Tree, obs: Tree, key: Tensor) -> Tree:
         action, extras, carry = acting(agent.explore, state, carry, seen(obs), key=key)
         return action, extras, _unless_absent(carry, obs)
 
-    def act(state: TrainState, obs: Tree, *memory: Tensor) -> Any:
+    def act(state: TrainState, obs: Tree, *memory: Tensor) -> Tree:
         result = acting(greedy, state, seen(obs), *memory)
         return (result[0], _unless_absent(result[1], obs)) if memory else result
 
-    def learning(fn: Callable[..., Any], state: TrainState, data: Tree) -> tuple[TrainState, Any]:
+    def learning(fn: BeforeStep, state: TrainState, data: Tree) -> tuple[TrainState, Tree]:
         """`fn` returns a state and a tree.
 
         With separate weights, `data` and that tree lead with the players.
         """
         if not separate:
-            return fn(state, data)  # type: ignore[no-any-return]
+            return fn(state, data)
         keys = random.split(state.key, players + 1)
         new, others = _each(lambda own, data, key: fn(own._replace(key=key), data), state, data, keys[1:])
         metrics = tree.map(lambda x: x.mean(0), new.metrics)
         return new._replace(settings=state.settings, key=keys[0], step=new.step[0], metrics=metrics), others
 
-    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
+    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Tree]:
         steps = _without_unseen_ends(_of_players(rollout, space), rollout.next_obs[LAST_STEP])
         state, minibatches = learning(
             cycle.prepare, state, _first(steps, 2) if separate else _joined(steps, 1)
         )
         return state, _first(minibatches, 1) if separate else minibatches
 
-    def phase(fn: Callable[[Any, Any], Any]) -> Callable[[TrainState, Any], TrainState]:
-        return lambda state, data: learning(lambda *x: (fn(*x), ()), state, data)[0]
+    def phase(fn: Update) -> Update:
+        return lambda state, data: learning(lambda own, rows: (fn(own, rows), ()), state, data)[0]
 
     def observe(state: TrainState, rows: Transition) -> TrainState:
         assert agent.observe
-        steps = _of_players(Rollout(*rows[:6], valid=rows.weight > 0 if present(rows.weight) else ()), space)
-        own = Transition(*steps[:6])._replace(weight=steps.valid.float())
-        return phase(agent.observe)(state, _first(own, 1) if separate else _joined(own, 0))
+        steps = _of_players(
+            Rollout.of(rows._replace(extras=()), rows.weight > 0 if present(rows.weight) else ()), space
+        )
+        own = steps.transitions()
+        observed: TrainState = phase(agent.observe)(state, _first(own, 1) if separate else _joined(own, 0))
+        return observed
 
-    def init(key: Tensor, **settings: Any) -> TrainState:
+    def init(key: Tensor, **settings: float) -> TrainState:
         states = [agent.init(own, **settings) for own in random.split(key, players)]
         first: TrainState = states[0]
         return first._replace(**{name: getattr(tree.stack(states), name) for name in _OWN})
@@ -125,18 +131,18 @@ def as_team(
     )
 
 
-def _each(fn: Callable[..., Any], state: TrainState, *rest: Tree) -> Any:
-    def one(own: dict[str, Any], *rest: Tree) -> Any:
+def _each(fn: Callable[..., Tree], state: TrainState, *rest: Tree) -> Tree:
+    def one(own: dict[str, Tree], *rest: Tree) -> Tree:
         return fn(state._replace(**own), *rest)
 
     return ensembles.over_members(one, False)({name: getattr(state, name) for name in _OWN}, *rest)
 
 
-def _first(value: Tree, axis: int) -> Any:
+def _first(value: Tree, axis: int) -> Tree:
     return tree.map(lambda x: x.movedim(axis, 0), value)
 
 
-def _joined(value: Tree, axis: int) -> Any:
+def _joined(value: Tree, axis: int) -> Tree:
     return tree.map(lambda x: x.flatten(axis, axis + 1), value)
 
 

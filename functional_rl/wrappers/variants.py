@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
 
 from functional_rl.core.agent import Agent
 from functional_rl.wrappers.arguments import binding
@@ -11,7 +10,7 @@ from functional_rl.wrappers.arguments import binding
 Recipe = Callable[..., Agent]
 
 
-def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> Callable[[Recipe], Recipe]:
+def variant(base: Recipe, *, without: Collection[str] = (), **defaults: object) -> Callable[[Recipe], Recipe]:
     """Make a recipe take the arguments of another, so that they become its flags too.
 
     Decorate `recipe(observation_space, action_space, *, own arguments, **options)`. `options` arrives with
@@ -29,7 +28,7 @@ def variant(base: Recipe, *, without: Collection[str] = (), **defaults: Any) -> 
         signature = inspect.Signature([*own.values(), *inherited], return_annotation=Agent)
 
         @functools.wraps(recipe)
-        def call(*args: Any, **kwargs: Any) -> Agent:
+        def call(*args: object, **kwargs: object) -> Agent:
             with binding(signature, args, kwargs) as bound:
                 return recipe(*bound.args, **bound.kwargs)
 
