@@ -422,9 +422,8 @@ def test_an_encoder_is_exported_and_starts_a_later_run(tmp_path):
     agent = frl.agents.sac(Box(-8, 8, (3,)), ACTIONS, hidden=(4,), encoder=ENCODER)
     options = {"batch_size": 4, "eval_episodes": 1, "jit": False}
     first = frl.train(agent, "Pendulum-v1", steps=8, warmup=4, out=tmp_path / "a", **options).state
-    second = frl.train(
-        agent, "Pendulum-v1", steps=4, warmup=2, init_from=tmp_path / "a", settings={"lr": 0.0}, **options
-    ).state
+    options |= {"init_from": tmp_path / "a", "out": tmp_path / "b", "settings": {"lr": 0.0}}
+    second = frl.train(agent, "Pendulum-v1", steps=4, warmup=2, **options).state
     close(second.variables["encoder"], first.variables["encoder"], rtol=0, atol=0)
     state, obs = frl.tree.take(first, 0), batch_of(5).obs
     close(frl.export(agent, state, OBS)(obs), agent.act(state, obs))
