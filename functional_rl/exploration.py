@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,15 @@ from functional_rl._base.errors import InputError, check_count
 from functional_rl.core.batches import present
 from functional_rl.core.settings import Declared, Setting, declare, declared
 from functional_rl.core.state import TrainState
-from functional_rl.ops.distributions import ActionValues, Categorical, Deterministic, pick
+from functional_rl.ops.distributions import (
+    ActionValues,
+    Categorical,
+    Deterministic,
+    Gaussian,
+    Sample,
+    SquashedGaussian,
+    pick,
+)
 from functional_rl.schedules import Schedule
 from functional_rl.spaces import any_allowed
 from functional_rl.tree import Tree
@@ -32,7 +40,13 @@ __all__ = [
 Choice = tuple[Tensor, Tree, Tree]
 
 
-def _remember_nothing(distribution: Any, key: Tensor) -> Tree:
+class _Distribution(Protocol):
+    def mode(self) -> Tensor: ...
+
+    def sample(self, key: Tensor) -> Sample: ...
+
+
+def _remember_nothing(distribution: object, key: Tensor) -> Tree:
     """The carry of an exploration that has no memory."""
     return ()
 
@@ -63,7 +77,7 @@ class Exploration:
 
 
 def choice(
-    exploration: Exploration, state: TrainState, distribution: Any, carry: Tree, key: Tensor, obs: Tree
+    exploration: Exploration, state: TrainState, distribution: object, carry: Tree, key: Tensor, obs: Tree
 ) -> Choice:
     wanted = {"obs": obs} if exploration._takes_obs else {}
     return exploration.choose(state, distribution, carry, key, **wanted)
@@ -72,7 +86,7 @@ def choice(
 def sampled() -> Exploration:
     """Draw each action from the policy's own distribution."""
 
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(state: TrainState, distribution: _Distribution, carry: Tree, key: Tensor) -> Choice:
         if isinstance(distribution, ActionValues):
             raise InputError("action values cannot be sampled; explore with epsilon_greedy")
         if isinstance(distribution, Deterministic):
@@ -96,7 +110,7 @@ def gaussian(schedule: Schedule | None = None) -> Exploration:
     """Add normal noise to the greedy action. Its deviation is `exploration_noise * schedule(updates)`."""
 
     @declare(exploration_noise=_NOISE)
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(state: TrainState, distribution: _Distribution, carry: Tree, key: Tensor) -> Choice:
         action = distribution.mode()
         return action + _noise(state, action, key, schedule), (), carry
 
@@ -110,7 +124,7 @@ def ornstein_uhlenbeck(schedule: Schedule | None = None) -> Exploration:
         exploration_noise=_NOISE,
         noise_reversion=Setting(0.15, high=1.0, help="the share of the noise that fades at each step"),
     )
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(state: TrainState, distribution: _Distribution, carry: Tree, key: Tensor) -> Choice:
         action = distribution.mode()
         noise = (1 - state.settings["noise_reversion"]) * carry + _noise(state, action, key, schedule)
         return action + noise, (), noise
@@ -126,8 +140,8 @@ def gsde(resample_every: int = 4) -> Exploration:
     """
     check_count("resample_every", resample_every)
 
-    def init_carry(distribution: Any, key: Tensor) -> Tree:
-        loadings: Any = getattr(distribution, "loadings", ())
+    def init_carry(distribution: Gaussian | SquashedGaussian, key: Tensor) -> Tree:
+        loadings: Tree = getattr(distribution, "loadings", ())
         if not present(loadings):
             raise InputError(
                 "gSDE needs continuous actions and a Gaussian policy, such as SAC's or PPO's, whose actor "
@@ -136,7 +150,9 @@ def gsde(resample_every: int = 4) -> Exploration:
         age = torch.zeros(len(loadings), dtype=torch.int64, device=loadings.device)
         return {"weights": torch.zeros_like(loadings), "age": age}
 
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(
+        state: TrainState, distribution: Gaussian | SquashedGaussian, carry: Tree, key: Tensor
+    ) -> Choice:
         due = (carry["age"] == 0).view(-1, 1, 1)
         weights = torch.where(due, random.normal(key, carry["weights"].shape), carry["weights"])
         action = distribution.with_noise((distribution.loadings * weights).sum(1)).action
@@ -149,12 +165,14 @@ def held(longest: int = 16) -> Exploration:
     """Sample a Gaussian policy, but keep its noise for k steps, with a chance that falls as 1 / k^2."""
     check_count("longest", longest)
 
-    def init_carry(distribution: Any, key: Tensor) -> Tree:
+    def init_carry(distribution: Gaussian | SquashedGaussian, key: Tensor) -> Tree:
         if not hasattr(distribution, "with_noise"):
             raise InputError("held noise needs a Gaussian policy, such as SAC's")
         return {"noise": torch.zeros_like(distribution.mean), "left": key.new_zeros(len(distribution.mean))}
 
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(
+        state: TrainState, distribution: Gaussian | SquashedGaussian, carry: Tree, key: Tensor
+    ) -> Choice:
         noise_key, length_key = random.split(key)
         odds = -2 * torch.arange(1, longest + 1, device=key.device).log().expand(len(carry["left"]), -1)
         is_due = carry["left"] == 0
@@ -165,7 +183,7 @@ def held(longest: int = 16) -> Exploration:
     return Exploration(choose, init_carry)
 
 
-def _action_values(distribution: Any) -> Tensor:
+def _action_values(distribution: object) -> Tensor:
     if not isinstance(distribution, ActionValues):
         raise InputError("this exploration needs the values of discrete actions, as DQN has")
     return distribution.values
@@ -182,7 +200,7 @@ def epsilon_greedy(decay: Callable[[Tensor, Tensor, Tensor], Schedule] = schedul
         epsilon_end=Setting(0.05, high=1.0, help="the last chance of a uniformly random action"),
         epsilon_updates=Setting(10_000, low=1.0, help="the updates over which that chance falls"),
     )
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(state: TrainState, distribution: ActionValues, carry: Tree, key: Tensor) -> Choice:
         allowed = (_action_values(distribution) != -torch.inf).all(0)
         start, end, updates = (state.settings[f"epsilon_{name}"] for name in ("start", "end", "updates"))
         coin_key, action_key = random.split(key)
@@ -195,14 +213,14 @@ def epsilon_greedy(decay: Callable[[Tensor, Tensor, Tensor], Schedule] = schedul
 def member_per_episode() -> Exploration:
     """Follow one random member for a whole episode, and store which members learn from each step."""
 
-    def init_carry(distribution: Any, key: Tensor) -> Tree:
+    def init_carry(distribution: ActionValues, key: Tensor) -> Tree:
         members, rows, _ = _action_values(distribution).shape
         return random.integers(key, (rows,), 0, members)
 
     @declare(
         mask_probability=Setting(0.5, high=1.0, help="the chance that a member learns from a transition")
     )
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor) -> Choice:
+    def choose(state: TrainState, distribution: ActionValues, carry: Tree, key: Tensor) -> Choice:
         best = _action_values(distribution).argmax(-1).T
         mask = random.uniform(key, best.shape) < state.settings["mask_probability"]
         return pick(best, carry).long(), {"mask": mask}, carry

@@ -20,7 +20,6 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.encoding import as_encoder, feature_space, with_target
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.defaults import with_defaults
@@ -81,8 +80,8 @@ def td3(
     """
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
-    shared = as_encoder(encoder, optimizer, has_target=True)
-    seen = Observations(feature_space(observation_space, shared, critic_only))
+    shared = phases.as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(phases.feature_space(observation_space, shared, critic_only))
     actor = blind(actor or default_network(seen.without(critic_only), hidden, actions.size), critic_only)
     critic = critic or default_network(seen, hidden, value_head.size if value_head else 1, actions.size)
     policy = phases.Policy(phases.Learner("actor", actor, optimizer, has_target=True), phases.tanh_head)
@@ -104,9 +103,7 @@ def td3(
         update=[phases.critic_update(critics, target, critic_loss), *extra_phases],
         finish=[
             phases.actor_update(policy, critics, actor_objective),
-            phases.target_update(
-                policy.learner, critics, *with_target(shared), rule=target_rule, every=policy_delay
-            ),
+            phases.target_update(policy.learner, critics, rule=target_rule, every=policy_delay),
         ],
         updates_per_call=policy_delay,
         td_error=phases.td_error(critics, target),

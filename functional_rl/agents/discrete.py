@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from gymnasium import Space
@@ -20,7 +20,6 @@ from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.encoding import as_encoder, encoder_of, feature_space, features, with_target
 from functional_rl.phases.rollouts import assemble_on_returns
 from functional_rl.spaces import DiscreteActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
@@ -133,8 +132,8 @@ def discrete_sac(
     `actor` maps observations to logits, and `critic` to values, both [B, A].
     """
     observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
-    shared = as_encoder(encoder, optimizer, has_target=True)
-    seen = Observations(feature_space(observation_space, shared, critic_only))
+    shared = phases.as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(phases.feature_space(observation_space, shared, critic_only))
     actor = actor or nets.default_network(seen.without(critic_only), hidden, actions.size)
     members = nets.as_ensemble(critic or nets.default_network(seen, hidden, actions.size), num_critics)
     policy = Policy(Learner("actor", nets.blind(actor, critic_only), optimizer), phases.head_for(actions))
@@ -142,20 +141,22 @@ def discrete_sac(
     values = phases.greedy_policy(critics, actions.size)
     temperature, tune = phases.learned_temperature(optimizer, 0.89 * math.log(actions.size))
 
-    def soft_value(state: TrainState, choices: Any, variables: Variables, obs: Tree, key: Tensor) -> Any:
+    def soft_value(
+        state: TrainState, choices: ops.Categorical, variables: Variables, obs: Tree, key: Tensor
+    ) -> Tensor:
         q = reduction(values.head(members.apply(variables, obs)).values, key)
         return (choices.logits.softmax(1) * q).sum(1) + phases.temperature(state) * choices.entropy()
 
-    @declare(phases.backup, reduction, learners=encoder_of(critics))
+    @declare(phases.backup, reduction, learners=[shared] if shared else [])
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
-        choices = policy(state, features(shared, state, batch.next_obs))
-        next_obs = features(shared, state, batch.next_obs, of_target=True)
+        choices = policy(state, phases.features(shared, state, batch.next_obs))
+        next_obs = phases.features(shared, state, batch.next_obs, of_target=True)
         after = soft_value(state, choices, critics.target(state), next_obs, key)
         return phases.backup(state, batch, after).expand(members.size, -1)
 
     @declare(tune, metrics=("actor_loss",))
     def actor_step(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
-        def loss(variables: Variables) -> Any:
+        def loss(variables: Variables) -> tuple[Tensor, Variables, tuple[Tensor, ops.Sample]]:
             choices, updated = policy.training(variables, batch.obs, random.fold_in(key, 0))
             total = -soft_value(state, choices, state.variables["critic"], batch.obs, key).mean()
             return total, updated, (total, ops.Sample(choices.mode(), -choices.entropy()))
@@ -177,7 +178,7 @@ def discrete_sac(
         sampled(),
         update=[
             phases.q_update(values, target, critic_loss),
-            phases.target_update(critics, *with_target(shared), rule=target_rule),
+            phases.target_update(critics, rule=target_rule),
             *extra_phases,
         ],
         finish=[actor_step],

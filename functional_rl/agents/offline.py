@@ -29,7 +29,6 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.encoding import as_encoder, feature_space, with_target
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.assuming import with_assumptions
@@ -152,12 +151,12 @@ def iql(
     """
     check_count("decay_updates", decay_updates)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
-    shared = as_encoder(encoder, optimizer, has_target=False)
-    if with_target(shared):
+    shared = phases.as_encoder(encoder, optimizer, has_target=False)
+    if shared and shared.has_target:
         raise InputError(
             "IQL's targets come from the online state value, so its encoder cannot have a target"
         )
-    seen = Observations(feature_space(observation_space, shared, critic_only))
+    seen = Observations(phases.feature_space(observation_space, shared, critic_only))
     actor = actor or default_network(seen.without(critic_only), hidden, actions.size)
     actor = with_log_std(blind(actor, critic_only), actions.size)
     critic = critic or default_network(seen, hidden, 1, actions.size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
@@ -18,7 +18,6 @@ from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.encoding import feature_space
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.assuming import with_assumptions
@@ -29,6 +28,7 @@ from functional_rl.wrappers.variants import variant
 if TYPE_CHECKING:
     from functional_rl.core.batches import Transition
     from functional_rl.core.pure_replay import Periodic
+    from functional_rl.nets.defaults import Calls
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.preparing import Prepare
     from functional_rl.tree import Tree
@@ -36,15 +36,15 @@ if TYPE_CHECKING:
 
 def _residual_networks(
     spaces: tuple[Space[object], Space[object]],
-    body: Any,
+    body: Callable[..., Network],
     hidden: Sequence[Sequence[int]],
     outputs: int,
-    private: Any,
+    private: Sequence[str],
 ) -> tuple[Network, Network]:
     """The actor's log_std is a tanh, stretched over [-10, 2]."""
     observations, size = Observations(spaces[0]), actions_of(spaces[1], BoxActions).size
 
-    def bounded(calls: Any, obs: Tree) -> tuple[Tensor, Tensor]:
+    def bounded(calls: Calls, obs: Tree) -> tuple[Tensor, Tensor]:
         mean, unbounded = calls["body"](obs).chunk(2, 1)
         return mean, 6 * unbounded.tanh() - 4
 
@@ -71,7 +71,7 @@ def simba(
         (observation_space, action_space),
         ((128,), (512, 512)) if hidden is None else (hidden, hidden),
     )
-    seen = feature_space(observation_space, options["encoder"], options["critic_only"]), action_space
+    seen = phases.feature_space(observation_space, options["encoder"], options["critic_only"]), action_space
     outputs = options["value_head"].size if options["value_head"] else 1
     actor, critic = _residual_networks(seen, nets.simba_mlp, widths, outputs, options["critic_only"])
     options["actor"], options["critic"] = options["actor"] or actor, options["critic"] or critic

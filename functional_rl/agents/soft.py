@@ -24,7 +24,6 @@ from functional_rl.nets import (
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.encoding import as_encoder, feature_space, with_target
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.defaults import with_defaults
@@ -61,7 +60,7 @@ def _critic(
     **options: Any,
 ) -> Network:
     return default_network(
-        Observations(feature_space(spaces[0], encoder)),
+        Observations(phases.feature_space(spaces[0], encoder)),
         hidden,
         outputs,
         actions_of(spaces[1], BoxActions).size,
@@ -109,8 +108,8 @@ def sac(
     """
     check_count("policy_delay", policy_delay)
     observations, actions = Observations(observation_space), actions_of(action_space, BoxActions)
-    shared = as_encoder(encoder, optimizer, has_target=True)
-    seen = Observations(feature_space(observation_space, shared, critic_only))
+    shared = phases.as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(phases.feature_space(observation_space, shared, critic_only))
     actor = actor or _actor(seen.without(critic_only), hidden, actions.size, exploration)
     critic = critic or default_network(seen, hidden, value_head.size if value_head else 1, actions.size)
     policy = Policy(
@@ -135,7 +134,7 @@ def sac(
         exploration,
         update=[
             phases.critic_update(critics, target, critic_loss, penalty),
-            phases.target_update(critics, *with_target(shared), rule=target_rule),
+            phases.target_update(critics, rule=target_rule),
             *extra_phases,
         ],
         finish=[phases.actor_update(policy, critics, actor_objective, tune if learn_temperature else None)],
@@ -204,7 +203,7 @@ def droq(
 
 def _expecting(count: int, loss: CriticLoss) -> CriticLoss:
     @declare(loss)
-    def checked(quantiles: Tensor, target: Tensor) -> Any:
+    def checked(quantiles: Tensor, target: Tensor) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         if quantiles.shape[-1] != count:
             raise InputError(
                 f"num_quantiles is {count}, but the critic has {quantiles.shape[-1]} outputs; leave it out"

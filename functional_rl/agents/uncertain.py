@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,7 +21,6 @@ from functional_rl.nets import Network
 from functional_rl.optim import Optimizer
 from functional_rl.phases import Learner, Policy
 from functional_rl.phases.assembly import assemble
-from functional_rl.phases.encoding import feature_space
 from functional_rl.spaces import BoxActions, Observations, actions_of
 from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.variants import variant
@@ -29,6 +28,7 @@ from functional_rl.wrappers.variants import variant
 if TYPE_CHECKING:
     from functional_rl.core.pure_replay import Periodic
     from functional_rl.exploration import Choice
+    from functional_rl.phases.critic import Target
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
@@ -40,7 +40,7 @@ def oac(observation_space: Space[object], action_space: Space[object], **options
     """Optimistic actor-critic (Ciosek et al., 2019): SAC that explores towards an upper bound on value."""
     size = actions_of(action_space, BoxActions).size
     critic = options["critic"] or nets.default_network(
-        Observations(feature_space(observation_space, options["encoder"])), options["hidden"], 1, size
+        Observations(phases.feature_space(observation_space, options["encoder"])), options["hidden"], 1, size
     )
     options["critic"] = nets.as_ensemble(critic, options["num_critics"])
     critics = Learner("critic", options["critic"])
@@ -49,7 +49,9 @@ def oac(observation_space: Space[object], action_space: Space[object], **options
         optimism=Setting(4.66, help="deviations of the critics that the upper bound adds to their mean"),
         shift=Setting(23.53, help="the KL divergence of the exploring policy from the learned one"),
     )
-    def choose(state: TrainState, policy: Any, carry: Tree, key: Tensor, obs: Tree) -> Choice:
+    def choose(
+        state: TrainState, policy: ops.SquashedGaussian, carry: Tree, key: Tensor, obs: Tree
+    ) -> Choice:
         def upper_bound(mean: Tensor) -> Tensor:
             values = phases.action_values(critics, state.variables["critic"], obs, mean.tanh(), None)
             return ops.mean_plus_std(state.settings["optimism"])(values, key).sum()
@@ -100,7 +102,9 @@ def _pac_bayes_loss(state: TrainState, q: Tensor, target: Tensor, key: Tensor) -
     return loss
 
 
-def _paired_phases(policy: Policy, critics: Learner, tune: Any) -> tuple[Phase, Phase, Any]:
+def _paired_phases(
+    policy: Policy, critics: Learner, tune: Callable[..., TrainState]
+) -> tuple[Phase, Phase, Target]:
     """Critic k follows head k, and head k climbs critic k. The third result is the TD error."""
 
     def paired(variables: Variables, obs: Tree, actions: Tensor) -> Any:
@@ -126,7 +130,7 @@ def _paired_phases(policy: Policy, critics: Learner, tune: Any) -> tuple[Phase, 
         target_key, mask_key, dropout_key = random.split(key, 3)
         wanted, weight = target(state, batch, target_key), batch.weight if tree.leaves(batch.weight) else 1.0
 
-        def loss(variables: Variables) -> Any:
+        def loss(variables: Variables) -> tuple[Tensor, Variables, Tree]:
             q, updated = critics.network.apply_train(variables, batch.obs, batch.action, key=dropout_key)
             total = (weight * _pac_bayes_loss(state, q.flatten(1), wanted, mask_key)).mean()
             return total, updated, {"critic_loss": total, "q": q.mean()}
@@ -137,7 +141,7 @@ def _paired_phases(policy: Policy, critics: Learner, tune: Any) -> tuple[Phase, 
     def actor_step(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         sample_key, dropout_key = random.split(key)
 
-        def loss(variables: Variables) -> Any:
+        def loss(variables: Variables) -> tuple[Tensor, Variables, Tree]:
             heads, updated = policy.training(variables, batch.obs, dropout_key)
             actions, log_probs = sample = heads.each.sample(sample_key)
             total = (

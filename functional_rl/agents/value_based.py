@@ -104,7 +104,7 @@ def dqn(
     return with_defaults(agent, lr=1e-4, **greedy, run={"batch_size": 32, "utd": 0.25, "warmup": 100})
 
 
-def _unclipped(agent: Agent, run: dict[str, Any], **values: float) -> Agent:
+def _unclipped(agent: Agent, run: dict[str, float], **values: float) -> Agent:
     # A swapped part may lack a setting.
     own = {name: x for name, x in values.items() if name in agent.settings}
     return with_defaults(agent, max_grad_norm=1e9, **own, run=run)

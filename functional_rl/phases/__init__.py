@@ -9,6 +9,7 @@ from functional_rl.phases.critic import (
     regression,
     td_error,
 )
+from functional_rl.phases.encoding import as_encoder, feature_space, features
 from functional_rl.phases.entropy import (
     learned_temperature,
     sampled_action,
@@ -60,6 +61,7 @@ __all__ = [
     "ValueHead",
     "action_values",
     "actor_update",
+    "as_encoder",
     "backup",
     "bootstrap",
     "bounded_mean_head",
@@ -72,6 +74,8 @@ __all__ = [
     "descend_together",
     "diversity_penalty",
     "every",
+    "feature_space",
+    "features",
     "first_critic_objective",
     "gae_advantage",
     "gaussian_head",

@@ -25,7 +25,9 @@ class Values(Protocol):
 
 
 # (q, the policy's sample, state, batch, key) -> a loss per row, or their mean.
-ActorObjective = Callable[[Values, Sample, TrainState, Transition, Tensor], Any]
+ActorObjective = Callable[
+    [Values, Sample, TrainState, Transition, Tensor], Tensor | tuple[Tensor, dict[str, Tensor]]
+]
 
 
 def first_critic_objective(
@@ -62,7 +64,7 @@ def actor_update(
                 critics, state.variables[critics.name], batch.obs, action, critic_key, members
             )
 
-        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, Any]:
+        def actor_loss(variables: Variables) -> tuple[Tensor, Variables, tuple[dict[str, Tensor], Sample]]:
             distribution, updated = forward(policy, variables, batch, actor_key)
             sample = distribution.sample(sample_key)
             check_shape("the actor's action", sample.action, batch.action.shape)

@@ -160,10 +160,10 @@ def bootstrap(
     )
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
         action_key, value_key = random.split(key)
-        for_actor, for_critics = (
-            features(critics.encoder, state, batch.next_obs, of_target=x.has_target)
-            for x in (policy.learner, critics)
-        )
+        for_actor = for_critics = batch.next_obs
+        if critics.encoder:
+            for_actor = features(critics.encoder, state, for_actor, of_target=policy.learner.has_target)
+            for_critics = features(critics.encoder, state, for_critics, of_target=critics.has_target)
         action, bonus = next_action(policy, state, for_actor, action_key)
         outputs, head = _reduced_outputs(
             critics, critics.target(state), for_critics, action, value_key, reduction

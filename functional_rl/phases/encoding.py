@@ -30,21 +30,36 @@ _ENCODER_STREAM = 0x656E636F
 def as_encoder(
     encoder: Network | Learner | None, optimizer: Optimizer, *, has_target: bool
 ) -> Learner | None:
-    """A recipe's `encoder` as a learner. One that is a learner already keeps its own choices."""
+    """A recipe's `encoder` argument as a learner, or None without one.
+
+    Args:
+        encoder: A network, which becomes the learner `encoder`, or a learner, which is returned as it is.
+        optimizer: Trains a network.
+        has_target: Whether a network gets a target.
+
+    >>> from functional_rl import nets, optim
+    >>> as_encoder(nets.mlp(3, (), 8), optim.adam(), has_target=True).name
+    'encoder'
+    """
     if encoder is None or isinstance(encoder, Learner):
         return encoder
     return Learner("encoder", encoder, optimizer, has_target)
 
 
-def with_target(encoder: Learner | None) -> list[Learner]:
-    """The encoder, if it has a target for `target_update` to move."""
-    return [encoder] if encoder and encoder.has_target else []
-
-
 def feature_space(
     space: Space[object], encoder: Network | Learner | None, critic_only: Sequence[str] = ()
 ) -> Space[object]:
-    """What the actor and the critics read: the encoder's output or, without one, the observations."""
+    """The space to build an actor and critics for: the encoder's output or, without one, the observations.
+
+    Args:
+        space: The observation space.
+        encoder: From observations to [B, features]. It is run once, to learn their number.
+        critic_only: The recipe's argument, which is refused beside an encoder.
+
+    >>> from functional_rl import nets
+    >>> feature_space(Box(-1, 1, (3,)), nets.mlp(3, (), 8)).shape
+    (8,)
+    """
     if encoder is None:
         return space
     check_shareable(encoder, critic_only)
@@ -67,7 +82,20 @@ def check_shareable(encoder: object, critic_only: Sequence[str]) -> None:
 
 
 def features(encoder: Learner | None, state: TrainState, obs: Tree, *, of_target: bool = False) -> Tree:
-    """What a network reads of the observations. Made outside a loss, they pass the encoder no gradient."""
+    """What the actor and the critics read of observations. A loss on them does not train the encoder.
+
+    Args:
+        encoder: Without one, the observations are returned.
+        state: Holds the encoder's variables.
+        obs: Rows as networks see them. Any action mask stays with them.
+        of_target: Whether to use the encoder's target, if it has one.
+
+    >>> import functional_rl as frl
+    >>> encoder, space = Learner("encoder", frl.nets.mlp(3, (), 8)), Box(-1, 1, (3,))
+    >>> state = frl.agents.sac(space, space, hidden=(4,), encoder=encoder).init(frl.key(0))
+    >>> features(encoder, state, torch.zeros(5, 3)).shape
+    torch.Size([5, 8])
+    """
     if encoder is None:
         return obs
     variables = encoder.target(state) if of_target else state.variables[encoder.name]

@@ -134,13 +134,13 @@ def _sample(observations: Observations, seed: int) -> Tree:
     return observations.encode(observations.map(leaf))
 
 
-def _output(policy: Policy, variables: Variables, obs: Tree) -> Any:
+def _output(policy: Policy, variables: Variables, obs: Tree) -> Tree:
     network = policy.learner.network
     return network.apply(variables, with_history(obs, {}) if isinstance(network, Recurrent) else obs)
 
 
 def _policy_fault(policy: Policy, actions: Actions, variables: Variables, obs: Tree) -> str | None:
-    def read(variables: Variables) -> Any:
+    def read(variables: Variables) -> Tree:
         return _reading(policy, actions, _output(policy, variables, obs))[0]
 
     example, judge = _reading(policy, actions, _output(policy, variables, obs))
@@ -162,7 +162,7 @@ def _critic_fault(learner: Learner, actions: Actions, obs: Tree) -> str | None:
 
 
 def _value_fault(
-    read: Callable[[Variables], Any], variables: Variables, name: str, head: ValueHead | None
+    read: Callable[[Variables], Tree], variables: Variables, name: str, head: ValueHead | None
 ) -> str | None:
     judge = _judge_of_values(name, head)
     if not judge or has_bounded_part(lambda: read(variables)):
@@ -170,7 +170,7 @@ def _value_fault(
     return judge(possible_outputs(read, variables, _size(variables)))
 
 
-def _reading(policy: Policy, actions: Actions, output: Any) -> tuple[Any, Judge | None]:
+def _reading(policy: Policy, actions: Actions, output: Tree) -> tuple[Tree, Judge | None]:
     """The part of an output that picks the action, and its judge. A distribution of the user's has none."""
     if policy.head in (tanh_head, bounded_mean_head):
         mean = output if policy.head is tanh_head else gaussian_head(output).mean

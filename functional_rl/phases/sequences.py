@@ -1,7 +1,5 @@
 """Q-learning for a network with memory, from replayed sequences (Kapturowski et al., 2019)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -89,9 +87,9 @@ def _weights(batch: Transition) -> Tensor:
     return weights
 
 
-def _steps(value: Tree, which: int | slice) -> Any:
+def _steps(value: Tree, which: int | slice) -> Tree:
     return tree.map(lambda x: x[:, which], value)
 
 
-def _rows(value: Tree, which: slice) -> Any:
+def _rows(value: Tree, which: slice) -> Tree:
     return tree.map(lambda x: x.flatten(0, 1), _steps(value, which))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,11 +47,16 @@ def _copied_if_due(target: Variables, online: Variables, state: TrainState, ever
 
 
 def target_update(*learners: Learner, rule: TargetRule = soft_update, every: int = 1) -> Phase:
-    """A phase: move the targets of `learners` by `rule`. It is run once in `every` updates."""
+    """A phase: move the targets of `learners` by `rule`. It is run once in `every` updates.
+
+    The target of a learner's `encoder` moves with it.
+    """
+    encoders = [x.encoder for x in learners if x.encoder and x.encoder.has_target]
+    learners = tuple({x.name: x for x in (*learners, *encoders)}.values())
     move = functools.partial(_copied_if_due, every=every) if rule is periodic_copy else rule
 
     @declare(rule)
-    def phase(state: TrainState, batch: Any, key: Tensor) -> TrainState:
+    def phase(state: TrainState, batch: object, key: Tensor) -> TrainState:
         moved = {x.name: move(state.targets[x.name], state.variables[x.name], state) for x in learners}
         return state._replace(targets={**state.targets, **moved})
 

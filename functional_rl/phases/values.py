@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from functional_rl.ops.targets import project
 from functional_rl.spaces import check_shape
 
 # Like every loss that can be swapped, it may return `(loss, metrics)`.
-CriticLoss = Callable[[Tensor, Tensor], Any]
+CriticLoss = Callable[[Tensor, Tensor], Tensor | tuple[Tensor, dict[str, Tensor]]]
 
 GAMMA = Setting(0.99, high=1.0, help="the discount per environment step")
 TRACE_DECAY = Setting(0.65, high=1.0, help="how far targets follow later rewards, from 0 to 1")
@@ -39,7 +38,7 @@ class ValueHead:
 
     size: int
     expectation: Callable[[Tensor], Tensor]
-    backup: Callable[[TrainState, Transition, Tensor, Any], Tensor]
+    backup: Callable[[TrainState, Transition, Tensor, Tensor | float], Tensor]
     loss: CriticLoss
     has_atoms: bool = False
     reads_logits: bool = False
@@ -57,7 +56,7 @@ def backup(state: TrainState, batch: Transition, next_value: Tensor) -> Tensor:
 
 
 @declare(backup)
-def _backup_with_bonus(state: TrainState, batch: Transition, value: Tensor, bonus: Any) -> Tensor:
+def _backup_with_bonus(state: TrainState, batch: Transition, value: Tensor, bonus: Tensor | float) -> Tensor:
     if isinstance(bonus, Tensor):
         check_shape("a next-action rule's bonus", bonus, value.shape[:1])
         return backup(state, batch, value + (bonus.unsqueeze(1) if value.ndim == 2 else bonus))
@@ -89,7 +88,7 @@ def categorical_values(count: int, low: float, high: float) -> ValueHead:
         return low + torch.arange(count, device=like.device) * ((high - low) / (count - 1))
 
     @declare(backup)
-    def projected(state: TrainState, batch: Transition, logits: Tensor, bonus: Any) -> Tensor:
+    def projected(state: TrainState, batch: Transition, logits: Tensor, bonus: Tensor | float) -> Tensor:
         moved = _backup_with_bonus(state, batch, atoms(logits).expand_as(logits), bonus)
         return project(moved, logits.softmax(-1).detach(), low, high)
 
