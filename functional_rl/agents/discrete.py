@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from gymnasium import Space
@@ -26,9 +26,11 @@ from functional_rl.wrappers.arguments import checked_recipe
 from functional_rl.wrappers.defaults import with_defaults
 
 if TYPE_CHECKING:
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.ops.reductions import Reduction
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.phases.targets import TargetRule
     from functional_rl.tree import Tree
 
@@ -120,33 +122,41 @@ def discrete_sac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
+    encoder: Network | Learner | None = None,
 ) -> Agent:
     """SAC for discrete actions (Christodoulou, 2019), which sums over the actions where SAC would sample.
 
     `actor` maps observations to logits, and `critic` to values, both [B, A].
     """
     observations, actions = Observations(observation_space), actions_of(action_space, DiscreteActions)
-    actor = actor or nets.default_network(observations.without(critic_only), hidden, actions.size)
-    members = nets.as_ensemble(
-        critic or nets.default_network(observations, hidden, actions.size), num_critics
-    )
+    shared = phases.as_encoder(encoder, optimizer, has_target=True)
+    seen = Observations(phases.feature_space(observation_space, shared, critic_only))
+    actor = actor or nets.default_network(seen.without(critic_only), hidden, actions.size)
+    members = nets.as_ensemble(critic or nets.default_network(seen, hidden, actions.size), num_critics)
     policy = Policy(Learner("actor", nets.blind(actor, critic_only), optimizer), phases.head_for(actions))
-    critics = Learner("critic", members, optimizer, has_target=True)
+    critics = Learner("critic", members, optimizer, has_target=True, encoder=shared)
     values = phases.greedy_policy(critics, actions.size)
     temperature, tune = phases.learned_temperature(optimizer, 0.89 * math.log(actions.size))
 
-    def soft_value(state: TrainState, choices: Any, variables: Variables, obs: Tree, key: Tensor) -> Any:
+    def soft_value(
+        state: TrainState, choices: ops.Categorical, variables: Variables, obs: Tree, key: Tensor
+    ) -> Tensor:
         q = reduction(values.head(members.apply(variables, obs)).values, key)
         return (choices.logits.softmax(1) * q).sum(1) + phases.temperature(state) * choices.entropy()
 
-    @declare(phases.backup, reduction)
+    @declare(phases.backup, reduction, learners=[shared] if shared else [])
     def target(state: TrainState, batch: Transition, key: Tensor) -> Tensor:
-        after = soft_value(state, policy(state, batch.next_obs), critics.target(state), batch.next_obs, key)
+        choices = policy(state, phases.features(shared, state, batch.next_obs))
+        next_obs = phases.features(shared, state, batch.next_obs, of_target=True)
+        after = soft_value(state, choices, critics.target(state), next_obs, key)
         return phases.backup(state, batch, after).expand(members.size, -1)
 
     @declare(tune, metrics=("actor_loss",))
     def actor_step(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
-        def loss(variables: Variables) -> Any:
+        def loss(variables: Variables) -> tuple[Tensor, Variables, tuple[Tensor, ops.Sample]]:
             choices, updated = policy.training(variables, batch.obs, random.fold_in(key, 0))
             total = -soft_value(state, choices, state.variables["critic"], batch.obs, key).mean()
             return total, updated, (total, ops.Sample(choices.mode(), -choices.entropy()))
@@ -175,5 +185,9 @@ def discrete_sac(
         td_error=phases.q_error(values, target),
         value=lambda state, obs, action: phases.taken_values(values(state, obs), action).mean(0),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
+        planner=planner,
+        encoder=shared,
     )
     return with_defaults(agent, run={"batch_size": 64, "utd": 0.25})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
@@ -26,21 +26,25 @@ from functional_rl.wrappers.normalization import normalize_observations
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Transition
+    from functional_rl.core.pure_replay import Periodic
+    from functional_rl.nets.defaults import Calls
     from functional_rl.phases.learner import Phase
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.tree import Tree
 
 
 def _residual_networks(
     spaces: tuple[Space[object], Space[object]],
-    body: Any,
+    body: Callable[..., Network],
     hidden: Sequence[Sequence[int]],
     outputs: int,
-    private: Any,
+    private: Sequence[str],
 ) -> tuple[Network, Network]:
     """The actor's log_std is a tanh, stretched over [-10, 2]."""
     observations, size = Observations(spaces[0]), actions_of(spaces[1], BoxActions).size
 
-    def bounded(calls: Any, obs: Tree) -> tuple[Tensor, Tensor]:
+    def bounded(calls: Calls, obs: Tree) -> tuple[Tensor, Tensor]:
         mean, unbounded = calls["body"](obs).chunk(2, 1)
         return mean, 6 * unbounded.tanh() - 4
 
@@ -67,8 +71,9 @@ def simba(
         (observation_space, action_space),
         ((128,), (512, 512)) if hidden is None else (hidden, hidden),
     )
+    seen = phases.feature_space(observation_space, options["encoder"], options["critic_only"]), action_space
     outputs = options["value_head"].size if options["value_head"] else 1
-    actor, critic = _residual_networks(spaces, nets.simba_mlp, widths, outputs, options["critic_only"])
+    actor, critic = _residual_networks(seen, nets.simba_mlp, widths, outputs, options["critic_only"])
     options["actor"], options["critic"] = options["actor"] or actor, options["critic"] or critic
     agent = sac(*spaces, **options)
     rates = dict.fromkeys(("lr", options["actor_rate"]), 1e-4)
@@ -96,6 +101,9 @@ def flash_sac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
+    planner: phases.Planner | None = None,
 ) -> Agent:
     """FlashSAC (Kim et al., 2026): SAC with batch normalisation, unit weights and categorical critics.
 
@@ -140,6 +148,9 @@ def flash_sac(
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, phases.soft_action)),
         value=phases.mean_value(critics),
         critic_only=critic_only,
+        prepare=prepare,
+        periodic=periodic,
+        planner=planner,
     )
     agent = with_defaults(
         agent, alpha=0.01, tau=0.01, run={"batch_size": 512, "warmup": 10_000, "normalize_rewards": True}

@@ -9,6 +9,7 @@ from functional_rl.phases.critic import (
     regression,
     td_error,
 )
+from functional_rl.phases.encoding import as_encoder, feature_space, features
 from functional_rl.phases.entropy import (
     learned_temperature,
     sampled_action,
@@ -19,7 +20,9 @@ from functional_rl.phases.entropy import (
 from functional_rl.phases.implicit import value_and_actor_update, value_backup
 from functional_rl.phases.joint_critic import joint_critic_update, with_next_obs
 from functional_rl.phases.learner import Learner, descend_together
+from functional_rl.phases.periodic import every
 from functional_rl.phases.pessimism import cloning_objective, conservative_penalty, diversity_penalty
+from functional_rl.phases.planning import Planner
 from functional_rl.phases.policies import (
     Policy,
     bounded_mean_head,
@@ -53,10 +56,12 @@ from functional_rl.phases.values import ValueHead, backup, categorical_values, q
 
 __all__ = [
     "Learner",
+    "Planner",
     "Policy",
     "ValueHead",
     "action_values",
     "actor_update",
+    "as_encoder",
     "backup",
     "bootstrap",
     "bounded_mean_head",
@@ -68,6 +73,9 @@ __all__ = [
     "critic_update",
     "descend_together",
     "diversity_penalty",
+    "every",
+    "feature_space",
+    "features",
     "first_critic_objective",
     "gae_advantage",
     "gaussian_head",

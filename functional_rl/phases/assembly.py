@@ -3,25 +3,33 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._scan import trees as loops
 from functional_rl.core import settings
 from functional_rl.core.agent import Acting, Agent, Cycle
 from functional_rl.core.batches import Transition
+from functional_rl.core.pure_replay import Periodic
 from functional_rl.core.state import TrainState
 from functional_rl.exploration import Exploration
 from functional_rl.nets.modules import refusing_shared_modules
-from functional_rl.phases.batches import checked, encoded
-from functional_rl.phases.choosing import Choosing, Value
+from functional_rl.nets.recurrence import Recurrent
+from functional_rl.phases.batches import checked, encoded, require_signals
+from functional_rl.phases.choosing import Choosing, Planning, Value
+from functional_rl.phases.encoding import check_shareable, feature_space, on_features, runs
 from functional_rl.phases.learner import Learner, Phase, own_clip
 from functional_rl.phases.misreading import check_networks
+from functional_rl.phases.periodic import check_stages, on_encoded_rows
+from functional_rl.phases.planning import Planner
 from functional_rl.phases.policies import Policy
+from functional_rl.phases.preparing import Prepare, check_parts, prepared
 from functional_rl.spaces import Actions, Observations
+from functional_rl.tree import Tree
 
 _LONGEST_SEQUENCE = 10_000
 # The minibatches of one call are all drawn at once.
@@ -42,18 +50,55 @@ def assemble(
     value: Value | None = None,
     sequence_length: int = 0,
     critic_only: Sequence[str] = (),
+    prepare: Sequence[Prepare[Transition]] = (),
+    periodic: Sequence[Periodic] = (),
+    planner: Planner | None = None,
+    encoder: Learner | None = None,
 ) -> Agent:
-    """Build an agent that learns from transitions.
+    """Build an agent that learns from transitions. Its settings and metrics are those that its parts declare.
 
-    Its `train_step` runs the `update` phases on each of `updates_per_call` minibatches, then the
-    `finish` phases on the last. Its settings and metrics are those that its parts declare.
-    `td_error` and `value` see one minibatch as phases do, and become the agent's. With a `sequence_length`,
-    a minibatch leads with [B, that many steps], and its `weight` is 0 beyond the last step that is stored.
-    `critic_only` names the entries of a Dict that the policy's network is `frl.nets.blind` to.
+    Args:
+        observations: What networks see of the observation space.
+        actions: Converts between the policy's actions and the environment's.
+        learners: The networks to train. Those that a part declares are added.
+        policy: Acts, by its mode or through `exploration`.
+        exploration: Chooses the actions while a run collects.
+        update: The phases that `train_step` runs on each of its minibatches.
+        finish: The phases that it then runs on the last.
+        updates_per_call: How many minibatches it takes.
+        td_error: Gives the priorities of a minibatch, which it sees as phases do.
+        value: `(state, obs, action) -> [B]`, which becomes the agent's.
+        sequence_length: A minibatch then leads with [B, that many steps], and its `weight` is 0 beyond the
+            last step that is stored.
+        critic_only: The entries of a Dict that the policy's network is `frl.nets.blind` to.
+        prepare: Parts `(state, minibatch, key) -> (state, minibatch)`. Every minibatch passes through them
+            before the call's first update.
+        periodic: Stages from `frl.phases.every`.
+        planner: Chooses every action, in the place of `policy` and `exploration`.
+        encoder: The learner that is the critics' `encoder`. The policy, `value` and every phase that does not
+            declare it read its features.
     """
+    check_parts(prepare)
+    check_shareable(encoder, critic_only)
+    _check_encoder(encoder, learners, [*update, *finish])
+    if encoder and (sequence_length or isinstance(policy.learner.network, Recurrent)):
+        raise InputError("a shared encoder reads single steps; with memory, put it in the recurrent network")
+    update, finish = ([on_features(encoder, phase) for phase in phases] for phases in (update, finish))
+    td_error = td_error and on_features(encoder, td_error)
 
-    def prepare(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
-        return state, checked(batch, Transition, observations, actions, updates_per_call, sequence_length)
+    @settings.declare(*prepare)
+    def deal(state: TrainState, batch: Transition) -> tuple[TrainState, Transition]:
+        batch = checked(batch, Transition, observations, actions, updates_per_call, sequence_length)
+        if not prepare:
+            return state, batch
+        # Ahead of the updates, so that `finish` and `td_error` see the very rows that they do.
+        return loops.scan(
+            lambda state, minibatch: prepared(prepare, state, encode(minibatch)),
+            state,
+            batch,
+            updates_per_call,
+            "a prepare part should return a state",
+        )
 
     def encode(minibatch: Transition) -> Transition:
         if not sequence_length:
@@ -61,10 +106,17 @@ def assemble(
         rows = encoded(tree.map(lambda x: x.flatten(0, 1), minibatch), observations, actions)
         return tree.map(lambda x: x.unflatten(0, (-1, sequence_length)), rows)
 
+    def as_seen(minibatch: Transition) -> Transition:
+        return minibatch if prepare else encode(minibatch)
+
     def errors(state: TrainState, batch: Transition) -> Tensor:
         assert td_error is not None
-        rows = tree.map(lambda x: x.flatten(0, 1), prepare(state, batch)[1])
-        return td_error(state, encode(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
+        require_signals(batch, agent.signals)
+        _, minibatches = deal(state, batch)
+        if minibatches.reward.shape != batch.reward.shape:
+            raise InputError("a prepare part changes the number of rows, so they cannot be given priorities")
+        rows = tree.map(lambda x: x.flatten(0, 1), minibatches)
+        return td_error(state, as_seen(rows), random.fold_in(state.key, 0)).view(updates_per_call, -1)
 
     check_count("updates_per_call", updates_per_call)
     check_limit("the updates in one call, such as policy_delay,", updates_per_call, _MOST_UPDATES)
@@ -73,8 +125,20 @@ def assemble(
         "the steps of a sequence, sequence_length with any burn_in,", sequence_length, _LONGEST_SEQUENCE
     )
     observations.without(critic_only)
-    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order(finish, encode, steps=0))
-    agent = from_cycle(observations, actions, learners, policy, exploration, cycle, updates_per_call, value)
+    cycle = Cycle(deal, in_order(update, as_seen, steps=1), in_order(finish, as_seen, steps=0))
+    agent = from_cycle(
+        observations,
+        actions,
+        learners,
+        policy,
+        exploration,
+        cycle,
+        updates_per_call,
+        value,
+        periodic=periodic,
+        planner=planner,
+        encoder=encoder,
+    )
     return dataclasses.replace(
         agent,
         td_error=errors if td_error else None,
@@ -83,13 +147,28 @@ def assemble(
     )
 
 
+def _check_encoder(encoder: Learner | None, learners: Sequence[Learner], phases: Sequence[Phase]) -> None:
+    if not isinstance(encoder, Learner | None):
+        raise InputError(
+            'assemble takes its encoder as a learner, such as frl.phases.Learner("encoder", net)'
+        )
+    for learner in learners:
+        if learner.encoder and learner.encoder is not encoder:
+            raise InputError(f"the {learner.name} has an encoder, so give assemble the same one as encoder")
+    if encoder and not any(runs(phase, encoder) for phase in phases):
+        raise InputError(
+            "no phase trains the encoder. Give it to the critics, as in Learner(..., encoder=encoder), for "
+            "critic_update or q_update to train, or list it in the learners that your own phase declares"
+        )
+
+
 def in_order(
-    phases: Sequence[Phase], encode: Callable[[Any], Any], *, steps: int
-) -> Callable[[TrainState, Any], TrainState]:
+    phases: Sequence[Phase], encode: Callable[[Tree], Tree], *, steps: int
+) -> Callable[[TrainState, Tree], TrainState]:
     """Run phases one after another, each with its own key, and add `steps` to the counter."""
 
     @settings.declare(*phases)
-    def run(state: TrainState, minibatch: Any) -> TrainState:
+    def run(state: TrainState, minibatch: Tree) -> TrainState:
         if phases:
             batch = encode(minibatch)
             next_key, *keys = random.split(state.key, len(phases) + 1)
@@ -112,17 +191,28 @@ def from_cycle(
     value: Value | None,
     *,
     has_ratio: bool = False,
+    periodic: Sequence[Periodic] = (),
+    planner: Planner | None = None,
+    encoder: Learner | None = None,
 ) -> Agent:
     """Add `init` and acting to a `train_step`. With `has_ratio`, that compares old and new probabilities."""
-    parts = cycle.prepare, cycle.update, cycle.finish, exploration
+    check_stages(periodic)
+    parts = (
+        cycle.prepare,
+        cycle.update,
+        cycle.finish,
+        planner or exploration,
+        *(stage.run for stage in periodic),
+    )
     brought = cast("Sequence[Learner]", settings.declared(*parts).learners)
     learners = [*learners, *(x for x in brought if not any(x is listed for listed in learners))]
     if len({learner.name for learner in learners}) < len(learners):
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
     declared = settings.declared(*_with_own_clips(learners), *parts)
-    check_networks(observations, actions, learners, policy, has_ratio=has_ratio)
+    seen = Observations(feature_space(observations.space, encoder)) if encoder else observations
+    check_networks(seen, actions, learners, policy, has_ratio=has_ratio)
 
-    def init(key: Tensor, **given: Any) -> TrainState:
+    def init(key: Tensor, **given: float) -> TrainState:
         values = settings.resolve(declared.settings, given)
         state_key, *keys = random.split(key, len(learners) + 1)
         if key.ndim != 1:
@@ -150,19 +240,25 @@ def from_cycle(
             },
         )
 
-    acting = Choosing(observations, actions, policy, exploration, value)
+    def with_signals(state: TrainState, batch: Tree) -> tuple[TrainState, Tree]:
+        require_signals(batch, declared.signals)
+        return cycle.prepare(state, batch)
+
+    choosing = Choosing(observations, actions, policy, exploration, value, encoder)
+    acting = choosing if planner is None else Planning(planner, choosing)
     return Agent(
         init,
-        cycle,
+        dataclasses.replace(cycle, prepare=with_signals) if declared.signals else cycle,
         Acting(acting.greedy, acting.explore, acting.init_carry),
         acting.explore,
         updates_per_call,
         declared.settings,
         acting.init_carry,
-        value=acting.estimate if value else None,
+        value=choosing.estimate if value else None,
         action_space=actions.space,
         init_memory=acting.init_memory if acting.has_memory else None,
         signals=declared.signals,
+        periodic=tuple(on_encoded_rows(stage, observations, actions) for stage in periodic),
     )
 
 
