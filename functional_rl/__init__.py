@@ -22,7 +22,8 @@ if TYPE_CHECKING:
         tree,
     )
     from functional_rl._base.errors import InputError, check_count
-    from functional_rl.core.agent import Agent, Cycle
+    from functional_rl._base.version import __version__ as __version__
+from functional_rl.core.agent import Agent, Cycle
     from functional_rl.core.batches import Rollout, Transition
     from functional_rl.core.settings import Setting, declare
     from functional_rl.core.state import TrainState, Variables
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
     from functional_rl.transforms.reset import reset_members
     from functional_rl.transforms.scan import scan
 
-__version__ = "0.2.0"
 
 # Names load on first use, so that the pytest plugin does not import torch into every test run.
 _MODULES = (

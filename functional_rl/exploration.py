@@ -155,6 +155,7 @@ def gsde(resample_every: int = 4) -> Exploration:
     ) -> Choice:
         due = (carry["age"] == 0).view(-1, 1, 1)
         weights = torch.where(due, random.normal(key, carry["weights"].shape), carry["weights"])
+        assert isinstance(distribution.loadings, Tensor)
         action = distribution.with_noise((distribution.loadings * weights).sum(1)).action
         return action, (), {"weights": weights, "age": (carry["age"] + 1) % resample_every}
 

@@ -8,8 +8,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from functional_rl import __version__
 from functional_rl._base.errors import SUMMARY, InputError
+from functional_rl._base.version import __version__
 
 # Each is a module here with `run(arguments)`, imported only when it is used.
 _COMMANDS = {

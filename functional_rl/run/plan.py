@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import functional_rl
 from functional_rl import _migrate, tree
+from functional_rl._base.version import __version__
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import Setting
 from functional_rl.data import Dataset
@@ -166,4 +166,4 @@ class Plan:
 
 def versions() -> dict[str, str]:
     packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    return {"functional-rl": functional_rl.__version__, "python": platform.python_version(), **packages}
+    return {"functional-rl": __version__, "python": platform.python_version(), **packages}

@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import functional_rl
-
 STANDARD, OURS = "the standard library", "functional_rl"
 # These keep no user's settings in their globals, and reading their code would take long.
 KNOWN_LIBRARIES = frozenset(
@@ -20,7 +18,11 @@ KNOWN_LIBRARIES = frozenset(
 # These may be imported from a checkout.
 _PACKAGE_FOLDERS = {
     f"{Path(file).parent}{os.sep}": name
-    for name, file in [("torch", torch.__file__), ("numpy", np.__file__), (OURS, functional_rl.__file__)]
+    for name, file in [
+        ("torch", torch.__file__),
+        ("numpy", np.__file__),
+        (OURS, str(sys.modules[OURS].__file__)),
+    ]
 }
 _INSTALL_FOLDERS = tuple(
     folder + os.sep

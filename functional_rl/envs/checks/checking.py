@@ -20,7 +20,7 @@ from functional_rl.envs.host import streams
 from functional_rl.envs.host.global_generators import GENERATORS
 from functional_rl.envs.host.groups import seeded_reset
 from functional_rl.envs.host.records import generator_of
-from functional_rl.envs.host.sources import EnvSource, make
+from functional_rl.envs.host.sources import SAME_OBJECT, EnvSource, make
 from functional_rl.spaces import Observations
 
 _STEPS, _STEPS_ON_RESUMING, _DEPTH = 5, 100, 4
@@ -66,9 +66,6 @@ def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: boo
             "remembers earlier episodes through reset(seed=...), so each evaluation plays other episodes; "
             "to compare them on the same ones, name a task that does not in eval_env (--eval-env)"
         )
-
-
-SAME_OBJECT = "the factory returned the same environment twice; it must make a new one at each call"
 
 
 def _seeded_episode(env: Any) -> list[tuple[Any, ...]]:

@@ -15,7 +15,6 @@ from functional_rl import tree
 from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl._base.garbage import rarely_collecting
 from functional_rl._base.transfers import to_device
-from functional_rl.envs.checks.checking import SAME_OBJECT
 from functional_rl.envs.host import batched, groups, infos, streams
 from functional_rl.envs.host.batched import ArrayGroup, Batched, TensorGroup
 from functional_rl.envs.host.buffers import Array, Buffers
@@ -23,7 +22,7 @@ from functional_rl.envs.host.groups import Group, PlainGroup, Restarts, Site, Ve
 from functional_rl.envs.host.records import Record, Records
 from functional_rl.envs.host.signals import POSITION as POSITION
 from functional_rl.envs.host.signals import Signals
-from functional_rl.envs.host.sources import EnvSource, make, resolved, time_limit
+from functional_rl.envs.host.sources import SAME_OBJECT, EnvSource, make, resolved, time_limit
 from functional_rl.envs.host.teams import Team
 from functional_rl.envs.host.workers import WorkerGroup
 from functional_rl.envs.outside import DiscreteParts

@@ -26,6 +26,7 @@ from functional_rl.envs.pure.environment import with_constants, with_frames
 EnvSource = str | Callable[..., Any] | pure.Env | Batched
 
 _NO_LIMIT_IN_ENVPOOL = 2**31 - 1
+SAME_OBJECT = "the factory returned the same environment twice; it must make a new one at each call"
 
 
 @dataclasses.dataclass(frozen=True)

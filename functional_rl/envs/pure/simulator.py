@@ -1,6 +1,7 @@
 """`PureSimulator`: a pure environment as the training loop takes it."""
 
 from collections.abc import Mapping, Sequence
+from typing import SupportsFloat
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class PureSimulator:
         self._env, self._num_envs, self.signals = env, num_envs, signals
         self._parts = DiscreteParts(env.observation_space) if is_checked else None
 
-    def reset(self, keys: Tensor, settings: Sequence[Mapping[str, object]] = ()) -> worlds.World:
+    def reset(self, keys: Tensor, settings: Sequence[Mapping[str, SupportsFloat]] = ()) -> worlds.World:
         """`settings` are each member's, among which may be the environment's."""
         given = worlds.signals_of(self._env, keys.device) if self.signals else ()
         if not set(self.signals) <= set(given):

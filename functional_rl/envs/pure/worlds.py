@@ -1,7 +1,7 @@
 """A population's copies of a pure environment, for training and for evaluation."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -28,7 +28,9 @@ class World(NamedTuple):
     outside: Tensor | Absent = ()
 
 
-def constants(env: Env, rows: Sequence[Mapping[str, object]], device: torch.device) -> dict[str, Tensor]:
+def constants(
+    env: Env, rows: Sequence[Mapping[str, SupportsFloat]], device: torch.device
+) -> dict[str, Tensor]:
     """From each member's settings, those of the environment."""
     own = [resolve(env.settings, {n: x for n, x in row.items() if n in env.settings}) for row in rows]
     return tree.map(lambda x: x.to(device), tree.stack(own))

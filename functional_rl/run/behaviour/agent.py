@@ -14,8 +14,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor
 
-import functional_rl
 from functional_rl import random, tree
+from functional_rl._base.version import __version__
 from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.settings import Setting
 from functional_rl.core.state import TrainState
@@ -79,7 +79,7 @@ def difference(old: Json, new: Json, *, learning: bool) -> str | None:
 
 def _platform() -> str:
     """What decides how numbers are rounded."""
-    software = functional_rl.__version__, torch.__version__, torch.get_num_threads()
+    software = __version__, torch.__version__, torch.get_num_threads()
     probe = torch.from_numpy(numbers.fixed(96 * 96, 0)).float().view(96, 96)
     hardware = platform.machine(), torch.backends.cpu.get_cpu_capability(), (probe @ probe).numpy().tobytes()
     return hashlib.sha256(repr((software, hardware)).encode()).hexdigest()[:8]
