@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy.typing import NDArray
 
 from functional_rl._base.errors import InputError
+from functional_rl.tree import Tree
 
 
 class Notes(NamedTuple):
@@ -41,7 +42,7 @@ def decode(data: NDArray[Any]) -> Notes:
         raise InputError(f"the notes under the key functional_rl are damaged: {error!r}") from error
 
 
-def _describe(space: Any) -> dict[str, Any]:
+def _describe(space: Any) -> dict[str, object]:
     if isinstance(space, Dict | Tuple):
         return {"parts": space.spaces}
     if isinstance(space, Discrete):
@@ -53,7 +54,7 @@ def _describe(space: Any) -> dict[str, Any]:
     return {"bounds": [space.low.tolist(), space.high.tolist()], "dtype": space.dtype.name}
 
 
-def _build(described: Any) -> Space[object]:
+def _build(described: Tree) -> Space[object]:
     if "n" in described:
         return Discrete(described["n"], start=described["start"])
     if "counts" in described:

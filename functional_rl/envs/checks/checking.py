@@ -19,11 +19,14 @@ from functional_rl.envs.checks import trials
 from functional_rl.envs.host import streams
 from functional_rl.envs.host.global_generators import GENERATORS
 from functional_rl.envs.host.groups import seeded_reset
+from functional_rl.envs.host.protocols import Steppable
 from functional_rl.envs.host.records import generator_of
 from functional_rl.envs.host.sources import EnvSource, make
 from functional_rl.spaces import Observations
+from functional_rl.tree import Tree
 
 _STEPS, _STEPS_ON_RESUMING, _DEPTH = 5, 100, 4
+_Generator = np.random.Generator | np.random.RandomState | random.Random
 
 
 @contextlib.contextmanager
@@ -71,7 +74,7 @@ def check(source: EnvSource, env: Any, *, is_evaluated: bool, is_made_twice: boo
 SAME_OBJECT = "the factory returned the same environment twice; it must make a new one at each call"
 
 
-def _seeded_episode(env: Any) -> list[tuple[Any, ...]]:
+def _seeded_episode(env: Steppable) -> list[tuple[Tree, ...]]:
     with watching_global_generators():
         return trials.episode(env, _STEPS, seed=0)
 
@@ -80,14 +83,14 @@ def _warn(what: str) -> None:
     warnings.warn(f"the environment {what}", stacklevel=1)
 
 
-def _differ(one: Any, other: Any) -> bool:
+def _differ(one: Tree, other: Tree) -> bool:
     left, right = tree.leaves(one), tree.leaves(other)
     return len(left) != len(right) or any(
         np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in zip(left, right, strict=True)
     )
 
 
-def _check_observations(space: gym.Space[object], seen: list[Any]) -> None:
+def _check_observations(space: gym.Space[object], seen: list[Tree]) -> None:
     def look(leaf: Any, value: Any) -> None:
         if np.shape(value) != leaf.shape:
             raise InputError(
@@ -99,7 +102,7 @@ def _check_observations(space: gym.Space[object], seen: list[Any]) -> None:
         Observations(space).map(look, obs)
 
 
-def goal_steps(env: Any) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
+def goal_steps(env: Any) -> tuple[Callable[..., Any], list[tuple[Tree, ...]]]:
     """The environment's `compute_reward`, and some steps of an episode that it has left."""
     entries = getattr(getattr(env, "observation_space", None), "spaces", ())
     has_goals = isinstance(env, gym.Env) and {"achieved_goal", "desired_goal"} <= {*entries}
@@ -146,11 +149,11 @@ def _spare(source: EnvSource) -> Any:
         return make(source)
 
 
-def _own_generators(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _own_generators(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, _Generator]]:
     if id(value) in seen or isinstance(value, type | gym.Space | random.SystemRandom) or callable(value):
         return
     seen.add(id(value))
-    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+    if isinstance(value, _Generator):
         yield name, value
     elif depth and type(value).__name__ != "module":
         for attribute, inner in list(getattr(value, "__dict__", {}).items()):
@@ -160,7 +163,7 @@ def _own_generators(value: Any, name: str, depth: int, seen: set[int]) -> Iterat
             )
 
 
-def _state_of(generator: Any) -> str:
+def _state_of(generator: _Generator) -> str:
     if isinstance(generator, np.random.Generator):
         return _as_text(generator.bit_generator.state)
     return _as_text(
@@ -168,5 +171,5 @@ def _state_of(generator: Any) -> str:
     )
 
 
-def _as_text(state: Any) -> str:
+def _as_text(state: Tree) -> str:
     return json.dumps(state, default=np.ndarray.tolist)

@@ -51,7 +51,7 @@ def with_inherited(
     return merged + waiting if len(waiting) < len(eval_calls) else waiting + merged
 
 
-def check_same_interface(env: Any, eval_env: Any) -> None:
+def check_same_interface(env: object, eval_env: object) -> None:
     """Refuse an `eval_env` that lacks a wrapper through which the policy saw or acted in `env`."""
     with every_layer(eval_env) as layers:
         present = collections.Counter(map(_kind, layers))
@@ -72,7 +72,7 @@ def _only_changes_form(layer: Any) -> bool:
     return isinstance(layer, reshaping) or _form(layer) != _form(layer.env)
 
 
-def _contents(source: EnvSource, calls: Sequence[Call]) -> tuple[collections.Counter[Hashable], Any, bool]:
+def _contents(source: EnvSource, calls: Sequence[Call]) -> tuple[collections.Counter[Hashable], object, bool]:
     """The kinds of its layers, the form of its spaces, and whether it is a vector environment."""
     env = bare(source)
     try:
@@ -86,7 +86,7 @@ def _contents(source: EnvSource, calls: Sequence[Call]) -> tuple[collections.Cou
         env.close()
 
 
-def _kind(layer: Any) -> Hashable:
+def _kind(layer: object) -> Hashable:
     """It is equal for two wrappers that do the same, also if one of them is for vector environments."""
     layer = vars(layer).get("wrapper", layer) if isinstance(layer, gym.vector.VectorWrapper) else layer
     if isinstance(layer, _RESCALING):
@@ -97,10 +97,10 @@ def _kind(layer: Any) -> Hashable:
     return type(layer).__name__, code and (code.co_code, code.co_consts, code.co_names)
 
 
-def _form(env: Any) -> Any:
+def _form(env: object) -> object:
     """The spaces without their bounds."""
 
-    def form(space: Any) -> Any:
+    def form(space: Any) -> object:
         parts = getattr(space, "spaces", None)
         if parts is None:
             return type(space), space.shape
@@ -109,13 +109,13 @@ def _form(env: Any) -> Any:
     return [form(space) for space in spaces_in(env)]
 
 
-def _added(outer: Any, inner: Any) -> list[Any]:
+def _added(outer: object, inner: object) -> list[Any]:
     """The layers that one call put around `inner`."""
     beneath = {id(x) for x in chain_of(inner)}
     return [x for x in chain_of(outer) if id(x) not in beneath]
 
 
-def _interface_only(kept: Sequence[bool], outer: Any, inner: Any) -> None:
+def _interface_only(kept: Sequence[bool], outer: object, inner: object) -> None:
     """Leave of these wrappers only what they do to observations and actions."""
     for layer, is_kept in zip(_added(outer, inner), kept, strict=False):
         if is_kept:

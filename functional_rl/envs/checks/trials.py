@@ -10,10 +10,12 @@ import numpy as np
 from functional_rl._base.errors import InputError
 from functional_rl.envs.host.groups import as_reward
 from functional_rl.envs.host.masks import allowed_action
+from functional_rl.envs.host.protocols import Steppable
 from functional_rl.spaces import MASK
+from functional_rl.tree import Tree
 
 
-def episode(env: Any, steps: int, **seed: int) -> list[tuple[Any, ...]]:
+def episode(env: Steppable, steps: int, **seed: int) -> list[tuple[Tree, ...]]:
     """The observation, reward and flags of each of the first steps, under the same actions every time."""
     generator, obs = np.random.default_rng(0), called(env, "reset", 2, **seed)[0]
     seen = [(copy.deepcopy(obs),)]
@@ -43,7 +45,7 @@ class FailedError(InputError):
     """An environment's own error, which says nothing of its interface."""
 
 
-def called(env: Any, method: str, parts: int, *args: Any, **kwargs: Any) -> Any:
+def called(env: object, method: str, parts: int, *args: object, **kwargs: object) -> Any:
     wanted = {"reset": "(observation, info)", "step": "(observation, reward, terminated, truncated, info)"}[
         method
     ]

@@ -11,6 +11,7 @@ from gymnasium.vector import VectorActionWrapper, VectorEnv, VectorObservationWr
 
 from functional_rl import tree
 from functional_rl.envs.checks.checking import watching_global_generators
+from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.layers import Overrides, chain_of, has_own, inner_of, spaces_in
 from functional_rl.envs.host.teams import has_players
 from functional_rl.tree import Tree
@@ -51,7 +52,7 @@ def stands_between(layer: Any) -> bool:
     return stand_in.was_changed or not stand_in.steps
 
 
-def keeps_statistics(layer: Any) -> bool:
+def keeps_statistics(layer: object) -> bool:
     """Whether the wrapper shows an observation differently after episodes with other observations."""
     methods = ("step", "observation", "observations")
     if inner_of(layer) is None:
@@ -60,7 +61,7 @@ def keeps_statistics(layer: Any) -> bool:
         return isinstance(layer, _NORMALIZERS) and bool(layer.update_running_mean)
     stand_in = _StandIn(layer)
 
-    def shown_after(scale: float) -> list[Any]:
+    def shown_after(scale: float) -> list[Array]:
         # Each play starts from the wrapper's own attributes, since it may learn only in its first steps.
         with stand_in.in_place():
             stand_in.play(_LONG_EPISODE // 2 if stand_in.is_small else _SHORT_EPISODE, scale, ends=True)
@@ -80,7 +81,7 @@ def keeps_statistics(layer: Any) -> bool:
     return False
 
 
-def _gap(one: list[Any], other: list[Any]) -> float:
+def _gap(one: list[Array], other: list[Array]) -> float:
     """The usual distance between what two episodes showed in their last steps."""
     return float(np.median([np.abs(a - b).max() for a, b in zip(one, other, strict=True)]))
 
@@ -100,7 +101,7 @@ class _StandIn:
         self._layer, self.was_changed, self.steps = layer, False, 0
         self._time, self._scale, self._is_last = 0, 1.0, False
         self._first: Tree = None
-        self._received: list[Any] = []
+        self._received: list[Tree] = []
         self._space = copy.deepcopy(spaces_in(layer)[1] if has_players(layer) else layer.action_space)
         self._space.seed(0)
 
@@ -123,7 +124,7 @@ class _StandIn:
                 now.clear()
                 now.update(before)
 
-    def play(self, steps: int, scale: float = 1.0, *, ends: bool = False) -> list[Any]:
+    def play(self, steps: int, scale: float = 1.0, *, ends: bool = False) -> list[Tree]:
         """Return what the wrapper showed in the last steps, each as one row of numbers."""
         self._scale, shown = scale, []
         self._received.clear()
@@ -146,17 +147,17 @@ class _StandIn:
                 self._layer.reset(seed=0)
         return shown
 
-    def _passed_through(self, action: Any, sent: Any, obs: Any) -> bool:
+    def _passed_through(self, action: Tree, sent: Tree, obs: Tree) -> bool:
         # A new object counts as a change, since a clip leaves most values as they are.
         if len(self._received) != 1 or self._received[0] is not action or obs is not self._shown:
             return False
         return _are_equal(action, sent) and _are_equal(obs, self._observation())
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:
+    def reset(self, *args: object, **kwargs: object) -> tuple[Tree, dict[str, object]]:
         self._time = 0
         return self._observation(), copy.copy(self._info)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> tuple[Tree, ...]:
         self._received.append(action)
         if len(self._received) > _MOST_INNER_STEPS:
             raise TimeoutError
@@ -168,13 +169,13 @@ class _StandIn:
         truncated = self._for_each_player(lambda: np.full(shape, self._is_last)[()])
         return self._shown, reward, terminated, truncated, _ZeroByDefault(self._info)
 
-    def _for_each_player(self, value: Callable[[], Any]) -> Any:
+    def _for_each_player(self, value: Callable[[], Tree]) -> Tree:
         return {name: value() for name in self._first} if has_players(self._layer) else value()
 
     def _observation(self) -> Tree:
         phase = self._time % _CYCLE
 
-        def varied(first: Any) -> Any:
+        def varied(first: object) -> object:
             x = np.asarray(first)
             if x.dtype.kind == "f":
                 return ((x + 0.1 * phase + (self._scale != 1)) * self._scale).astype(x.dtype)
@@ -185,7 +186,7 @@ class _StandIn:
         return tree.map(varied, self._first)
 
 
-class _ZeroByDefault(dict[str, Any]):
+class _ZeroByDefault(dict[str, object]):
     """The `info` of a reset lacks entries that a wrapper may read after a step."""
 
     def __missing__(self, key: str) -> float:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv, VectorRewardWrapper
 
 from functional_rl._base.errors import InputError
 from functional_rl.envs.host.layers import Overrides, every_layer, has_own, inner_of, spaces_in
+from functional_rl.tree import Tree
 
 _POOL_OPTIONS = ("reward_clip", "episodic_life")
 _LIFE_SWITCH = "terminal_on_life_loss"
@@ -27,18 +28,18 @@ _CLIPPING_WORDS = {"clip", "clamp", "sign", "min", "max", "minimum", "maximum"}
 _REWARDS = np.outer([-1, 1], [0, 1e-3, 0.3, 1, 2.5, 7, 40, 900, 1e5, 1e9]).ravel()
 
 
-def has_aids(env: Any) -> bool:
+def has_aids(env: object) -> bool:
     with every_layer(env) as layers:
         return any(map(is_aid, layers))
 
 
-def is_aid(layer: Any) -> bool:
+def is_aid(layer: object) -> bool:
     if inner_of(layer) is None or _WANTED in vars(layer):
         return False
     return bool(vars(layer).get(_LIFE_SWITCH)) or _ends_with_a_life(layer) or _clips_or_normalizes(layer)
 
 
-def keep(wrapper: Any) -> None:
+def keep(wrapper: object) -> None:
     """Leave this wrapper on in evaluations, though not those that it put inside itself."""
     vars(wrapper)[_WANTED] = True
 
@@ -67,7 +68,7 @@ def _may_show_rewards(layer: Any) -> bool:
     return has_own(layer, "step") and spaces_in(layer)[0] != spaces_in(layer.env)[0]
 
 
-def pool_options_off(config: Mapping[str, Any]) -> dict[str, bool]:
+def pool_options_off(config: Mapping[str, object]) -> dict[str, bool]:
     """The arguments that turn off the aids in a configuration of EnvPool's."""
     return {name: False for name in _POOL_OPTIONS if config.get(name)}
 
@@ -82,11 +83,11 @@ def _check_pool(pool: Any) -> None:
         )
 
 
-def _ends_with_a_life(layer: Any) -> bool:
+def _ends_with_a_life(layer: object) -> bool:
     return _is_named(layer, _ONE_LIFE)
 
 
-def _clips_or_normalizes(layer: Any) -> bool:
+def _clips_or_normalizes(layer: object) -> bool:
     if _is_named(layer, _REWARD_AID):
         return True
     if isinstance(layer, gym.RewardWrapper) and type(layer).step is gym.RewardWrapper.step:
@@ -96,7 +97,7 @@ def _clips_or_normalizes(layer: Any) -> bool:
     return False
 
 
-def _is_named(layer: Any, pattern: re.Pattern[str]) -> bool:
+def _is_named(layer: object, pattern: re.Pattern[str]) -> bool:
     """A subclass counts, unless it has rewards of its own."""
     for kind in type(layer).__mro__:
         if pattern.fullmatch(kind.__name__):
@@ -106,7 +107,7 @@ def _is_named(layer: Any, pattern: re.Pattern[str]) -> bool:
     return False
 
 
-def _is_a_clip(function: Any, num_envs: int | None) -> bool:
+def _is_a_clip(function: Callable[[Tree], Tree], num_envs: int | None) -> bool:
     """Whether it gives the sign of a reward, or the reward within two bounds."""
     own = function.func if isinstance(function, functools.partial) else function
     words = {getattr(own, "__name__", ""), *getattr(getattr(own, "__code__", None), "co_names", ())}

@@ -26,6 +26,7 @@ from functional_rl.envs.host.groups import (
 )
 from functional_rl.training.acting import where
 from functional_rl.training.outside import DiscreteParts
+from functional_rl.tree import Tree
 
 ENVPOOL = "envpool/"
 
@@ -45,7 +46,7 @@ class Batched:
     evaluates: bool = True
 
 
-def envpool(name: str, **kwargs: Any) -> Batched:
+def envpool(name: str, **kwargs: object) -> Batched:
     if importlib.util.find_spec("envpool") is None:
         raise InputError(f"{ENVPOOL}{name} needs the envpool extra: pip install '.[envpool]'")
     import envpool
@@ -74,7 +75,7 @@ class _Pool:
         self._make, self.num_envs, self.unwrapped = make, len(seeds), self
         self._pool: Any = None
 
-    def reset(self, seeds: Sequence[int]) -> Any:
+    def reset(self, seeds: Sequence[int]) -> Tree:
         self.close()
         self._pool = self._make(num_envs=len(seeds), seed=list(seeds))
         self.step = self._pool.step
@@ -100,14 +101,14 @@ class ArrayGroup(VectorGroup):
         self._site.write(self._site.arrays.obs, self._own, pool.reset(list(map(small_seed, seeds))))
 
 
-def takes_one_seed(simulator: Any) -> bool:
+def takes_one_seed(simulator: object) -> bool:
     """Whether one seed decides the episodes of all its environments."""
     return not (
         isinstance(simulator, _Pool) or takes_each_seed(simulator) or hasattr(simulator, "get_observations")
     )
 
 
-def device_of(simulator: Any) -> torch.device | None:
+def device_of(simulator: object) -> torch.device | None:
     """Where its tensors are, or None if it takes NumPy arrays."""
     device = getattr(simulator, "device", None) or getattr(
         getattr(simulator, "unwrapped", None), "device", None
@@ -129,7 +130,7 @@ class TensorGroup:
     ) -> None:
         """The site's arrays are tensors."""
         self.span, self.at, self._simulator, self._remake = span, span.start, simulator, remake
-        self._out: Fields = tree.map(lambda x: x[span.start : span.stop], site.arrays)
+        self._out: Fields[Tensor] = tree.map(lambda x: x[span.start : span.stop], site.arrays)
         self._structure, self._keys, self._parts = site.structure, site.keys, parts
         self._is_new, self.has_success, self._signals = True, False, site.signals
         device = self._out.reward.device
@@ -198,7 +199,7 @@ class TensorGroup:
         found = self._signals.of_vector(info, self.span, ended & (not self.has_filler), ~valid)
         out.signals.copy_(torch.from_numpy(found))
 
-    def _note_observations(self, leaves: list[Tensor], info: Mapping[str, Any]) -> None:
+    def _note_observations(self, leaves: list[Tensor], info: Mapping[str, Tree]) -> None:
         out = self._out
         torch.logical_or(out.terminated, out.truncated, out=out.started)
         name = next((name for name in infos.FINAL_OBS if info.get(name) is not None), None)
@@ -212,14 +213,14 @@ class TensorGroup:
             last.copy_(where(out.started, ending, value))
             shown.copy_(value)
 
-    def _given(self, info: Mapping[str, Any], key: str) -> Tensor:
+    def _given(self, info: Mapping[str, Tree], key: str) -> Tensor:
         """`_KEY` says which of the environments gave `KEY`."""
         flags = self._out.started
         if f"_{key}" not in info:
             return torch.ones_like(flags)
         return torch.as_tensor(info[f"_{key}"], device=flags.device).bool().reshape(-1)
 
-    def _note_infos(self, info: Any) -> None:
+    def _note_infos(self, info: Tree) -> None:
         out = self._out
         if not isinstance(info, Mapping):
             return self._note_listed_infos(info)
@@ -232,12 +233,12 @@ class TensorGroup:
             elif column or self.has_success:
                 out.infos[:, column] = absent
 
-    def _note_listed_infos(self, listed: Any) -> None:
+    def _note_listed_infos(self, listed: Tree) -> None:
         self.has_success |= infos.mentions_success(listed)
         rows = [infos.numbers(self._keys, infos.of_one(listed, i, self._keys)) for i in range(len(self.span))]
         self._out.infos.copy_(torch.tensor(rows, dtype=torch.float64))
 
-    def _numbers(self, key: str, values: Any) -> Tensor:
+    def _numbers(self, key: str, values: object) -> Tensor:
         like = self._out.reward
         try:
             return torch.as_tensor(values, dtype=like.dtype, device=like.device).reshape(-1).expand_as(like)
@@ -255,9 +256,9 @@ class TensorGroup:
                 found = self._parts.noted(found, [leaf[None] for leaf in leaves])
             self._parts.refuse(found)
 
-    def _leaves(self, obs: Any) -> list[Tensor]:
+    def _leaves(self, obs: Tree) -> list[Tensor]:
         try:
-            leaves: list[Any] = self._structure.flatten_up_to(_as_dicts(obs))
+            leaves: list[Tree] = self._structure.flatten_up_to(_as_dicts(obs))
         except ValueError as error:
             raise InputError(f"the simulator's observation lacks its space's structure: {error}") from None
         for leaf, like in zip(leaves, self._out.obs, strict=True):
@@ -276,6 +277,6 @@ class TensorGroup:
             self._simulator.close()
 
 
-def _as_dicts(obs: Any) -> Any:
+def _as_dicts(obs: Tree) -> Tree:
     """A TensorDict is a mapping, but no tree."""
     return {name: _as_dicts(x) for name, x in obs.items()} if isinstance(obs, Mapping) else obs

@@ -3,7 +3,7 @@
 import itertools
 import math
 import mmap
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from gymnasium import Space
@@ -14,10 +14,11 @@ from functional_rl import tree
 from functional_rl.spaces import Observations, stored_dtype, torch_dtype
 
 Array = NDArray[Any]
+Leaf = TypeVar("Leaf", Tensor, Array)
 _CACHE_LINE = 64
 
 
-class Fields(NamedTuple):
+class Fields(NamedTuple, Generic[Leaf]):
     """Each leads with [P, N], and observations are lists of leaves. Environments read `action`.
 
     `obs` is what they show now, and `started` is true where that opens an episode. Both change only once all
@@ -27,20 +28,20 @@ class Fields(NamedTuple):
     key that an episode lacked.
     """
 
-    action: Any
-    obs: Any
-    started: Any
-    next_obs: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
-    valid: Any
-    lost: Any
-    signals: Any
-    fresh: Any
-    restarted: Any
-    infos: Any
-    has_success: Any
+    action: Leaf
+    obs: list[Leaf]
+    started: Leaf
+    next_obs: list[Leaf]
+    reward: Leaf
+    terminated: Leaf
+    truncated: Leaf
+    valid: Leaf
+    lost: Leaf
+    signals: Leaf
+    fresh: list[Leaf]
+    restarted: Leaf
+    infos: Leaf
+    has_success: Leaf
 
 
 class Buffers:
@@ -79,9 +80,9 @@ class Buffers:
         self._shown = block[sizes[0] : sum(sizes[: 1 + len(tree.leaves(shown))])]
         self.tensors.valid.fill_(True)
 
-    def flat_arrays(self) -> Fields:
+    def flat_arrays(self) -> Fields[Array]:
         """The same memory in NumPy, with one axis for all environments."""
-        return tree.map(lambda x: x.flatten(0, 1).numpy(), self.tensors)
+        return Fields._make(tree.map(lambda x: x.flatten(0, 1).numpy(), self.tensors))
 
 
 class Link:

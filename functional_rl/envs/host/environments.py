@@ -196,7 +196,9 @@ class Environments:
     def _seeds(self, offset: int = 0) -> list[int]:
         return [first + offset + index for first in self._streams for index in range(self.shape[1])]
 
-    def _set_up(self, spaces: Any, num_envs: int, device: torch.device | None) -> None:
+    def _set_up(
+        self, spaces: tuple[gym.Space[object], gym.Space[object]], num_envs: int, device: torch.device | None
+    ) -> None:
         self._check_size(num_envs)
         self.observation_space, self.action_space = spaces
         self.shape = (len(self._streams), num_envs)
@@ -241,7 +243,7 @@ class Environments:
         self._may_have_flags = True
         self._records = Records(self._arrays, seeds) if self._arrays and self._is_recorded else None
 
-    def _check_parts(self, leaves: list[Array], rows: Any = None) -> None:
+    def _check_parts(self, leaves: list[Array], rows: Array | list[int] | None = None) -> None:
         """For all groups at once, which costs less than a check of each environment."""
         found = self._parts.first_outside(leaves, rows)
         if found:
@@ -322,13 +324,13 @@ class Environments:
         ):
             return
         out = self._arrays or self._buffers.tensors
-        shown: Any = self._structure.unflatten(out.obs)
+        shown: Tree = self._structure.unflatten(out.obs)
         ended = out.terminated | out.truncated
         for mask in tree.leaves(shown[MASK]):
-            if self._arrays:
-                mask[ended] = 1
-            else:
+            if isinstance(ended, torch.Tensor):
                 mask.copy_(where(ended, torch.ones_like(mask), mask))
+            else:
+                mask[ended] = 1
 
     def _restart(self, which: Array) -> bool:
         """End these episodes early, if that can be done without the others."""
@@ -413,7 +415,7 @@ class Environments:
         self.close()
 
 
-def _close_if_it_can(env: Any) -> None:
+def _close_if_it_can(env: object) -> None:
     if hasattr(env, "close"):
         env.close()
 

@@ -18,6 +18,7 @@ import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from functional_rl.envs.host._torch_generator import address_of
+from functional_rl.tree import Tree
 
 # It means something only in this process and its forks.
 State = Any
@@ -34,8 +35,8 @@ class Generator(NamedTuple):
     """The slow way to a generator's state, which is JSON values that any version can read."""
 
     name: str
-    get: Callable[[], Any]
-    set: Callable[[Any], None]
+    get: Callable[[], Tree]
+    set: Callable[[Tree], None]
 
 
 class _Access(NamedTuple):
@@ -49,7 +50,7 @@ def _get_numpy() -> list[Any]:
     return [np.asarray(words, "<u4").tobytes().hex(), *rest]
 
 
-def _set_numpy(state: list[Any]) -> None:
+def _set_numpy(state: list[Tree]) -> None:
     words, position, has_spare, spare = state
     # NumPy would read from any position.
     position = min(max(position, 0), _WORDS)
@@ -61,7 +62,7 @@ def _get_python() -> list[Any]:
     return [version, np.array(words, "<u4").tobytes().hex(), spare]
 
 
-def _set_python(state: list[Any]) -> None:
+def _set_python(state: list[Tree]) -> None:
     version, words, spare = state
     random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), spare))
 

@@ -16,6 +16,7 @@ from functional_rl.envs.host.infos import SUCCESS
 from functional_rl.envs.host.records import Record, Restart, checksum, generator_of
 from functional_rl.envs.host.signals import Signals
 from functional_rl.envs.host.streams import NoStream, Stream
+from functional_rl.tree import Tree
 
 # For each environment that was reset in a step, the state that its generators had before.
 Restarts = dict[int, Restart]
@@ -28,15 +29,16 @@ _WRAPPERS_SEED = 1 << 96
 class Site(NamedTuple):
     """Where groups write: the flat buffers, an observation's structure, and what to keep of `info`."""
 
-    arrays: Fields
+    # Tensors for a simulator of tensors, and otherwise NumPy's arrays.
+    arrays: Fields[Any]
     structure: optree.PyTreeSpec
     keys: Sequence[str]
     is_recorded: bool
     signals: Signals
 
-    def write(self, leaves: list[Array], where: Any, obs: Any) -> None:
+    def write(self, leaves: list[Array], where: Any, obs: Tree) -> None:
         try:
-            values: list[Any] = self.structure.flatten_up_to(obs)
+            values: list[Tree] = self.structure.flatten_up_to(obs)
         except ValueError as error:
             raise InputError(f"the environment's observation lacks its space's structure: {error}") from None
         # Copied at once, because an environment may reuse its buffer.
@@ -77,7 +79,7 @@ def small_seed(seed: int) -> int:
     return seed if seed < SMALL_SEEDS else zlib.crc32(str(seed).encode()) % SMALL_SEEDS
 
 
-def seeded_reset(env: Any, seed: int) -> Any:
+def seeded_reset(env: Any, seed: int) -> Tree:
     """Many simulators take no more than 32 bits."""
     try:
         return env.reset(seed=seed)[0]
@@ -98,7 +100,7 @@ def as_reward(reward: Any) -> float:
 class PlainGroup:
     """Ordinary environments, stepped in turn and reset within the step that ends an episode."""
 
-    def __init__(self, site: Site, span: range, envs: Sequence[gym.Env[Any, Any]]) -> None:
+    def __init__(self, site: Site, span: range, envs: Sequence[gym.Env[Tree, Tree]]) -> None:
         self.span, self.at, self._site, self._envs = span, span.start, site, envs
         self._own = slice(span.start, span.stop)
         self._has_signals = bool(site.signals)
@@ -154,7 +156,7 @@ class PlainGroup:
                 global_generators.put_back(found)
         return restarts
 
-    def _restart(self, index: int, env: Any, terminated: Any, truncated: Any, info: Any) -> Restart:
+    def _restart(self, index: int, env: Any, terminated: Any, truncated: Any, info: Tree) -> Restart:
         site, arrays, stream = self._site, self._site.arrays, self._streams[index]
         arrays.terminated[index], arrays.truncated[index] = bool(terminated), bool(truncated)
         arrays.restarted[index], arrays.infos[index] = True, infos.numbers(site.keys, info or {})
@@ -227,7 +229,7 @@ def takes_each_seed(env: Any) -> bool:
 class VectorGroup:
     """A Gymnasium vector environment."""
 
-    def __init__(self, site: Site, span: range, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, site: Site, span: range, env: VectorEnv[Tree, Tree, Array]) -> None:
         self.span, self.at, self._site, self._env = span, span.start, site, env
         self._own = slice(span.start, span.stop)
         if (mode := autoreset_mode_of(env)) is None:
@@ -253,7 +255,7 @@ class VectorGroup:
 
     def send(self, is_masked: bool) -> None:
         # Worker processes start now, so that all members' simulators run at once.
-        self._result: Callable[[], Any]
+        self._result: Callable[[], Tree]
         actions, env = self._site.arrays.action[self._own].copy(), self._env
         if not is_masked:
             self._site.arrays.valid[self._own] = True
@@ -288,7 +290,7 @@ class VectorGroup:
             site.write(out.fresh, own, obs)
         return dict.fromkeys((own.start + np.flatnonzero(ended)).tolist(), Restart())
 
-    def _note_the_end(self, index: int, info: Any) -> None:
+    def _note_the_end(self, index: int, info: Tree) -> None:
         site, out, at = self._site, self._site.arrays, self.span.start + index
         if self._mode is not AutoresetMode.SAME_STEP:
             out.infos[at] = infos.numbers(site.keys, infos.of_one(info, index, site.keys))

@@ -7,6 +7,7 @@ import numpy as np
 
 from functional_rl._base.errors import InputError
 from functional_rl.envs.host.buffers import Array
+from functional_rl.tree import Tree
 
 SUCCESS = "is_success"
 FINAL_OBS = ("final_obs", "final_observation")
@@ -15,7 +16,7 @@ FINAL_INFO = "final_info"
 NO_NUMBER = np.inf
 
 
-def numbers(keys: Sequence[str], info: Mapping[str, Any]) -> list[float]:
+def numbers(keys: Sequence[str], info: Mapping[str, object]) -> list[float]:
     """Each key's value, or NaN for an absent one. The first is `is_success`, which is false if absent."""
     found = [_success(info.get(SUCCESS))]
     for key in keys[1:]:
@@ -28,7 +29,7 @@ def numbers(keys: Sequence[str], info: Mapping[str, Any]) -> list[float]:
     return found
 
 
-def _success(value: Any) -> float:
+def _success(value: object) -> float:
     try:
         number: float = 0.0 if value is None else np.asarray(value, float).item()
     except (TypeError, ValueError):
@@ -36,7 +37,7 @@ def _success(value: Any) -> float:
     return number if np.isfinite(number) else NO_NUMBER
 
 
-def of_one(info: Any, index: int, keys: Sequence[str]) -> Mapping[str, Any]:
+def of_one(info: Tree, index: int, keys: Sequence[str]) -> Mapping[str, Tree]:
     """What one environment of a vector gave, from a dict of arrays or a list of dicts."""
     if not isinstance(info, Mapping):
         return (None if info is None else info[index]) or {}
@@ -45,14 +46,14 @@ def of_one(info: Any, index: int, keys: Sequence[str]) -> Mapping[str, Any]:
     return {key: _row(info[key], index) for key in given if f"_{key}" not in info or info[f"_{key}"][index]}
 
 
-def _row(value: Any, index: int) -> Any:
+def _row(value: Any, index: int) -> Tree:
     if isinstance(value, Mapping):
         return {name: _row(x, index) for name, x in value.items()}
     # What is no column, such as a mean over the environments, counts for each of them.
     return value[index] if isinstance(value, list | tuple) or np.ndim(value) else value
 
 
-def before_reset(info: Any, index: int, keys: Sequence[str]) -> Mapping[str, Any]:
+def before_reset(info: Tree, index: int, keys: Sequence[str]) -> Mapping[str, Any]:
     """The same for the last step of an episode, where the vector has reset that environment since."""
     if isinstance(info, Mapping):
         return of_one(info.get(FINAL_INFO, info), index, keys)
@@ -60,13 +61,13 @@ def before_reset(info: Any, index: int, keys: Sequence[str]) -> Mapping[str, Any
     return own.get(FINAL_INFO, own) or {}
 
 
-def final_obs(info: Any, index: int) -> Any:
+def final_obs(info: Tree, index: int) -> Tree:
     """That episode's last observation, or None if it is lost."""
     given = of_one(info, index, FINAL_OBS)
     return next((given[name] for name in FINAL_OBS if given.get(name) is not None), None)
 
 
-def mentions_success(info: Any) -> bool:
+def mentions_success(info: Tree) -> bool:
     if isinstance(info, Mapping):
         return SUCCESS in info or (FINAL_INFO in info and mentions_success(info[FINAL_INFO]))
     return info is not None and any(map(mentions_success, info))

@@ -8,12 +8,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from functional_rl.envs.host.protocols import Steppable, Wrapping
 from functional_rl.envs.host.teams import Team, has_players
+from functional_rl.tree import Tree
 
 _ABSENT = object()
 
 
-def inner_of(layer: Any) -> Any:
+def inner_of(layer: object) -> Any:
     """What a wrapper wraps, or None for anything else."""
     if isinstance(layer, gym.Wrapper | VectorWrapper):
         return layer.env
@@ -21,7 +23,7 @@ def inner_of(layer: Any) -> Any:
     return inner if has_players(inner) and not hasattr(inner, "agent_iter") else None
 
 
-def chain_of(env: Any) -> list[Any]:
+def chain_of(env: object) -> list[Any]:
     """The wrappers from the outermost in, and last what they wrap. Those of a team are its game's."""
     chain = [env.game if isinstance(env, Team) else env]
     while inner_of(chain[-1]) is not None:
@@ -30,7 +32,7 @@ def chain_of(env: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def every_layer(env: Any) -> Iterator[list[Any]]:
+def every_layer(env: object) -> Iterator[list[Any]]:
     """The chain, and then that of a vector environment's first member: a spare one, if it runs elsewhere."""
     chain = chain_of(env)
     if isinstance(chain[-1], AsyncVectorEnv):
@@ -40,7 +42,7 @@ def every_layer(env: Any) -> Iterator[list[Any]]:
         yield chain + (chain_of(chain[-1].envs[0]) if isinstance(chain[-1], SyncVectorEnv) else [])
 
 
-def spaces_in(env: Any) -> tuple[Any, Any]:
+def spaces_in(env: Any) -> tuple[gym.Space[object], gym.Space[object]]:
     """The observation and action space of one environment, or of one player."""
     if has_players(env):
         return env.observation_space(env.possible_agents[0]), env.action_space(env.possible_agents[0])
@@ -49,7 +51,7 @@ def spaces_in(env: Any) -> tuple[Any, Any]:
     return env.observation_space, env.action_space
 
 
-def has_own(layer: Any, method: str) -> bool:
+def has_own(layer: object, method: str) -> bool:
     """Whether the method is code from outside Gymnasium and this library."""
     module = getattr(getattr(type(layer), method, None), "__module__", None)
     return module is not None and not module.startswith(("gymnasium.", "functional_rl."))
@@ -59,28 +61,28 @@ class Overrides:
     """Attributes that are set on objects until `undo`. A factory's objects may outlive a run."""
 
     def __init__(self) -> None:
-        self._before: list[tuple[Any, str, Any]] = []
+        self._before: list[tuple[object, str, object]] = []
 
-    def set(self, target: Any, name: str, value: Any) -> None:
+    def set(self, target: object, name: str, value: object) -> None:
         self._before.append((target, name, vars(target).get(name, _ABSENT)))
         vars(target)[name] = value
 
-    def bypass(self, layer: Any, *methods: str) -> None:
+    def bypass(self, layer: Wrapping, *methods: str) -> None:
         """Hand these calls straight to what the layer wraps."""
         for method in methods:
             self.set(layer, method, _Forward(layer.env, method))
 
-    def pay_from(self, layer: Any, beneath: Any) -> None:
+    def pay_from(self, layer: Steppable, beneath: Steppable) -> None:
         """Make the layer pay what the one `beneath` it does, whatever else it changes."""
-        paid: list[Any] = []
+        paid: list[Tree] = []
         inner_step, outer_step = beneath.step, layer.step
 
-        def noting(action: Any) -> Any:
+        def noting(action: Tree) -> Any:
             result = inner_step(action)
             paid.append(dict(result[1]) if isinstance(result[1], Mapping) else np.array(result[1]))
             return result
 
-        def paying(action: Any) -> Any:
+        def paying(action: Tree) -> tuple[Tree, ...]:
             paid.clear()
             obs, reward, *rest = outer_step(action)
             if isinstance(reward, Mapping):
@@ -104,12 +106,12 @@ class Overrides:
 class _Forward:
     """It looks the method up at each call, since that may be overridden later."""
 
-    def __init__(self, target: Any, method: str) -> None:
+    def __init__(self, target: object, method: str) -> None:
         self._target, self._method = target, method
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return getattr(self._target, self._method)(*args, **kwargs)
 
 
-def is_bypassed(layer: Any) -> bool:
+def is_bypassed(layer: object) -> bool:
     return isinstance(vars(layer).get("step"), _Forward)

@@ -1,15 +1,15 @@
 """Tells a mask that is empty because its episode has ended from one that is a fault, in an evaluation."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.environments import Environments
 from functional_rl.spaces import MASK, MASK_RULE, bounds_of, torch_dtype
+from functional_rl.tree import Tree
 
 
 class MaskGuard:
@@ -20,7 +20,7 @@ class MaskGuard:
         has_mask = isinstance(space, Dict) and MASK in space.spaces
         has_mask &= isinstance(actions, Discrete | MultiDiscrete | MultiBinary)
         has_filler = has_mask and envs._has_filler
-        obs: Any = envs._structure.unflatten(self._out.obs)
+        obs: Tree = envs._structure.unflatten(self._out.obs)
         self._filler_masks = tree.leaves(obs[MASK]) if has_filler else []
         # What a compiled agent gives where nothing is allowed, unless that is an action too.
         largest = torch.iinfo(torch_dtype(actions)).max if has_mask else None
@@ -41,7 +41,7 @@ class MaskGuard:
                 refuse_stuck(is_stuck.reshape(len(is_stuck), -1).any(1))
 
 
-def refuse_stuck(is_stuck: Any) -> None:
+def refuse_stuck(is_stuck: Array) -> None:
     """Raise if any member, [P], was allowed no action."""
     if is_stuck.any():
         raise InputError(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +10,7 @@ import optree
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
 from functional_rl._base.errors import InputError
+from functional_rl.envs.host.buffers import Array
 from functional_rl.spaces import (
     MASK,
     MASK_RULE,
@@ -19,6 +20,7 @@ from functional_rl.spaces import (
     counts_of,
     with_entries,
 )
+from functional_rl.tree import Tree
 
 
 class MaskReader:
@@ -31,7 +33,7 @@ class MaskReader:
         added = {MASK: MultiBinary(self._size)}
         self.space = observation_space if self._is_inside else Dict(with_entries(observation_space, **added))
 
-    def added(self, obs: Any, info: Any, ask: Callable[[], Any], ended: bool) -> Any:
+    def added(self, obs: Tree, info: Tree, ask: Callable[[], Tree], ended: bool) -> Tree:
         """The observation with its own mask, or else that of `info`, or else what `ask()` returns.
 
         Nothing is chosen where an episode has ended, so there the mask may be empty or absent.
@@ -54,7 +56,7 @@ class MaskReader:
             )
         return obs if self._is_inside else with_entries(obs, **{MASK: mask.astype(np.int8)})
 
-    def _allowed(self, given: Any, ended: bool) -> Any:
+    def _allowed(self, given: Tree, ended: bool) -> Any:
         numbers = self._flat(given)
         if numbers.dtype.kind == "b":
             return numbers
@@ -65,7 +67,7 @@ class MaskReader:
             raise InputError(f"its action mask is {numbers!s:.200}. {MASK_RULE}")
         return np.zeros(self._size, bool)
 
-    def _flat(self, given: Any) -> Any:
+    def _flat(self, given: Tree) -> Array:
         parts = _parts_of(given)
         if not parts or any(part.dtype.kind not in "biuf" for part in parts):
             raise InputError(f"an action mask must be an array or a tuple of arrays, got {given!r:.200}")
@@ -82,36 +84,38 @@ class MaskReader:
         return parts[0].ravel() if len(parts) == 1 else np.concatenate(parts, None)
 
 
-def _parts_of(mask: Any) -> list[Any]:
+def _parts_of(mask: Tree) -> list[Array]:
     """The arrays of a mask. Gymnasium's masks for a MultiDiscrete are tuples, nested as its shape is."""
     if isinstance(mask, tuple) or (isinstance(mask, list) and mask and not np.isscalar(mask[0])):
         return [part for inner in mask for part in _parts_of(inner)]
     return [np.asarray(mask)]
 
 
-class WithMasks(gym.Wrapper[Any, Any, Any, Any]):
+class WithMasks(gym.Wrapper[Tree, Tree, Tree, Tree]):
     """`agent_space` is what the agent is built for."""
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: gym.Env[Tree, Tree]) -> None:
         super().__init__(env)
         self._reader = MaskReader(env.observation_space, env.action_space)
         self.agent_space, self.observation_space = env.observation_space, self._reader.space
 
-    def _ask(self) -> Any:
+    def _ask(self) -> Tree:
         has_method = self.env.has_wrapper_attr("action_masks")
         return self.env.get_wrapper_attr("action_masks")() if has_method else None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[Tree, dict[str, object]]:
         obs, info = self.env.reset(seed=seed, options=options)
         return self._reader.added(obs, info, self._ask, False), info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> tuple[Tree, SupportsFloat, bool, bool, dict[str, object]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         obs = self._reader.added(obs, info, self._ask, bool(terminated or truncated))
         return obs, reward, terminated, truncated, info
 
 
-def allowed_action(env: Any, obs: Any, generator: np.random.Generator) -> Any:
+def allowed_action(env: Any, obs: Tree, generator: np.random.Generator) -> Tree:
     """A random action that the mask in `obs` allows, or any action where there is no mask to obey.
 
     `env` is a plain environment, a `Team` or a vector environment. It never raises for a bad mask: the run

@@ -15,23 +15,24 @@ import numpy as np
 from functional_rl import tree
 from functional_rl.envs.host import streams
 from functional_rl.envs.host.buffers import Array, Fields
+from functional_rl.tree import Tree
 
 LONGEST_RECORD = 100_000
-Record = dict[str, Any]
+Record = dict[str, Tree]
 _TRIM_EVERY = 256
 
 
 class Restart(NamedTuple):
     """The states of an environment's `np_random` and of its `Stream`, just before a reset."""
 
-    generator: Any = None
+    generator: Tree = None
     stream: Any = None
 
 
 class Records:
     """Keeps each environment's first seed, its generators at the last reset, and the actions since."""
 
-    def __init__(self, arrays: Fields, seeds: Sequence[int]) -> None:
+    def __init__(self, arrays: Fields[Array], seeds: Sequence[int]) -> None:
         self._arrays, self._seeds, self._steps = arrays, seeds, 0
         self._restarts = [Restart()] * len(seeds)
         self._starts, self._rewards = np.zeros(len(seeds), np.int64), np.zeros(len(seeds))
@@ -78,12 +79,12 @@ class Records:
         self._rewards[index] = rewards
 
 
-def checksum(obs: Any, rewards: float) -> int:
+def checksum(obs: Tree, rewards: float) -> int:
     # Rewards can show state that observations hide, such as a wrapper's running statistics.
     return zlib.crc32(b"".join(np.asarray(x).tobytes() for x in tree.leaves((obs, np.float64(rewards)))))
 
 
-def generator_of(env: Any) -> Any:
+def generator_of(env: Any) -> np.random.BitGenerator:
     # An older environment may keep a RandomState here.
     source = env.np_random
     return source._bit_generator if isinstance(source, np.random.RandomState) else source.bit_generator

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +14,7 @@ from functional_rl.envs.host.batched import Batched
 from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.layers import Overrides, chain_of, every_layer, has_own, inner_of, is_bypassed
 from functional_rl.envs.host.sources import EnvSource, make, resolved
+from functional_rl.tree import Tree
 
 # The entry of `info` in which a member of a vector environment reports, perhaps from another process.
 _ENTRY = "frl_unwrapped_reward"
@@ -61,7 +62,7 @@ class Scored:
     def _made(self) -> Any:
         return self._prepared(make(self._given))
 
-    def _simulator(self, make_simulator: Callable[..., Any], seeds: Any) -> Any:
+    def _simulator(self, make_simulator: Callable[..., Any], seeds: Sequence[int]) -> object:
         simulator = make_simulator(seeds)
         return self._prepared(simulator) if isinstance(simulator, VectorEnv) else simulator
 
@@ -88,14 +89,14 @@ class _Meter:
 
     def __init__(self, slots: int) -> None:
         self.is_on, self.last = False, np.full(slots, np.nan)
-        self._sum: Any = 0.0
+        self._sum: Array | float = 0.0
         self._has_seen_a_step = False
 
     def attach(self, chain: list[Any], overrides: Overrides) -> None:
         self.is_on, players = True, len(getattr(chain[-1], "possible_agents", ()))
         inner_step = getattr(chain[-1], _stepping(chain[-1]))
 
-        def inner(*args: Any, **kwargs: Any) -> Any:
+        def inner(*args: object, **kwargs: object) -> object:
             result = inner_step(*args, **kwargs)
             self._sum, self._has_seen_a_step = self._sum + self._paid(result, players), True
             return result
@@ -103,7 +104,7 @@ class _Meter:
         overrides.set(chain[-1], _stepping(chain[-1]), inner)
         outer_step = getattr(chain[0], _stepping(chain[0]))
 
-        def outer(*args: Any, **kwargs: Any) -> Any:
+        def outer(*args: object, **kwargs: object) -> object:
             # Steps that a wrapper takes in a reset belong to no episode.
             self._sum = 0.0
             result = outer_step(*args, **kwargs)
@@ -113,7 +114,7 @@ class _Meter:
 
         overrides.set(chain[0], _stepping(chain[0]), outer)
 
-    def _paid(self, result: Any, players: int) -> Any:
+    def _paid(self, result: tuple[Tree, ...], players: int) -> Array | float:
         reward, info = result[1], result[-1]
         try:
             if players:
@@ -127,17 +128,17 @@ class _Meter:
         return paid
 
 
-def _stepping(layer: Any) -> str:
+def _stepping(layer: object) -> str:
     """The method that gives a step's result."""
     return "step_wait" if isinstance(layer, AsyncVectorEnv) else "step"
 
 
-def _may_change_rewards(layers: list[Any]) -> bool:
+def _may_change_rewards(layers: list[object]) -> bool:
     wrappers = [x for x in layers if inner_of(x) is not None and not is_bypassed(x)]
     return any(isinstance(x, _REWARD_WRAPPERS) or has_own(x, "step") for x in wrappers)
 
 
-def _prepare(env: Any, overrides: Overrides, keeps_aids: bool) -> _Meter:
+def _prepare(env: object, overrides: Overrides, keeps_aids: bool) -> _Meter:
     chain = chain_of(env)
     if not keeps_aids:
         aids.turn_off(chain, overrides)
@@ -157,7 +158,7 @@ def _prepare_member(env: Any, overrides: Overrides, keeps_aids: bool) -> bool:
     meter = _prepare(env, overrides, keeps_aids)
     step = env.step
 
-    def reporting(action: Any) -> Any:
+    def reporting(action: Tree) -> tuple[Tree, ...]:
         *result, info = step(action)
         return (*result, {**info, _ENTRY: float(meter.last[0])})
 

@@ -20,6 +20,7 @@ from functional_rl.envs.host.adapter import PureAsGymnasium
 from functional_rl.envs.host.batched import Batched
 from functional_rl.envs.host.layers import every_layer
 from functional_rl.envs.host.masks import WithMasks
+from functional_rl.envs.host.protocols import Steppable
 from functional_rl.envs.host.teams import Team, has_players
 from functional_rl.envs.pure.environment import with_constants, with_frames
 
@@ -33,11 +34,11 @@ class Call:
     """A wrapper to apply. `finish` is then given the wrapped environment, and the one before."""
 
     name: str
-    arguments: dict[str, Any]
-    finish: Callable[[Any, Any], None] = lambda outer, inner: None
+    arguments: dict[str, object]
+    finish: Callable[[Steppable, Steppable], None] = lambda outer, inner: None
 
 
-def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
+def resolved(source: EnvSource, kwargs: Mapping[str, object] = {}) -> EnvSource:
     """The pure environment, batched simulator or function that the source names, or else the source."""
     if isinstance(source, str) and source.startswith(batched.ENVPOOL):
         return batched.envpool(source.removeprefix(batched.ENVPOOL), **kwargs)
@@ -55,7 +56,7 @@ def resolved(source: EnvSource, kwargs: Mapping[str, Any] = {}) -> EnvSource:
     return with_constants(source, kwargs) if isinstance(source, pure.Env) and kwargs else source
 
 
-def make(source: EnvSource, /, **kwargs: Any) -> Any:
+def make(source: EnvSource, /, **kwargs: object) -> Any:
     """Make one environment or vector environment from an id or a factory."""
     env = bare(source, kwargs)
     return Team(env, masks=False, joint_state=False) if has_players(env) else env
@@ -95,7 +96,7 @@ def calls_in(wrappers: Sequence[str]) -> list[Call]:
 
 def configured(
     source: EnvSource,
-    kwargs: Mapping[str, Any],
+    kwargs: Mapping[str, object],
     calls: Sequence[Call],
     frames: int = 1,
     masks: bool = False,
@@ -119,14 +120,14 @@ def configured(
 
 def _wrapped(
     source: EnvSource,
-    kwargs: Mapping[str, Any],
+    kwargs: Mapping[str, object],
     calls: Sequence[Call],
     frames: int,
     masks: bool,
     joint_state: bool,
     /,
-    **more: Any,
-) -> Any:
+    **more: object,
+) -> Steppable:
     env = bare(source, {**kwargs, **more})
     try:
         for call in calls:
@@ -142,7 +143,7 @@ def _wrapped(
         raise
 
 
-def wrap(env: Any, call: Call) -> Any:
+def wrap(env: Steppable, call: Call) -> Any:
     name, arguments = call.name, call.arguments
     if ":" not in name:
         check_names("wrapper", [name], [x for x in gym.wrappers.__all__ if x[0].isupper()])
@@ -156,7 +157,7 @@ def wrap(env: Any, call: Call) -> Any:
     return wrapped
 
 
-def layers_of(env: Any) -> Iterator[Any]:
+def layers_of(env: object) -> Iterator[Any]:
     yield env
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from layers_of(env.env)
@@ -166,7 +167,7 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield getattr(env.game, "unwrapped", env.game)
 
 
-def time_limit(env: Any) -> int:
+def time_limit(env: object) -> int:
     """The most steps that an episode is declared to take, or 0. Nothing says that the limit is kept."""
     if isinstance(env, Batched):
         limit = getattr(env.make, "pool_config", {}).get("max_episode_steps", 0)
@@ -180,7 +181,7 @@ def time_limit(env: Any) -> int:
     return max((int(x) for x in limits if isinstance(x, int | float | np.number) and x < np.inf), default=0)
 
 
-def stack_of(env: Any) -> int:
+def stack_of(env: object) -> int:
     """How many frames an observation is known to stack along its first axis."""
     if isinstance(env, Batched):
         return int(getattr(env.make, "stack", 1))

@@ -7,7 +7,7 @@ draw can be noticed only when it is too late to undo it.
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import torch
@@ -15,6 +15,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from functional_rl.envs.host import global_generators as generators
 from functional_rl.envs.host.global_generators import GENERATORS, State
+from functional_rl.envs.host.protocols import Steppable
+from functional_rl.tree import Tree
 
 _SEEDING = "functional_rl_seed_global_generators"
 _USUAL = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
@@ -41,7 +43,7 @@ class Stream:
         generators.put_back(self._found)
         self._found = None
 
-    def step(self, env: Any, action: Any) -> Any:
+    def step(self, env: Steppable, action: Tree) -> tuple[Tree, ...]:
         """At half the cost of `with`, for a caller who has set the user's state aside for many steps."""
         generators.write(self._state)
         result = env.step(action)
@@ -70,15 +72,15 @@ class NoStream(Stream):
     def __exit__(self, *error: object) -> None:
         pass
 
-    def step(self, env: Any, action: Any) -> Any:
+    def step(self, env: Steppable, action: Tree) -> tuple[Tree, ...]:
         return env.step(action)
 
 
-def stream_for(env: Any) -> Stream:
+def stream_for(env: object) -> Stream:
     return NoStream() if is_all_gymnasiums(env) else Stream()
 
 
-def is_all_gymnasiums(env: Any) -> bool:
+def is_all_gymnasiums(env: object) -> bool:
     """Whether no other code runs in its steps. Gymnasium's own draws from `np_random` only."""
     methods = (getattr(env, name, None) for name in ("step", "reset"))
     modules = (getattr(x, "__module__", None) or "" for x in (type(env), *methods))
@@ -117,7 +119,7 @@ def _seeded(seed: int) -> State:
         return generators.read()
 
 
-def as_json(position: State, seed: int) -> dict[str, Any]:
+def as_json(position: State, seed: int) -> dict[str, object]:
     """The state of each generator that has moved since `Stream.seed(seed)`."""
     if position is None:
         return {}
@@ -129,7 +131,7 @@ def as_json(position: State, seed: int) -> dict[str, Any]:
     return {name: state for name, state in now.items() if state != first[name]}
 
 
-def from_json(states: Mapping[str, Any], seed: int) -> State:
+def from_json(states: Mapping[str, object], seed: int) -> State:
     if not states:
         return None
     with left_as_found():
@@ -165,21 +167,23 @@ class DeviceStream(Stream):
         super().__exit__()
 
 
-class _WithStream(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+class _WithStream(gym.Wrapper[Tree, Tree, Tree, Tree]):
+    def __init__(self, env: gym.Env[Tree, Tree]) -> None:
         super().__init__(env)
         self.stream = Stream()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[Tree, dict[str, object]]:
         with self.stream:
             return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> tuple[Tree, SupportsFloat, bool, bool, dict[str, object]]:
         with self.stream:
             return self.env.step(action)
 
 
-def seed_each(vector: Any, seeds: Sequence[int]) -> None:
+def seed_each(vector: object, seeds: Sequence[int]) -> None:
     """Give each environment inside one of Gymnasium's vector environments a stream, and seed it."""
     if isinstance(vector, AsyncVectorEnv):
         # Each has a process, and so the generators, to itself.

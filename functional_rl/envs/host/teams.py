@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
 from functional_rl._base.errors import InputError
+from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.groups import as_reward
 from functional_rl.envs.host.masks import MaskReader
 from functional_rl.spaces import ABSENT, CUT_UNSEEN, LAST_STEP, Observations, with_entries
@@ -19,13 +20,13 @@ from functional_rl.tree import Tree
 STATE = "state"
 
 
-def has_players(env: Any) -> bool:
+def has_players(env: object) -> bool:
     # PettingZoo's spaces are methods that take a player's name.
     is_game = hasattr(env, "possible_agents") or callable(getattr(env, "action_space", None))
     return is_game and not isinstance(env, gym.Env | gym.vector.VectorEnv)
 
 
-class Team(gym.Env[Any, Any]):
+class Team(gym.Env[Tree, Tree]):
     """Its reward is the mean of the players', and its episode lasts until the last of them is out.
 
     A player is out once it is flagged as terminated or truncated, or leaves the game's `agents`. It is in
@@ -71,7 +72,7 @@ class Team(gym.Env[Any, Any]):
                 )
         return first
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Tree, dict[str, object]]:
         super().reset(seed=seed)
         # Each episode gets a seed from our generator, so that a record can bring the game back to it.
         obs, infos = self.game.reset(seed=int(self.np_random.integers(1 << 31)), options=options)
@@ -81,11 +82,11 @@ class Team(gym.Env[Any, Any]):
         )
         # Those whose episode has ended and who have not come back, and the last info of each player.
         self._ended: set[Any] = set()
-        self._infos: dict[Any, Mapping[str, Any]] = {}
+        self._infos: dict[Hashable, Mapping[str, object]] = {}
         self._playing = self._listed = self._read_agents()
         return self._observation(obs, infos, np.zeros((len(self.players), 3))), {}
 
-    def _read_agents(self) -> set[Any]:
+    def _read_agents(self) -> set[Hashable]:
         if not hasattr(self.game, "agents"):
             raise InputError("a PettingZoo environment must list who is playing in agents; set that in reset")
         listed = set(self.game.agents)
@@ -94,7 +95,7 @@ class Team(gym.Env[Any, Any]):
             raise InputError(f"{stranger} is in the environment's agents; add it to possible_agents too")
         return listed
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> tuple[Tree, SupportsFloat, bool, bool, dict[str, object]]:
         chosen = dict(zip(self.players, action, strict=True))
         actions = {name: x for name, x in chosen.items() if name in self._playing}
         if self._listed != self._playing:
@@ -130,7 +131,7 @@ class Team(gym.Env[Any, Any]):
         seen = self._observation(obs, infos, outcome)
         return seen, float(outcome[:, 0].mean()), is_over and not is_cut, is_over and is_cut, info
 
-    def _observation(self, obs: Any, infos: Any, outcome: Any) -> Any:
+    def _observation(self, obs: Tree, infos: Tree, outcome: Array) -> Tree:
         self._latest |= {name: copy.deepcopy(obs[name]) for name in self.players if name in obs}
         rows, absent = list(self._latest.values()), [name not in self._playing for name in self.players]
         if self._adds_state:
@@ -142,7 +143,7 @@ class Team(gym.Env[Any, Any]):
             )
             rows = [with_entries(row, state=state) for row in rows]
         if self._masks:
-            self._offered: Mapping[Any, Any] | None = None
+            self._offered: Mapping[Hashable, Tree] | None = None
             rows = [
                 self._masks.added(row, infos.get(name), functools.partial(self._ask_mask, name), is_out)
                 for row, name, is_out in zip(rows, self.players, absent, strict=True)
@@ -150,10 +151,10 @@ class Team(gym.Env[Any, Any]):
         stacked: Tree = Observations(self.player_space).map(lambda _, *leaves: np.stack(leaves), *rows)
         return with_entries(stacked, **{ABSENT: np.array(absent, np.int8), LAST_STEP: outcome})
 
-    def _ask_mask(self, name: Any) -> Any:
+    def _ask_mask(self, name: object) -> Tree:
         """The player's part of what the game's `action_masks()` returns, which is called once in a step."""
         if self._offered is None:
-            owners: list[Any] = [self.game, getattr(self.game, "unwrapped", None)]
+            owners: list[object] = [self.game, getattr(self.game, "unwrapped", None)]
             method = next((x.action_masks for x in owners if hasattr(x, "action_masks")), None)
             if method is None or not self._playing:
                 return None
@@ -162,25 +163,25 @@ class Team(gym.Env[Any, Any]):
             raise InputError(f"the environment's action_masks() returned no mask for {name}, who is playing")
         return self._offered.get(name)
 
-    def render(self) -> Any:
+    def render(self) -> Tree:
         return self.game.render()
 
     def close(self) -> None:
         self.game.close()
 
 
-class _Actions(dict[Any, Any]):
+class _Actions(dict[Hashable, Tree]):
     """The actions of those who are playing. A game that still lists the others may look theirs up too."""
 
-    def __init__(self, playing: Mapping[Any, Any], everyone: Mapping[Any, Any]) -> None:
+    def __init__(self, playing: Mapping[Hashable, Tree], everyone: Mapping[Hashable, Tree]) -> None:
         super().__init__(playing)
         self._everyone = everyone
 
-    def __missing__(self, name: Any) -> Any:
+    def __missing__(self, name: object) -> Tree:
         return self._everyone[name]
 
 
-def _masks_by_player(method: Any) -> Mapping[Any, Any]:
+def _masks_by_player(method: Callable[[], object]) -> Mapping[Hashable, Tree]:
     rule = "a game's action_masks() must take no argument, and return a dict with each player's mask"
     try:
         masks = method()
@@ -191,9 +192,9 @@ def _masks_by_player(method: Any) -> Mapping[Any, Any]:
     return masks
 
 
-def _mean_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _mean_info(infos: Sequence[Mapping[str, object]]) -> dict[str, object]:
     """Each key's mean over those who give it. What is not one number is passed on, for the log to refuse."""
-    means: dict[str, Any] = {}
+    means: dict[str, object] = {}
     for key in dict.fromkeys(key for info in infos for key in info):
         numbers = []
         for value in (info[key] for info in infos if key in info):

@@ -13,13 +13,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing import util
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
+import gymnasium as gym
 import psutil
 import torch
 
 from functional_rl.envs.host.groups import PlainGroup, Restarts, Retraced, Site
 from functional_rl.envs.host.records import Record
+from functional_rl.tree import Tree
 
 # The attribute of an error that says where it was raised, since its traceback stays in the worker.
 PLACE = "raised_in_worker_at"
@@ -36,7 +39,9 @@ class WorkerGroup:
 
     runs_users_code = False
 
-    def __init__(self, site: Site, span: range, make: Callable[[int], Any], number: int, count: int) -> None:
+    def __init__(
+        self, site: Site, span: range, make: Callable[[int], gym.Env[Tree, Tree]], number: int, count: int
+    ) -> None:
         self.span, self.at, context = span, span.start, multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
         # A worker learns of its parent's death from its pipe, so no worker may hold the parent's end.
@@ -115,7 +120,7 @@ class WorkerGroup:
 
 
 class _Inbox:
-    def __init__(self, pipe: Any, has_a_core: bool) -> None:
+    def __init__(self, pipe: Connection, has_a_core: bool) -> None:
         self.pipe, self._poller, self._waited = pipe, select.poll(), 0.0
         self._seconds_awake = _SECONDS_AWAKE * has_a_core
         self._poller.register(pipe, select.POLLIN)
@@ -131,7 +136,7 @@ class _Inbox:
         return has_arrived
 
 
-def _stop(process: Any, pipe: Connection) -> None:
+def _stop(process: BaseProcess, pipe: Connection) -> None:
     pipe.close()
     if process.is_alive():
         with contextlib.suppress(psutil.Error):
@@ -141,7 +146,7 @@ def _stop(process: Any, pipe: Connection) -> None:
     process.join()
 
 
-def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[int], Any]) -> None:
+def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[int], gym.Env[Tree, Tree]]) -> None:
     # A handler, since a program that an environment starts would inherit an ignored signal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
@@ -149,7 +154,7 @@ def _serve(inbox: _Inbox, site: Site, span: range, make: Callable[[int], Any]) -
     torch.set_num_threads(1)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     gc.set_threshold(*_USUAL_THRESHOLDS)
-    envs: list[Any] = []
+    envs: list[gym.Env[Tree, Tree]] = []
     group = None
     try:
         envs.extend(map(make, span))
@@ -183,7 +188,7 @@ def _next_message(inbox: _Inbox, answer: bytes) -> bytes:
     return bytes(inbox.pipe.recv_bytes())
 
 
-def _carry_out(group: PlainGroup, message: bytes) -> Any:
+def _carry_out(group: PlainGroup, message: bytes) -> object:
     if message in (_STEP, _MASKED_STEP):
         group.send(message == _MASKED_STEP)
         return group.receive()

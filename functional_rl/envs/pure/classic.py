@@ -1,7 +1,6 @@
 """The classic control tasks, with the equations and constants of Gymnasium's versions, in float32."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from functional_rl import random
 from functional_rl.core.settings import Setting
 from functional_rl.envs.pure.environment import Constants, Env
 
-Stepped = tuple[Tensor, Tensor, Any, Any]
+Stepped = tuple[Tensor, Tensor, Tensor | float, Tensor | bool]
 
 
 def _between(*high: float) -> Box:

@@ -102,7 +102,7 @@ class Env:
         return tree.map(lambda old, new: torch.where(ended, new, old), after, fresh), outcome
 
     def _stored(self, obs: Tree, key: Tensor) -> Tree:
-        def leaf(space: Any, value: Any) -> Tensor:
+        def leaf(space: Any, value: object) -> Tensor:
             x, dtype = torch.as_tensor(value, device=key.device), stored_dtype(space)
             check_shape("the environment's observation", x, space.shape)
             if x.is_floating_point() and not dtype.is_floating_point:

@@ -1,6 +1,6 @@
 """Courier: a small game that is played from pixels."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,7 +40,9 @@ def _reset(key: Tensor, settings: Constants) -> tuple[_Board, Tensor]:
     return board, _picture(board)
 
 
-def _step(board: _Board, action: Tensor, key: Tensor, settings: Constants) -> tuple[_Board, Tensor, Any, Any]:
+def _step(
+    board: _Board, action: Tensor, key: Tensor, settings: Constants
+) -> tuple[_Board, Tensor, Tensor, Tensor]:
     dog_key, parcel_key = random.split(key)
     axes = torch.arange(2, device=key.device)
     courier = (board.courier + (axes == action // 2) * (2 * (action % 2) - 1)).clamp(0, _SIDE - 1)
