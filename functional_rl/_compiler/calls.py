@@ -1,36 +1,32 @@
 """Finds the compiled program for a call, and traces or compiles when there is none."""
 
-import contextlib
-import os
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from functional_rl._base import torch_internals
 from functional_rl._base.errors import InputError
-from functional_rl._base.garbage import rarely_collecting
-from functional_rl._compiler import arguments, cuda, donation, guards, lost_gradients, program, tracing
-from functional_rl._compiler.cpu import tape
+from functional_rl._compiler import (
+    arguments,
+    compiling,
+    cuda,
+    donation,
+    guards,
+    lost_gradients,
+    program,
+    tracing,
+)
+from functional_rl._compiler.compiling import Announce, Members
 from functional_rl._scan.layout import Layout, flatten
+from functional_rl.tree import Tree
 
 _WARN_AT_TRACE = 16
 # How many of a function's latest shapes, and of the values that it closes over, are recognised at once.
 _RECENT = 8
-# Torch's tracer and compiler keep global state.
-_compiling = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _Entry(NamedTuple):
@@ -51,7 +47,7 @@ class _Signature:
     """All that is kept for arguments of one structure, shapes, dtypes and device."""
 
     device: torch.device
-    by_member: bool
+    members: Members
     entries: list[_Entry] = field(default_factory=list)
     programs: dict[str, program.Program] = field(default_factory=dict)
 
@@ -59,22 +55,20 @@ class _Signature:
         return next((entry for entry in self.entries if guards.hold(entry.guards)), None)
 
 
-class Compiled:
+class JittedFunction:
     """A function's programs. `announce(fn)` precedes each. With `detach`, no result has a lost gradient."""
 
-    def __init__(
-        self, fn: Callable[..., Any], announce: Callable[[Any], None], *, donate: bool, detach: bool
-    ) -> None:
+    def __init__(self, fn: Callable[..., Tree], announce: Announce, *, donate: bool, detach: bool) -> None:
         self.fn, self._announce, self._donate, self._detach = fn, announce, donate, detach
         self._signatures: dict[Hashable, _Signature] = {}
         self._recent: dict[Hashable, list[tuple[Callable[..., bool], _Signature]]] = {}
         self._traces = 0
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, check: bool) -> Any:
+    def call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree], *, check: bool) -> Tree:
         if self._donate and not args:
             raise InputError("a donating jit takes the state as its first positional argument")
         tensors, layout = flatten((args, kwargs))
-        key = (layout.cache_key(), ambient())
+        key = (layout.cache_key(), compiling.torch_flags())
         lost: list[Tensor] = []
         signature = next((known for is_like, known in self._recent.get(key, ()) if is_like(*tensors)), None)
         if signature is None:
@@ -84,12 +78,12 @@ class Compiled:
         entry = signature.current()
         if entry is None or check:
             call = tracing.Call(self.fn, tensors, layout, signature.device, self._donate)
-            with compiling():
+            with compiling.exclusively():
                 # Another thread may have compiled it by now.
                 if (entry := signature.current()) is None:
                     entry = self._new_entry(call, signature)
                 elif check:
-                    _require_same(entry, _trace(call, signature))
+                    _require_same(entry, compiling.trace(call, signature.members))
         if not lost and not entry.parameters:
             return entry.layout.fill(entry.run(tensors))
         results = entry.run([x.detach() for x in tensors])
@@ -101,7 +95,8 @@ class Compiled:
     def _signature(self, key: Hashable, tensors: list[Tensor]) -> _Signature:
         device = arguments.device_of(tensors)
         whole_key = (key, *[(x.shape, x.dtype) for x in tensors], device)
-        signature = self._signatures.setdefault(whole_key, _Signature(device, device.type == "cpu"))
+        members = Members.LOOPED if device.type == "cpu" else Members.BATCHED
+        signature = self._signatures.setdefault(whole_key, _Signature(device, members))
         recent = self._recent.get(key, [])
         if not any(x.requires_grad for x in tensors) and not any(is_like(*tensors) for is_like, _ in recent):
             self._recent[key] = [(torch_internals.alike(tensors), signature), *recent][:_RECENT]
@@ -110,21 +105,12 @@ class Compiled:
     def _new_entry(self, call: tracing.Call, signature: _Signature) -> _Entry:
         changes = [guards.broken(entry.guards) for entry in signature.entries]
         self._count_trace(changes[0] if changes else [])
-        program.get_ready(call.device)
-        before = guards.snapshot(self.fn, call.layout.static)
-        trace = _trace(call, signature)
-        if trace.fingerprint not in signature.programs:
-            self._announce(self.fn)
-            try:
-                signature.programs[trace.fingerprint] = _build(call, trace)
-            except tape.UnrecordableError:
-                signature.by_member = False
-                trace = _trace(call, signature)
-                signature.programs[trace.fingerprint] = _build(call, trace)
+        built = compiling.compile(call, signature.members, signature.programs, self._announce)
+        trace, signature.members = built.trace, built.members
         same = (entry.run for entry in signature.entries if _is_same(entry, trace))
         entry = _Entry(
-            next(same, None) or _bind(signature.programs[trace.fingerprint], call, trace),
-            [*guards.settled(before, guards.snapshot(self.fn, call.layout.static)), *trace.guards],
+            next(same, None) or _bind(built.program, call, built.constants),
+            built.guards,
             trace.layout,
             trace.fingerprint,
             trace.identities,
@@ -151,23 +137,12 @@ class Compiled:
             )
 
 
-def _trace(call: tracing.Call, signature: _Signature) -> tracing.Trace:
-    return tracing.trace(call, program.fills_threads if signature.by_member else None)
-
-
-def _constants(call: tracing.Call, trace: tracing.Trace) -> list[Tensor]:
-    return [x.detach().to(call.device) for x in trace.constants.values()]
-
-
-def _build(call: tracing.Call, trace: tracing.Trace) -> program.Program:
-    return program.build(trace, _constants(call, trace), call.device, donate=call.donate)
-
-
-def _bind(built: program.Program, call: tracing.Call, trace: tracing.Trace) -> program.Run:
-    constants = _constants(call, trace)
+def _bind(built: program.Program, call: tracing.Call, constants: list[Tensor]) -> program.Run:
     if call.device.type == "cuda":
         with torch.cuda.device(call.device), torch_internals.without_autocast():
-            return cuda.Replayed(built, call.tensors, constants, cuda.record_graph)
+            return cuda.Replayed(
+                built.run, built.reads, built.donated, call.tensors, constants, cuda.record_graph
+            )
     if call.donate:
         return donation.donating(built, constants)
     return lambda tensors: built.run(tensors + constants)
@@ -194,22 +169,4 @@ def _require_same(entry: _Entry, trace: tracing.Trace) -> None:
     raise InputError(
         f"traced again, this function {change} than when jit compiled it. A Python value that it closes over "
         "is read only at tracing, and one has changed since: pass it as an argument"
-    )
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """One thread at a time, and outside inference mode, whose tensors could not serve later calls."""
-    grad_enabled = torch.is_grad_enabled()
-    with _compiling, rarely_collecting(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-        yield
-
-
-def ambient() -> Hashable:
-    """The torch-wide switches that change what a trace or its kernels hold."""
-    return (
-        torch.get_default_dtype(),
-        torch.get_num_threads(),
-        torch.backends.cuda.matmul.fp32_precision,
-        *(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")),
     )

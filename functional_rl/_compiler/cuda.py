@@ -8,15 +8,12 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from functional_rl._base import torch_internals
-
-if TYPE_CHECKING:
-    from functional_rl._compiler.program import Program
 
 Call = Callable[[], list[Tensor]]
 Record = Callable[[Call], tuple[Callable[[], None], list[Tensor]]]
@@ -109,7 +106,7 @@ def without_garbage_collection() -> Iterator[None]:
 class Graph:
     """Work on fixed buffers. The first call does it and then records it, and later calls replay that."""
 
-    def __init__(self, work: Callable[[], Any], device: torch.device) -> None:
+    def __init__(self, work: Callable[[], object], device: torch.device) -> None:
         self._work, self._device = work, device
         self._replay: Callable[[], None] | None = None
 
@@ -123,15 +120,22 @@ class Graph:
 class Replayed:
     """A program as one recorded graph over fixed buffers, which callers never see change unasked.
 
+    `run`, `reads` and `donated` are a `Program`'s.
     A donated state is *lent*: the caller gets views of its buffers, and giving them back costs no copy.
     """
 
     def __init__(
-        self, program: "Program", examples: list[Tensor], constants: list[Tensor], record: Record
+        self,
+        run: Callable[[list[Tensor]], list[Tensor]],
+        reads: list[int],
+        donated: int,
+        examples: list[Tensor],
+        constants: list[Tensor],
+        record: Record,
     ) -> None:
         # A recording holds addresses only, so the constants and kernels must outlive it.
-        self.program, self.constants, self._record = program, constants, record
-        self.reads = [i for i in program.reads if program.donated <= i < len(examples)]
+        self._run, self._donated, self.constants, self._record = run, donated, constants, record
+        self.reads = [i for i in reads if donated <= i < len(examples)]
         # The parts of the state that are returned as copies instead.
         self._never_lent: set[int] = set()
         self._record_on_new_buffers(examples)
@@ -154,13 +158,13 @@ class Replayed:
     def _record_on_new_buffers(self, examples: list[Tensor]) -> None:
         with torch.inference_mode(False), torch.no_grad(), torch_internals.without_autocast():
             buffers = [x.detach().clone() for x in examples]
-            program, given = self.program, buffers + self.constants
+            run, given = self._run, buffers + self.constants
             with torch.cuda.device_of(given[0]) if given else contextlib.nullcontext():
-                self.replay, self.outputs = self._record(lambda: program.run(given))
+                self.replay, self.outputs = self._record(lambda: run(given))
         position = {id(x): i for i, x in enumerate(buffers)}
         self.buffers, self.unchanged = buffers, [position.get(id(x)) for x in self.outputs]
-        self.lent: list[Tensor | None] = [None] * program.donated
-        self._users_when_lent = [0] * program.donated
+        self.lent: list[Tensor | None] = [None] * self._donated
+        self._users_when_lent = [0] * self._donated
 
     def _vacate(self, foreign: list[int], tensors: list[Tensor]) -> list[int]:
         """Spare the results that were not given back. Return the parts of the state to copy in."""

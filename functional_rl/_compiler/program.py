@@ -3,11 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from functional_rl._base import torch_internals
 from functional_rl._compiler import aliases, cache, gpu, planning, steps
 from functional_rl._compiler.cpu import heap, native, relay, segment, tape
 from functional_rl._compiler.steps import Place
@@ -33,14 +34,14 @@ class Program(NamedTuple):
 
 
 def build(
-    trace: Trace, constants: list[Tensor], device: torch.device, *, donate: bool, alone: bool = False
+    trace: Trace, constants: list[Tensor], device: torch.device, *, donate: bool, single_member: bool = False
 ) -> Program:
     """Compile a trace. Raises `UnrecordableError` if it should be traced again, without loops by member.
 
-    With `alone`, the whole trace is one member's, and is wanted only as a tape.
+    With `single_member`, the whole trace is one member's, and is wanted only as a tape.
     """
     site = planning.Site(
-        device, lambda graph, inputs, alone: compile_graph(graph, inputs, device, alone=alone)
+        device, lambda graph, inputs, single: compile_graph(graph, inputs, device, single_member=single)
     )
     site.places |= {node: site.place_like(node) for node in trace.inputs}
     for node, x in zip(trace.constants, constants, strict=True):
@@ -57,7 +58,7 @@ def build(
         for place, node in zip(outputs, trace.outputs, strict=True)
         if donate or place not in given
     }
-    block: steps.Step = planning.plan(site, trace.steps, own, results, alone)
+    block: steps.Step = planning.plan(site, trace.steps, own, results, single_member)
     positions = {place: i for i, place in enumerate(given)}
     reads = [positions[place] for place in block.reads]
     whole = None
@@ -110,16 +111,18 @@ def get_ready(device: torch.device) -> None:
         gpu.get_ready(device)
 
 
-def compile_graph(graph: fx.Graph, inputs: list[Place], device: torch.device, *, alone: bool) -> Any:
-    """Hand one segment to the device's back end. `alone` is for one member's code."""
+def compile_graph(
+    graph: fx.Graph, inputs: list[Place], device: torch.device, *, single_member: bool
+) -> torch_internals.FlatFn | segment.Code:
+    """Hand one segment to the device's back end. `single_member` is for one member's code."""
     if device.type == "meta":
         return fx.GraphModule(torch.nn.Module(), graph).forward
     if device.type != "cpu":
         return gpu.compile_graph(fx.GraphModule(torch.nn.Module(), graph), inputs, device)
     code = segment.compile_graph(graph, inputs)
-    if alone and code.needs_torch:
+    if single_member and code.needs_torch:
         raise tape.UnrecordableError
-    if not alone:
+    if not single_member:
         heap.keep_for(graph)
     native.start(code.kernels)
     return code

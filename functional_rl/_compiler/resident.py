@@ -8,30 +8,28 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from functional_rl._compiler import calls, cuda, guards, program, tracing
+from functional_rl._compiler import compiling, cuda, guards, program, tracing
+from functional_rl._compiler.compiling import Announce, Members
 from functional_rl._compiler.cpu import pace, stored, tape
 from functional_rl._scan.layout import flatten
 from functional_rl.tree import Tree
 
-# Each routine, and how many times in a row to play it.
-Runs = Sequence[tuple["Routine", int]]
+# Each function, and how many times in a row to play it.
+Runs = Sequence[tuple["InPlaceFunction", int]]
 
 
-class Routine:
+class InPlaceFunction:
     """Does `buffers = fn(buffers)` in place. All of them lead with the members, and `fn` takes any slice.
 
     A `name` vouches for everything that `fn` closes over, so that its tape is kept on disk under that name.
     """
 
-    def __init__(
-        self, fn: Callable[[Any], Any], buffers: Tree, name: object, announce: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, fn: Callable[[Tree], Tree], buffers: Tree, name: object, announce: Announce) -> None:
         self.fn, self.buffers, self._announce = fn, buffers, announce
         self._tensors, self._layout = flatten(((buffers,), {}))
         self.device = self._tensors[0].device
-        self._guards: list[Any] = []
+        self._guards: list[guards.Guard] = []
         self._name = name if self.device.type == "cpu" else None
         self._by_member = self.device.type == "cpu" and program.fills_threads(len(self._tensors[0]))
         self._taped = stored.load(self._key()) if self._name else None
@@ -41,7 +39,7 @@ class Routine:
     def _key(self) -> object:
         """One member's tape serves any number of members."""
         shapes = [(x.shape[self._by_member :], x.dtype) for x in self._tensors]
-        return self._name, str(self._layout.spec), shapes, self._by_member, calls.ambient()
+        return self._name, str(self._layout.spec), shapes, self._by_member, compiling.torch_flags()
 
     def refresh(self) -> bool:
         """Compile again if a value that `fn` closes over has changed. Return whether one had."""
@@ -51,30 +49,17 @@ class Routine:
         return True
 
     def _compile(self) -> None:
-        with calls.compiling():
-            program.get_ready(self.device)
-            self._announce(self.fn)
-            before = {} if self._name else guards.snapshot(self.fn)
-            try:
-                trace = self._build()
-            except tape.UnrecordableError:
-                self._by_member = False
-                trace = self._build()
-            if not self._name:
-                self._guards = [*guards.settled(before, guards.snapshot(self.fn)), *trace.guards]
+        call = tracing.Call(self.fn, self._tensors, self._layout, self.device, True)
+        members = Members.SINGLE if self._by_member else Members.BATCHED
+        with compiling.exclusively():
+            built = compiling.compile(call, members, {}, self._announce, guarded=not self._name)
+        self._guards, self._by_member = built.guards, built.members is Members.SINGLE
+        run, reads, _, whole = built.program
+        self.run = functools.partial(run, self._tensors + built.constants)
+        self._taped = stored.Stored(whole, reads, built.constants) if whole else None
         self._is_unsaved = bool(self._name)
         vars(self).pop("play", None)
         vars(self).pop("graph", None)
-
-    def _build(self) -> tracing.Trace:
-        by_member = self._by_member
-        examples = [x[:1] for x in self._tensors] if by_member else self._tensors
-        trace = tracing.trace(tracing.Call(self.fn, examples, self._layout, self.device, True), None)
-        constants = [x.detach().to(self.device) for x in trace.constants.values()]
-        built = program.build(trace, constants, self.device, donate=True, alone=by_member)
-        self.run = functools.partial(built.run, self._tensors + constants)
-        self._taped = stored.Stored(built.whole, built.reads, constants) if built.whole else None
-        return trace
 
     @property
     def members(self) -> int | None:
@@ -101,7 +86,7 @@ class Routine:
 
 
 def sequence(runs: Runs) -> Callable[[], None]:
-    """What plays the routines in this order. It is valid until one of them is compiled again."""
+    """What plays the functions in this order. It is valid until one of them is compiled again."""
     if runs[0][0].device.type == "cuda":
         return _on_a_gpu(runs)
     parts = [
@@ -113,7 +98,7 @@ def sequence(runs: Runs) -> Callable[[], None]:
     return parts[0] if len(parts) == 1 else functools.partial(_in_turn, [(part, 1) for part in parts])
 
 
-def _in_turn(calls: Sequence[tuple[Callable[[], Any], int]]) -> None:
+def _in_turn(calls: Sequence[tuple[Callable[[], object], int]]) -> None:
     for call, count in calls:
         for _ in range(count):
             call()
@@ -121,9 +106,9 @@ def _in_turn(calls: Sequence[tuple[Callable[[], Any], int]]) -> None:
 
 class _Tapes:
     def __init__(self, runs: Runs, members: int) -> None:
-        self._kept = [(routine, routine.play) for routine, _ in runs]
+        self._kept = [(function, function.play) for function, _ in runs]
         self._words = array(
-            "q", [x for routine, count in runs for x in (tape.address(routine.play[0]), count)]
+            "q", [x for function, count in runs for x in (tape.address(function.play[0]), count)]
         )
         assert runs[0][0]._taped
         self._work = runs[0][0]._taped.tape.work(self._words, members, beside_torch=False)
@@ -135,7 +120,7 @@ class _Tapes:
 
 def _on_a_gpu(runs: Runs) -> Callable[[], None]:
     """A sequence that comes only once or twice is not worth a graph of its own."""
-    parts = functools.partial(_in_turn, [(routine.graph, count) for routine, count in runs])
+    parts = functools.partial(_in_turn, [(function.graph, count) for function, count in runs])
     whole = cuda.Graph(functools.partial(_in_turn, [(x.run, n) for x, n in runs]), runs[0][0].device)
     forms: Iterator[Callable[[], None]] = itertools.chain([parts, parts], itertools.repeat(whole))
     return lambda: next(forms)()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
@@ -15,6 +14,9 @@ from functional_rl.tree import Tree
 
 # The names of functions, each with the number of times in a row that it is played.
 Order = tuple[tuple[str, int], ...]
+# By name, each function with its buffers.
+Functions = Mapping[str, tuple[Callable[[Tree], Tree], Tree]]
+Context = Callable[[], contextlib.AbstractContextManager[object]]
 _KEPT_ORDERS = 32
 
 
@@ -27,32 +29,32 @@ class InPlace:
 
     def __init__(
         self,
-        functions: Mapping[str, tuple[Callable[[Any], Any], Tree]],
+        functions: Functions,
         stored: Mapping[str, object],
-        eagerly: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        eagerly: Context = contextlib.nullcontext,
     ) -> None:
-        self._routines = {
-            name: resident.Routine(fn, buffers, stored.get(name) and (name, stored[name]), announce)
+        self._resident = {
+            name: resident.InPlaceFunction(fn, buffers, stored.get(name) and (name, stored[name]), announce)
             for name, (fn, buffers) in ({} if jit_is_disabled() else functions).items()
         }
         make = (
-            functools.partial(_compiled, self._routines)
-            if self._routines
+            functools.partial(_compiled, self._resident)
+            if self._resident
             else functools.partial(_eager, functions, eagerly)
         )
         self.sequence = functools.lru_cache(_KEPT_ORDERS)(make)
 
     def refresh(self) -> None:
         """Catch up with Python values that the functions close over."""
-        if [routine for routine in self._routines.values() if routine.refresh()]:
+        if [fn for fn in self._resident.values() if fn.refresh()]:
             self.sequence.cache_clear()
 
 
-def _compiled(routines: Mapping[str, resident.Routine], order: Order) -> Callable[[], None]:
-    return resident.sequence([(routines[name], count) for name, count in order if count])
+def _compiled(functions: Mapping[str, resident.InPlaceFunction], order: Order) -> Callable[[], None]:
+    return resident.sequence([(functions[name], count) for name, count in order if count])
 
 
-def _eager(functions: Mapping[str, Any], eagerly: Callable[[], Any], order: Order) -> Callable[[], None]:
+def _eager(functions: Functions, eagerly: Context, order: Order) -> Callable[[], None]:
     def play() -> None:
         for fn, buffers in (functions[name] for name, count in order for _ in range(count)):
             with eagerly():

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 from functional_rl._base import torch_internals, torch_transforms
 from functional_rl._base.errors import InputError
@@ -15,7 +15,7 @@ R = TypeVar("R")
 _disabled = contextvars.ContextVar("jit_disabled", default=False)
 _checking = contextvars.ContextVar("jit_checking", default=False)
 # Each is called with the function whenever a jit starts to compile one.
-compile_listeners: list[Callable[[Callable[..., Any]], None]] = []
+compile_listeners: list[Callable[[Callable[..., object]], None]] = []
 
 
 def jit(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
@@ -45,12 +45,12 @@ def jit_detached(fn: Callable[P, R], *, donate: bool = False) -> Callable[P, R]:
     return _Jitted[P, R](fn, announce, donate=donate, detach=True)
 
 
-def announce(fn: Callable[..., Any]) -> None:
+def announce(fn: Callable[..., object]) -> None:
     for listener in compile_listeners:
         listener(fn)
 
 
-class _Jitted(calls.Compiled, Generic[P, R]):
+class _Jitted(calls.JittedFunction, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         run_eagerly = _disabled.get() or torch_transforms.inside_transform()
         result: R = (

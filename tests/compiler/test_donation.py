@@ -29,7 +29,7 @@ def recorded(fn, args, donate, record):
     trace = tracing.trace(call, None)
     constants = list(trace.constants.values())
     built = program.build(trace, constants, call.device, donate=donate)
-    return trace.layout, cuda.Replayed(built, call.tensors, constants, record)
+    return trace.layout, cuda.Replayed(built.run, built.reads, built.donated, call.tensors, constants, record)
 
 
 def replayed(fn, *, donate):

@@ -39,8 +39,10 @@ class Gpu:
     compared: list = dataclasses.field(default_factory=list)
     stored: int = 0
 
-    def compile_graph(self, graph, inputs, device, alone):
-        code = pretend_gpu.code_written_by(lambda: COMPILE_GRAPH(graph, inputs, device, alone=alone))
+    def compile_graph(self, graph, inputs, device, single_member):
+        code = pretend_gpu.code_written_by(
+            lambda: COMPILE_GRAPH(graph, inputs, device, single_member=single_member)
+        )
         self.code.append(code)
         launches = pickle.dumps(pretend_gpu.build_kernels(code))
 
@@ -107,7 +109,7 @@ def gpu_beside_every_jit(gpu, monkeypatch):
             else jitted.fn(*args)
         )
 
-    class Routine:
+    class InPlaceFunction:
         def __init__(self, fn, buffers, *_):
             self.fn, self.buffers, self.count = fn, buffers, 0
             self.compiled = gpu.jit(fn, donate=True)
@@ -120,8 +122,8 @@ def gpu_beside_every_jit(gpu, monkeypatch):
             compare = functools.partial(gpu.assert_equals_the_cpu, self.fn, compiled=self.compiled)
             overwrite(self.buffers, (compare if self.count in (1, 3) else self.fn)(self.buffers))
 
-    monkeypatch.setattr(calls.Compiled, "call", call)
-    monkeypatch.setattr(resident, "Routine", Routine)
+    monkeypatch.setattr(calls.JittedFunction, "call", call)
+    monkeypatch.setattr(resident, "InPlaceFunction", InPlaceFunction)
     monkeypatch.setattr(
         resident, "sequence", lambda runs: lambda: [x.play() for x, n in runs for _ in range(n)]
     )
