@@ -55,7 +55,7 @@ def compile(
     *,
     guarded: bool = True,
 ) -> Built:
-    """Call it inside `exclusively`. `programs` holds earlier ones by their fingerprints, and gains this one."""
+    """Call it inside `exclusively`. `programs` holds earlier ones by fingerprint, and gains this one."""
     program.get_ready(call.device)
     before = guards.snapshot(call.fn, call.layout.static) if guarded else {}
     traced = trace(call, members)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from functional_rl._base import torch_internals
-from functional_rl._compiler import aliases, cache, gpu, planning, steps
+from functional_rl._base.tracer.places import refusal
+from functional_rl._compiler import aliases, cache, gpu, planning, pruning, steps
 from functional_rl._compiler.cpu import heap, native, relay, segment, tape
 from functional_rl._compiler.steps import Place
 from functional_rl._compiler.tracing import Trace
@@ -38,8 +39,10 @@ def build(
 ) -> Program:
     """Compile a trace. Raises `UnrecordableError` if it should be traced again, without loops by member.
 
-    With `single_member`, the whole trace is one member's, and is wanted only as a tape.
+    With `single_member`, the whole trace is one member's.
     """
+    if device.type != "cpu":
+        _refuse_prints(trace)
     site = planning.Site(
         device, lambda graph, inputs, single: compile_graph(graph, inputs, device, single_member=single)
     )
@@ -73,6 +76,16 @@ def build(
         return [memory[place] for place in outputs]
 
     return Program(run, reads, len(own), whole)
+
+
+def _refuse_prints(trace: Trace) -> None:
+    prints = pruning.prints_in(trace.steps)
+    if prints:
+        raise refusal(
+            "frl.debug.print cannot be compiled for a GPU, whose graph runs without Python. Use the CPU, or "
+            "run without compiling (--no-jit, or frl.disable_jit() in Python)",
+            prints[0].meta["line"],
+        )
 
 
 def _place_of_result(node: fx.Node, trace: Trace, site: planning.Site) -> Place:

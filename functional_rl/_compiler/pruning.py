@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from functional_rl._base import torch_internals
+from functional_rl._base import printing, torch_internals
 from functional_rl._base.tracer.shapes import found
 from functional_rl._compiler import aliases
 from functional_rl._scan import marks
@@ -40,6 +40,7 @@ def merge_repeats(graph: fx.Graph) -> None:
             first.clear()
         elif (
             node.op == "call_function"
+            and node.target is not printing.OPERATOR
             and not node.is_impure()
             and (not written or written.isdisjoint(_storages([node, *node.all_input_nodes])))
             and (kept := first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node))
@@ -74,7 +75,7 @@ def needed(steps: Steps, live: set[fx.Node]) -> Steps:
     kept: Steps = []
     for step in reversed(steps):
         if isinstance(step, Loop):
-            if not live.isdisjoint(step.results):
+            if not live.isdisjoint(step.results) or prints_in([step]):
                 kept.append(_needed_loop(step, live))
         elif not aliases.is_view(step) and (
             step in live
@@ -84,6 +85,17 @@ def needed(steps: Steps, live: set[fx.Node]) -> Steps:
             live.update(map(aliases.root, step.all_input_nodes))
             kept.append(step)
     return kept[::-1]
+
+
+def prints_in(steps: Steps) -> list[fx.Node]:
+    """The calls of `frl.debug.print` that the steps make."""
+    prints = []
+    for step in steps:
+        if isinstance(step, Loop):
+            prints += prints_in(step.steps) if step.length else []
+        elif step.target is printing.OPERATOR:
+            prints.append(step)
+    return prints
 
 
 def _needed_loop(loop: Loop, live: set[fx.Node]) -> Loop:

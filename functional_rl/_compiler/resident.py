@@ -9,6 +9,9 @@ import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 
+from torch import Tensor
+
+from functional_rl._base import printing
 from functional_rl._compiler import compiling, cuda, guards, program, tracing
 from functional_rl._compiler.compiling import Announce, Members
 from functional_rl._compiler.cpu import pace, stored, tape
@@ -55,7 +58,11 @@ class InPlaceFunction:
             built = compiling.compile(call, members, {}, self._announce, guarded=not self._name)
         self._guards, self._by_member = built.guards, built.members is Members.SINGLE
         run, reads, _, whole = built.program
-        self.run = functools.partial(run, self._tensors + built.constants)
+        self.run: Callable[[], object] = (
+            functools.partial(_for_each_member, run, self._tensors, built.constants)
+            if self._by_member
+            else functools.partial(run, self._tensors + built.constants)
+        )
         self._taped = stored.Stored(whole, reads, built.constants) if whole else None
         self._is_unsaved = bool(self._name)
         vars(self).pop("play", None)
@@ -83,6 +90,13 @@ class InPlaceFunction:
     @functools.cached_property
     def graph(self) -> Callable[[], None]:
         return cuda.Graph(self.run, self.device)
+
+
+def _for_each_member(run: program.Run, buffers: list[Tensor], constants: list[Tensor]) -> None:
+    """For one member's program that prints, and so is no tape."""
+    for position in range(len(buffers[0])):
+        with printing.playing_member(position):
+            run([x[position : position + 1] for x in buffers] + constants)
 
 
 def sequence(runs: Runs) -> Callable[[], None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._base import printing
 from functional_rl._base.errors import InputError, check_count
 from functional_rl._scan import marks
 from functional_rl._scan import trees as loops
@@ -61,7 +62,8 @@ def scan(
 
     if length == 0:
         # One step on a row of zeros tells the shapes of the ys.
-        y = checked(carry, tree.map(lambda x: x.new_zeros(x.shape[1:]), xs))[1]
+        with printing.left_out():
+            y = checked(carry, tree.map(lambda x: x.new_zeros(x.shape[1:]), xs))[1]
         return carry, tree.map(lambda leaf: leaf.new_zeros((0, *leaf.shape)), y)
     carry, ys = loops.scan(checked, carry, _flipped(xs) if reverse else xs, length, _RULE)
     return carry, _flipped(ys) if reverse else ys

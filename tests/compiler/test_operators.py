@@ -40,7 +40,7 @@ def test_the_samples_catch_a_primitive_that_loses_a_nan(monkeypatch):
 def as_one_tape(fn, *inputs):
     buffers = inputs, frl.tree.map(lambda x: torch.zeros(x.shape, dtype=x.dtype), fn(*inputs))
     routines = InPlace({"fn": (lambda x: (x[0], fn(*x[0])), buffers)}, {})
-    assert routines._routines["fn"].members
+    assert routines._resident["fn"].members
     routines.sequence((("fn", 1),))()
     return buffers[1]
 

@@ -1,6 +1,7 @@
 """Finds the line of the user's code that is running, or that an error came from."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -45,6 +46,12 @@ def _nearest(frames: Iterable[tuple[FrameType, int]]) -> str | None:
 
 def running_line() -> str | None:
     return _nearest(traceback.walk_stack(sys._getframe(1)))
+
+
+def line_inside(outermost: FrameType) -> str | None:
+    """As `running_line`, but only among the calls that this frame has made."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return _nearest(itertools.takewhile(lambda pair: pair[0] is not outermost, frames))
 
 
 def refusal(message: str, line: str | None) -> InputError:

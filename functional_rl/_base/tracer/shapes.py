@@ -15,6 +15,7 @@ from torch import Tensor
 from functional_rl._base.errors import InputError
 
 aten = torch.ops.aten
+Operator = torch._ops.OpOverload
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_REMEMBERED = 20_000

@@ -47,6 +47,11 @@ class ByTorch(NamedTuple):
 Instruction = KernelCall | ByTorch | Repeat
 
 
+def needs_torch(x: Instruction) -> bool:
+    """Such a loop runs in Python, so its members take turns and can share their scratch memory."""
+    return isinstance(x, ByTorch) or (isinstance(x, Repeat) and any(map(needs_torch, x.body)))
+
+
 class Assembly:
     """The `instructions` work on the tensors that the step reads and makes, on rows, and on scratch."""
 
@@ -124,7 +129,7 @@ class Assembly:
         # Every round reads what came before the loop.
         for block in self._used[:older]:
             block.last = self._moment if block.last >= start else block.last
-        for block in self._used[older:] if step.by_member else ():
+        for block in self._used[older:] if step.by_member and not needs_torch(loop) else ():
             block.base = MEMBERS_SCRATCH
         self._moment += 1
 

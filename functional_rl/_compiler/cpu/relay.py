@@ -1,5 +1,6 @@
 """Runs a program that needs torch's operators: Python calls those, and plays tapes between them."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -10,12 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from functional_rl._base import torch_internals
+from functional_rl._base import printing, torch_internals
 from functional_rl._base.errors import InputError
 from functional_rl._base.tracer.shapes import mapped
 from functional_rl._compiler import steps
 from functional_rl._compiler.cpu import tape
-from functional_rl._compiler.cpu.assembly import FIRST_TENSOR, Assembly, ByTorch, Instruction, Repeat
+from functional_rl._compiler.cpu.assembly import (
+    FIRST_TENSOR,
+    Assembly,
+    ByTorch,
+    Instruction,
+    Repeat,
+    needs_torch,
+)
 from functional_rl._compiler.cpu.expressions import Buffer
 from functional_rl._compiler.cpu.statements import View
 
@@ -27,13 +35,9 @@ def runner(step: steps.Step) -> "tape.Tape":
     """What takes the tensors that the step reads, and returns those that it makes."""
     assembly = Assembly(step)
     outputs = [(x.shape, x.strides, x.dtype) for x in step.makes]
-    if not any(map(_needs_torch, assembly.instructions)):
+    if not any(map(needs_torch, assembly.instructions)):
         return tape.Tape(tape.encoded(assembly.instructions), assembly.sizes, assembly.overwritten, outputs)
     return Relay(assembly, outputs)
-
-
-def _needs_torch(x: Instruction) -> bool:
-    return isinstance(x, ByTorch) or (isinstance(x, Repeat) and any(map(_needs_torch, x.body)))
 
 
 class Relay(tape.Tape):
@@ -47,8 +51,8 @@ class Relay(tape.Tape):
         self._legs = list(self._legs_of(assembly.instructions))
 
     def _legs_of(self, instructions: Sequence[Instruction]) -> Iterator[Leg]:
-        for needs_torch, group in itertools.groupby(instructions, _needs_torch):
-            if not needs_torch:
+        for is_by_torch, group in itertools.groupby(instructions, needs_torch):
+            if not is_by_torch:
                 yield tape.Tape(tape.encoded(list(group)), self._leg_sizes).run
                 continue
             for x in group:
@@ -75,8 +79,9 @@ def _repeat(loop: Repeat, legs: list[Leg], pointers: "array[int]") -> None:
     for index in range(loop.length):
         for row, stack, stride in loop.rows:
             pointers[row.base - FIRST_TENSOR] = _address(stack, pointers) + index * stride
-        for leg in legs:
-            leg(pointers)
+        with printing.playing_member(index) if loop.by_member else contextlib.nullcontext():
+            for leg in legs:
+                leg(pointers)
 
 
 def _call_torch(instruction: ByTorch, pointers: "array[int]") -> None:

@@ -44,7 +44,8 @@ class Code(NamedTuple):
 
     @property
     def needs_torch(self) -> bool:
-        return any(isinstance(x, TorchCall) for x in self.calls)
+        """A print does not count: batching the members for its sake would change how their numbers round."""
+        return any(isinstance(x, TorchCall) and not x.is_print for x in self.calls)
 
 
 def compile_graph(graph: fx.Graph, inputs: Sequence[Place]) -> Code:

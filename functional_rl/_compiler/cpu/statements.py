@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from functional_rl._base import printing
 from functional_rl._base.tracer.shapes import found
 from functional_rl._compiler.cpu.expressions import Buffer, Expression, Index, load, parts
 
@@ -139,6 +140,10 @@ class TorchCall:
     changed: list[View]
     outputs: list[View | None]
     line: str | None = None
+
+    @property
+    def is_print(self) -> bool:
+        return self.op is printing.OPERATOR
 
     @property
     def reads(self) -> list[Buffer]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from functional_rl._compiler.cpu.expressions import Buffer
 from functional_rl._compiler.cpu.lowering import Lowered
-from functional_rl._compiler.cpu.statements import Loop, Statement
+from functional_rl._compiler.cpu.statements import Loop, Statement, TorchCall
 
 
 class Copy(NamedTuple):
@@ -88,12 +88,16 @@ def _readers_first(
     writer = {out: i for i, x in enumerate(statements) for out in x.writes}
     readers: dict[Buffer, list[int]] = defaultdict(list)
     made_from: list[int] = []
+    printed = 0
     for i, statement in enumerate(statements):
         # Sets of statements are the bits of an integer.
         needed = 1 << i
         for buffer in reads[statement]:
             readers[buffer].append(i)
             needed |= made_from[writer[buffer]] if buffer in writer else 0
+        if isinstance(statement, TorchCall) and statement.is_print:
+            # A print that moves forward takes the earlier ones along.
+            needed = printed = needed | printed
         made_from.append(needed)
     order, done = [], 0
     for i, statement in enumerate(statements):
