@@ -1,0 +1,1 @@
+"""What `--debug` rests on: it finds the first value of a run that is NaN or infinite."""
