@@ -162,6 +162,21 @@ def test_a_gpu_refuses_with_the_line():
         program.build(trace, [], torch.device("cuda"), donate=False)
 
 
+@pytest.mark.slow
+def test_a_policy_that_prints_can_be_exported(lines):
+    class Loud(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(doubled(x))
+
+    agent = frl.agents.td3(BOX, BOX, hidden=(4,), actor=frl.from_module(lambda: Loud(1, 1)))
+    assert lines() == []
+    state, obs = agent.init(frl.key(0)), torch.ones(1, 1)
+    policy = frl.export(agent, state, BOX)
+    lines()
+    torch.testing.assert_close(policy(obs), agent.act(state, obs))
+    assert lines() == ["x = [[1.0]]"]
+
+
 def counting_run(out, show, **options):
     """Each member's reward is its own `pay`, which is also its critic's target."""
 

@@ -54,8 +54,8 @@ def _with_every_axis(x: Tensor, sizes: dict[int, int]) -> Tensor:
 def _as_text(x: Tensor, spec: str) -> str:
     """On one line. NumPy leaves out the middle of more than a thousand numbers."""
 
-    def number(value: np.generic) -> str:
-        return format(value.item(), spec) if spec else str(value)
+    def number(value: object) -> str:
+        return format(np.asarray(value).item(), spec) if spec else str(value)
 
     array = (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
     text = np.array2string(array, sys.maxsize, separator=", ", formatter={"all": number})

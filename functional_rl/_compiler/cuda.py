@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from functional_rl._base import torch_internals
+from functional_rl.tree import T
 
 Call = Callable[[], list[Tensor]]
 Record = Callable[[Call], tuple[Callable[[], None], list[Tensor]]]
@@ -31,7 +32,7 @@ _capturing = threading.Lock()
 _sharing_graphs: "weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, _Streams]" = weakref.WeakKeyDictionary()
 
 
-def record_graph(call: Call, *, share_memory: bool = False) -> tuple[Callable[[], None], list[Tensor]]:
+def record_graph(call: Callable[[], T], *, share_memory: bool = False) -> tuple[Callable[[], None], T]:
     """Run `call` once, and capture it. Return the replay, and the tensors that each replay overwrites.
 
     With `share_memory`, `call` must keep nothing that it allocates. Such graphs of one stream never run at

@@ -22,6 +22,7 @@ from functional_rl._base.errors import InputError
 from functional_rl._compiler import interception
 from functional_rl._compiler.guards import origins
 from functional_rl._compiler.guards.search import within_reach
+from functional_rl.tree import T
 
 _NUMPY, _PYTHON, _SYSTEM = "a NumPy generator", "a generator of Python's", "the operating system's entropy"
 _UNSEEDED = "a NumPy generator that has no seed"
@@ -51,7 +52,7 @@ _current: contextvars.ContextVar[_Trace] = contextvars.ContextVar("draws")
 def refusing(*roots: object) -> Iterator[None]:
     """Refuse this thread's draws inside the block. `roots` are the function and its Python arguments."""
     reached = list(within_reach(*roots).seen.values())
-    sources: Any = {id(x): x for x in [np.random.mtrand._rand, *_numpy_sources(reached)]}.values()
+    sources = {id(x): x for x in [np.random.mtrand._rand, *_numpy_sources(reached)]}.values()
     progress = [_progress(x) for x in sources]
     trace = _Trace()
     with contextlib.ExitStack() as stack:
@@ -84,7 +85,7 @@ def _refuse(source: str, generator: object = None) -> None:
         raise trace.refusal
 
 
-def _replacements() -> Iterator[tuple[Any, str, Any]]:
+def _replacements() -> Iterator[tuple[object, str, object]]:
     for name, fn in _SYSTEM_FUNCTIONS.items():
         yield os, name, _refusing_function(fn, _SYSTEM)
     # `SystemRandom` and `secrets` draw from this.
@@ -97,18 +98,18 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield np.random.bit_generator, "randbits", _entropy_for_numpy
 
 
-def _refusing_function(fn: Callable[..., Any], source: str) -> Callable[..., Any]:
+def _refusing_function(fn: Callable[..., T], source: str) -> Callable[..., T]:
     @functools.wraps(fn)
-    def draw(*args: Any, **kwargs: Any) -> Any:
+    def draw(*args: object, **kwargs: object) -> T:
         _refuse(source)
         return fn(*args, **kwargs)
 
     return draw
 
 
-def _refusing_method(method: Callable[..., Any]) -> Callable[..., Any]:
+def _refusing_method(method: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(method)
-    def draw(self: random.Random, *args: Any) -> Any:
+    def draw(self: random.Random, *args: object) -> T:
         _refuse(_PYTHON, self)
         return method(self, *args)
 
@@ -116,7 +117,7 @@ def _refusing_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _noting_seeds(method: Callable[..., None]) -> Callable[..., None]:
-    def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+    def seed(self: random.Random, a: object = None, version: int = 2) -> None:
         if trace := _current.get(None):
             trace.seeded = [x for x in trace.seeded if x is not self] + ([] if a is None else [self])
         method(self, a, version)
@@ -124,18 +125,18 @@ def _noting_seeds(method: Callable[..., None]) -> Callable[..., None]:
     return seed
 
 
-def _get_spare_normal(generator: random.Random) -> Any:
+def _get_spare_normal(generator: random.Random) -> float | None:
     """`gauss` makes two numbers at once, so every second call draws nothing new."""
     if (spare := vars(generator).get("gauss_next")) is not None:
         _refuse(_PYTHON, generator)
     return spare
 
 
-def _set_spare_normal(generator: random.Random, spare: Any) -> None:
+def _set_spare_normal(generator: random.Random, spare: float | None) -> None:
     vars(generator)["gauss_next"] = spare
 
 
-def _is_built_in_draw(value: Any) -> bool:
+def _is_built_in_draw(value: object) -> bool:
     return type(value) is types.BuiltinFunctionType and (
         value in _SYSTEM_FUNCTIONS.values()
         or (isinstance(value.__self__, random.Random) and value.__name__ in _PYTHON_METHODS)
@@ -159,9 +160,9 @@ def _profiling() -> Iterator[None]:
         getattr(usual, "enable", functools.partial(sys.setprofile, usual))()
 
 
-def _numpy_sources(values: Iterable[Any], depth: int = _HIDING_DEPTH) -> Iterator[Any]:
+def _numpy_sources(values: Iterable[Any], depth: int = _HIDING_DEPTH) -> Iterator[object]:
     """Those among `values`, and those that a library's object keeps to itself, as a space does."""
-    held: dict[int, Any] = {}
+    held: dict[int, object] = {}
     for value in values:
         kind: Any = type(value)
         if issubclass(kind, _NUMPY_SOURCES):
@@ -183,7 +184,7 @@ def _may_hide_a_generator(kind: type) -> bool:
 class _RefusingLock:
     """NumPy's generators cannot be patched, but each of their draws takes a lock."""
 
-    def __init__(self, lock: Any) -> None:
+    def __init__(self, lock: threading.Lock) -> None:
         self._lock = lock
 
     def __enter__(self) -> None:
@@ -210,7 +211,7 @@ def _set_lock(generator: Any, *, refusing: bool) -> None:
             generator.set_state(state)
 
 
-def _progress(source: Any) -> object:
+def _progress(source: object) -> object:
     """What shows the uses that take no generator's lock: spawning, and drawing from bare bits."""
     if isinstance(source, np.random.BitGenerator):
         return repr(source.state), _progress(source.seed_seq)
@@ -229,7 +230,7 @@ class _Entropy(int):
         if self.place == _place_of_call():
             self.trace.unseeded.pop(self.place, None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
 
 

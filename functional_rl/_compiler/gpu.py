@@ -6,7 +6,6 @@ import os
 import shutil
 import sysconfig
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import fx
@@ -16,7 +15,7 @@ from functional_rl._base.errors import InputError
 from functional_rl._compiler import cache, inductor, overwrites, rewrites
 from functional_rl._compiler.steps import Place
 
-OPTIONS: dict[str, Any] = {
+OPTIONS: dict[str, object] = {
     # Kernels assume the strides of cuDNN's results. A CUDA graph pays for the check only when it is captured.
     "size_asserts": True,
     # Padding is chosen by timing, so it would make results differ between processes.

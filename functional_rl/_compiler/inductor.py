@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from functional_rl._base.torch_internals import FlatFn, without_autocast
+from functional_rl._base.tracer.shapes import Operator
 
 # Each lets the scheduler reorder a loop in order to fuse it. It then stores `x.T` over `x` in one kernel.
 # Older releases of torch lack some.
@@ -34,7 +35,7 @@ class Input(Protocol):
 def compile_graph(
     graph: fx.GraphModule,
     inputs: Sequence[Input],
-    options: dict[str, Any],
+    options: dict[str, object],
     rewrite: Callable[[fx.Graph], None],
 ) -> FlatFn:
     """Compile a graph for tensors like `inputs`. `rewrite` sees it once Inductor has simplified it."""
@@ -58,12 +59,12 @@ def compile_graph(
     return compiled  # type: ignore[no-any-return]
 
 
-def _accepting_sizes_as_constants() -> contextlib.AbstractContextManager[Any]:
+def _accepting_sizes_as_constants() -> contextlib.AbstractContextManager[object]:
     """A variance, as in a layer norm, divides by a SymPy number, which only index propagation converts."""
     import sympy
     from torch._inductor.loop_body import CaptureIndexing
 
-    def constant(handler: Any, value: Any, dtype: torch.dtype) -> Any:
+    def constant(handler: Any, value: object, dtype: torch.dtype) -> object:
         if isinstance(value, sympy.Number):
             value = float(value) if dtype.is_floating_point else int(value)
         return handler._inner.constant(value, dtype)
@@ -91,14 +92,14 @@ def _example(x: Input) -> torch.Tensor:
     return torch.empty(size, dtype=x.dtype, device=x.device).as_strided(x.shape, x.strides, x.offset).detach()
 
 
-def lower(op: Any, lowering: Callable[..., Any]) -> None:
+def lower(op: Operator, lowering: Callable[..., object]) -> None:
     """Have Inductor turn one of our operators into code by `lowering`, such as those below."""
     from torch._inductor.lowering import register_lowering
 
     register_lowering(op, type_promotion_kind=None)(lowering)
 
 
-def as_buffer(x: Any) -> Any:
+def as_buffer(x: Any) -> object:
     """A copy that has memory of its own. A plain clone is only a formula, which each reader evaluates."""
     from torch._inductor import lowering
 
@@ -107,20 +108,20 @@ def as_buffer(x: Any) -> Any:
     return copy
 
 
-def as_rounding(x: Any) -> Any:
+def as_rounding(x: Any) -> object:
     """Round to the half-precision dtype that `x` has. Inside a kernel, Inductor keeps it in float32."""
     from torch._inductor import ir
     from torch._inductor.virtualized import ops
 
     load, dtype = x.make_loader(), x.get_dtype()
 
-    def element(index: Any) -> Any:
+    def element(index: Sequence[object]) -> object:
         return ops.to_dtype(ops.to_dtype(load(index), dtype, use_compute_types=False), dtype)
 
     return ir.Pointwise.create(device=x.get_device(), dtype=dtype, inner_fn=element, ranges=x.get_size())
 
 
-def as_cipher(encrypt: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Callable[..., Any]:
+def as_cipher(encrypt: Callable[..., tuple[Any, Any]]) -> Callable[..., object]:
     """One kernel for `(key, start, count)`, from `encrypt(first, second, counter)` on int64 values."""
     import sympy
     from torch._inductor import ir
@@ -129,10 +130,10 @@ def as_cipher(encrypt: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Callable[.
     class Word:
         """Inductor's own values do not mix with Python's integers."""
 
-        def __init__(self, value: Any) -> None:
+        def __init__(self, value: object) -> None:
             self.value = ops.constant(value, torch.int64) if isinstance(value, int) else value
 
-        def apply(self, name: str, other: Any) -> "Word":
+        def apply(self, name: str, other: object) -> "Word":
             return Word(
                 getattr(ops, name)(self.value, (other if isinstance(other, Word) else Word(other)).value)
             )
@@ -144,10 +145,10 @@ def as_cipher(encrypt: Callable[[Any, Any, Any], tuple[Any, Any]]) -> Callable[.
         __lshift__ = functools.partialmethod(apply, "bitwise_left_shift")
         __rshift__ = functools.partialmethod(apply, "bitwise_right_shift")
 
-    def lowering(key: Any, start: Any, count: int) -> Any:
+    def lowering(key: Any, start: Any, count: int) -> object:
         load_key, load_start = key.make_loader(), start.make_loader()
 
-        def element(index: Any) -> Any:
+        def element(index: Sequence[object]) -> object:
             *batch, half, position = index
             first, second = (Word(load_key([*batch, sympy.Integer(i)])) for i in range(2))
             x, y = encrypt(

@@ -16,7 +16,7 @@ _SELF_SERVING_MODULES = {"tempfile", "logging", "multiprocessing", "warnings", "
 
 
 @contextlib.contextmanager
-def replacing(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+def replacing(replacements: Iterable[tuple[object, str, Any]]) -> Iterator[None]:
     """Set each `(owner, name, value)` for the block. Other threads see it too, so it must serve them."""
     with contextlib.ExitStack() as stack:
         for owner, name, value in replacements:

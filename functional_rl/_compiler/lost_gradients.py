@@ -16,7 +16,7 @@ class _Lost(torch.autograd.Function):
         return tuple(x.detach() for x in results)
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> None:
+    def backward(ctx: object, *seeds: Tensor) -> None:
         raise InputError(
             "gradients do not flow through jit, and this function closes over tensors that require them. "
             "Put torch.func.grad inside it, or call it under torch.no_grad() if its result is a constant"

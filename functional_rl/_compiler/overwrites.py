@@ -14,6 +14,7 @@ to be idle. By then the only writes are the *stores* at its end, which copy new 
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def buffer_operands(graph: fx.Graph, in_place: list[fx.Node], overwritten: set[f
         if not dependent.isdisjoint(node.all_input_nodes):
             dependent.add(node)
 
-    def safe_for(put: fx.Node) -> Any:
+    def safe_for(put: fx.Node) -> tuple[fx.node.Argument, ...]:
         return fx.map_arg(put.args[1:], lambda x: _copy(buffered, x, before=put) if x in dependent else x)
 
     for put in in_place:
@@ -103,7 +104,7 @@ def _puts_in_place(store: Any) -> list[fx.Node]:
     return puts
 
 
-def _copy(operator: Any, node: Any, *, before: fx.Node) -> fx.Node:
+def _copy(operator: Callable[..., object], node: Any, *, before: fx.Node) -> fx.Node:
     with node.graph.inserting_before(before):
         copy: fx.Node = node.graph.call_function(operator, (node,))
     copy.meta["val"] = torch.empty_like(example(node))

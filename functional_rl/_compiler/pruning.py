@@ -3,7 +3,6 @@
 import dataclasses
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -34,7 +33,7 @@ def bypass_loops(graph: fx.Graph) -> None:
 def merge_repeats(graph: fx.Graph) -> None:
     """Compute equal operations once, unless a loop lies between them or something writes to their tensors."""
     written = _storages(x for node in graph.nodes for x in torch_internals.written_nodes(node))
-    first: dict[Any, fx.Node] = {}
+    first: dict[object, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in (marks.enter, marks.leave):
             first.clear()
@@ -50,7 +49,7 @@ def merge_repeats(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _storages(nodes: Iterable[fx.Node]) -> set[Any]:
+def _storages(nodes: Iterable[fx.Node]) -> set[torch.UntypedStorage]:
     return {x.untyped_storage() for x in found(Tensor, [node.meta.get("val") for node in nodes])}
 
 
@@ -60,7 +59,7 @@ def make_operands_addressable(graph: fx.Graph) -> None:
         for operand in mark.all_input_nodes:
             if not aliases.is_addressable(operand):
                 with graph.inserting_before(mark):
-                    whole: dict[str, Any] = {"memory_format": torch.contiguous_format}
+                    whole: dict[str, fx.node.Argument] = {"memory_format": torch.contiguous_format}
                     copy = graph.call_function(torch.ops.aten.clone.default, (operand,), whole)
                 value = aliases.example(operand)
                 copy.meta["val"] = value.new_empty(value.shape)
@@ -112,7 +111,7 @@ def _needed_loop(loop: Loop, live: set[fx.Node]) -> Loop:
     return loop
 
 
-def _is_check(node: Any) -> bool:
+def _is_check(node: fx.Node) -> bool:
     """Such as an assertion, which has no result."""
     return (
         node.target is not operator.getitem

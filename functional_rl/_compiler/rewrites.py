@@ -12,7 +12,7 @@ from functional_rl._base import torch_internals
 from functional_rl._compiler.aliases import example, is_view
 
 aten = torch.ops.aten
-Replacement = Callable[..., Any]
+Replacement = Callable[..., fx.Proxy]
 
 _HALVES = (torch.float16, torch.bfloat16)
 # These only put values in memory, which rounds them. A pass over the result would rewrite a whole replay.
@@ -67,7 +67,7 @@ def keep_rounding(graph: fx.Graph) -> None:
                 user.replace_input_with(result, exact)
 
 
-def _only_moves(node: Any) -> bool:
+def _only_moves(node: fx.Node) -> bool:
     if node.target is aten.copy_.default:
         # Only a cast rounds. The values that a segment stores have no example, and are never cast.
         into, source = (x.meta.get("val") if isinstance(x, fx.Node) else None for x in node.args[:2])
@@ -92,7 +92,7 @@ def _safer(node: Any) -> Replacement | None:
     axis, position = _STRICTLY_INDEXED[operator]
     size = (example(node.args[0]).shape or [1])[0 if axis is None else node.args[axis]]
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: object, **kwargs: object) -> Any:
         index = aten.masked_fill.Scalar(args[position], aten.lt.Scalar(args[position], 0), size)
         return node.target(*args[:position], index, *args[position + 1 :], **kwargs)
 
@@ -104,7 +104,7 @@ def _faster(node: Any) -> Replacement | None:
     if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or node.kwargs:
         return None
     left, right = map(example, node.args[-2:])
-    product: Callable[..., Any]
+    product: Callable[..., fx.Proxy]
     if left.shape[-1] == 1:
         product = aten.mul.Tensor
     elif right.shape[-1] == 1 and left.dtype == torch.float32:
@@ -112,12 +112,14 @@ def _faster(node: Any) -> Replacement | None:
     else:
         return None
 
-    def with_its_bias(*operands: Tensor) -> Any:
+    def with_its_bias(*operands: fx.Proxy) -> fx.Proxy:
         *bias, a, b = operands
         return aten.add.Tensor(product(a, b), *bias) if bias else product(a, b)
 
     return with_its_bias
 
 
-def _times_column(matrix: Tensor, column: Tensor) -> Any:
-    return aten.sum.dim_IntList(aten.mul.Tensor(matrix, aten.transpose.int(column, -1, -2)), [-1], True)
+def _times_column(matrix: fx.Proxy, column: fx.Proxy) -> fx.Proxy:
+    terms = aten.mul.Tensor(matrix, aten.transpose.int(column, -1, -2))
+    total: fx.Proxy = aten.sum.dim_IntList(terms, [-1], True)
+    return total

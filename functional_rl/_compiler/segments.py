@@ -48,7 +48,7 @@ class Segment:
         return self._graph, list(self._inputs)
 
     def _store(self, value: fx.Node, shape: tuple[int, ...], place: Place) -> None:
-        whole: dict[str, Any] = {"memory_format": torch.contiguous_format}
+        whole: dict[str, fx.node.Argument] = {"memory_format": torch.contiguous_format}
         value = self._reshaped(value, shape, place.shape)
         self._stored[place] = self._graph.call_function(aten.clone.default, (value,), whole)
 

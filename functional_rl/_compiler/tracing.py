@@ -21,7 +21,7 @@ from functional_rl._scan.regions import Loop, Steps, cut
 class Call(NamedTuple):
     """A function, and tensors that fill `layout` to give its `(args, kwargs)`."""
 
-    fn: Callable[..., Any]
+    fn: Callable[..., object]
     tensors: list[Tensor]
     layout: Layout
     device: torch.device
@@ -139,7 +139,7 @@ def _fingerprint(steps: Steps, given: list[fx.Node], outputs: list[fx.Node]) -> 
     numbers: dict[fx.Node, str] = {}
     digest = hashlib.sha256()
 
-    def define(node: fx.Node, *facts: Any) -> None:
+    def define(node: fx.Node, *facts: object) -> None:
         numbers[node] = f"%{len(numbers)}"
         digest.update(repr((numbers[node], facts)).encode())
 

@@ -6,7 +6,7 @@ So one that is discarded on the way, as by `torch.where`, is never blamed. This 
 import bisect
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from functional_rl._base import torch_internals
 from functional_rl._base.tracer import places
-from functional_rl._base.tracer.shapes import Operator, found
+from functional_rl._base.tracer.shapes import Keywords, Operator, found
 from functional_rl.tree import Tree
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ class Origins(torch_internals.TorchDispatchMode):
         op: Operator,
         types: object,
         args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        kwargs: Keywords | None = None,
     ) -> object:
         kwargs = kwargs or {}
         self._node_numbers.append(torch.autograd._get_sequence_nr())
@@ -88,7 +88,7 @@ class Origins(torch_internals.TorchDispatchMode):
                 self._origins[x.untyped_storage()] = self._origin(op, operands, x)
         return result
 
-    def _operands(self, op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> list[_Operand]:
+    def _operands(self, op: Operator, args: Sequence[object], kwargs: Keywords) -> list[_Operand]:
         tensors = found(Tensor, (args, kwargs))
         origins = list(map(self.of, tensors))
         if op is aten.where.self:

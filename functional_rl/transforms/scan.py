@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ _RULE = "the body of a scan must return a carry"
 
 
 def scan(
-    body: Callable[[T, Any], tuple[T, Any]],
+    body: Callable[[T, Tree], tuple[T, Tree]],
     carry: T,
     xs: Tree = None,
     length: int | None = None,
@@ -69,7 +68,7 @@ def scan(
     return carry, _flipped(ys) if reverse else ys
 
 
-def _tensors_closed_over(body: Callable[..., Any]) -> dict[str, Tensor]:
+def _tensors_closed_over(body: Callable[..., object]) -> dict[str, Tensor]:
     found = {}
     if marks.current() and inspect.isfunction(body):
         for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
@@ -78,8 +77,8 @@ def _tensors_closed_over(body: Callable[..., Any]) -> dict[str, Tensor]:
     return {name: x for name, x in found.items() if isinstance(x, Tensor)}
 
 
-def _tensors(value: Tree, name: str, device: torch.device | None) -> Any:
-    def convert(leaf: Any) -> Tensor:
+def _tensors(value: Tree, name: str, device: torch.device | None) -> Tree:
+    def convert(leaf: object) -> Tensor:
         if isinstance(leaf, Tensor):
             return leaf
         if not isinstance(leaf, int | float | complex | np.ndarray | np.generic):

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from functional_rl._base import torch_internals
 from functional_rl._base.errors import InputError
 from functional_rl._base.tracer import places, shapes, switches
-from functional_rl._base.tracer.shapes import Form, found, mapped
+from functional_rl._base.tracer.shapes import Form, Keywords, Operator, found, mapped
 from functional_rl._base.tracer.traced import UNREADABLE, Traced, has_values
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ class Reads:
         self.read: dict[int, Tensor] = {}
         self.made: dict[int, Tensor] = {}
 
-    def closed_over(self, values: Any) -> dict[int, Tensor]:
+    def closed_over(self, values: object) -> dict[int, Tensor]:
         return {id(x): x for x in found(Tensor, values) if has_values(x) and id(x) not in self.made}
 
 
@@ -62,7 +62,7 @@ def current() -> "Tracer | None":
     return _running.tracer
 
 
-def trace(fn: Callable[..., Any], examples: Sequence[Tensor | Form]) -> fx.Graph:
+def trace(fn: Callable[..., object], examples: Sequence[Tensor | Form]) -> fx.Graph:
     """The graph of `fn` for tensors like the examples, which share no memory with each other."""
     tracer = Tracer()
     forms = [x if isinstance(x, Form) else Form.of(x) for x in examples]
@@ -85,7 +85,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         self._outside: dict[int, fx.Node] = {}
         # Single numbers that follow from constants, which Python may read, with the tensors they came from.
         self._known: dict[fx.Node, tuple[Tensor, dict[int, Tensor]]] = {}
-        self._borrowed: dict[Any, _Borrowed] = {}
+        self._borrowed: dict[torch.UntypedStorage, _Borrowed] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -122,10 +122,14 @@ class Tracer(torch_internals.TorchDispatchMode):
                 node.meta.update(tensor=x, val=_example_of(x), line=places.running_line())
         return self._outside[id(x)]
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Any = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if isinstance(op, torch._ops.HigherOrderOperator):
-            raise InputError(f"jit cannot trace torch's {op.name()}; use torch.where, or frl.scan for a loop")
+            raise InputError(
+                f"jit cannot trace torch's {op.__name__}; use torch.where, or frl.scan for a loop"
+            )
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op.is_view and not isinstance(args[0], Tensor):
@@ -150,7 +154,7 @@ class Tracer(torch_internals.TorchDispatchMode):
                 self._fold(op, args, kwargs, result)
             return result
 
-    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _record(self, op: Operator, args: Any, kwargs: Keywords) -> Any:
         if op.is_view:
             examples = mapped(lambda x: self.node(x).meta["val"], Tensor, args)
             return self._results(
@@ -173,13 +177,15 @@ class Tracer(torch_internals.TorchDispatchMode):
         examples = mapped(lambda x: x.empty("meta"), Form, forms)
         return self._results(self._call(op, args, kwargs, is_doubtful), examples, lambda: devices.pop(0))
 
-    def _call(self, op: Any, args: Any, kwargs: Any, is_doubtful: bool = False) -> fx.Node:
-        args, kwargs = mapped(self.node, Tensor, (args, kwargs))
-        node = self.graph.create_node("call_function", op, args, kwargs, f"n{len(self.graph.nodes)}")
+    def _call(
+        self, op: Operator, args: Sequence[object], kwargs: Keywords, is_doubtful: bool = False
+    ) -> fx.Node:
+        nodes, named_nodes = mapped(self.node, Tensor, (args, kwargs))
+        node = self.graph.create_node("call_function", op, nodes, named_nodes, f"n{len(self.graph.nodes)}")
         node.meta.update(line=places.running_line(), is_doubtful=is_doubtful)
         return node
 
-    def _results(self, node: fx.Node, example: Any, next_device: Callable[[], torch.device]) -> Any:
+    def _results(self, node: fx.Node, example: object, next_device: Callable[[], torch.device]) -> object:
         node.meta["val"] = example
         if isinstance(example, Tensor):
             return Traced(node, next_device())
@@ -200,7 +206,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         )
         return blank
 
-    def _reshape_in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+    def _reshape_in_place(self, op: Operator, args: Any, kwargs: Keywords) -> Tensor:
         x: Tensor = args[0]
         if not isinstance(x, Traced) or self.node(x).op != "call_function":
             # It stays a write, which the caller refuses.
@@ -243,7 +249,7 @@ class Tracer(torch_internals.TorchDispatchMode):
             node.meta.update(tensor=seen, val=_example_of(seen))
         return True
 
-    def _with_values(self, arguments: Any) -> tuple[Any, dict[int, Tensor]] | None:
+    def _with_values(self, arguments: object) -> tuple[Any, dict[int, Tensor]] | None:
         """The arguments as real tensors, if they are all known, and the closed-over tensors behind them."""
         sources = self.reads.closed_over(arguments)
         for x in found(Traced, arguments):
@@ -252,14 +258,14 @@ class Tracer(torch_internals.TorchDispatchMode):
             sources |= self._known[x.node][1]
         return mapped(lambda x: self._known[x.node][0], Traced, arguments), sources
 
-    def _read(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _read(self, op: Operator, args: Sequence[object], kwargs: Keywords) -> object:
         if (known := self._with_values((args, kwargs))) is None:
             raise InputError(UNREADABLE)
         (args, kwargs), sources = known
         self.reads.read |= sources
         return op(*args, **kwargs)
 
-    def _fold(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _fold(self, op: Operator, args: Sequence[object], kwargs: Keywords, result: Any) -> None:
         written = found(Tensor, torch_internals.written_arguments(op, args, kwargs))
         is_small = isinstance(result, Traced) and result.numel() <= 1 and found(Traced, (args, kwargs))
         is_foldable = is_small and torch.Tag.nondeterministic_seeded not in op.tags
@@ -286,14 +292,14 @@ def _example_of(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _is_composite(op: Any) -> bool:
+def _is_composite(op: Operator) -> bool:
     """Autograd breaks most of these up before they get here, but not in inference mode."""
     return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
         op.name(), _COMPOSITE
     )
 
 
-def _has_unknown_shape(op: Any, args: Any, kwargs: Any) -> bool:
+def _has_unknown_shape(op: Operator, args: Sequence[object], kwargs: Keywords) -> bool:
     if op is aten.index.Tensor:
         return any(x.dtype in (torch.bool, torch.uint8) for x in found(Tensor, args[1]))
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None

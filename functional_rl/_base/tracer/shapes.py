@@ -6,7 +6,7 @@ errors. Torch's fake tensors do the rest; they take seconds to import.
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,13 @@ from functional_rl._base.errors import InputError
 
 aten = torch.ops.aten
 Operator = torch._ops.OpOverload
+Keywords = Mapping[str, object]
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_REMEMBERED = 20_000
 # They touch little of their first argument, which may be a whole replay.
 _SPARING = (aten.index.Tensor, aten.index_select.default, aten.gather.default, aten.index_put_.default)
-_remembered: dict[Any, "Results"] = {}
+_remembered: dict[object, "Results"] = {}
 
 
 class Form(NamedTuple):
@@ -48,7 +49,7 @@ class Form(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
-def mapped(fn: Callable[[Any], Any], kind: type, value: Any) -> Any:
+def mapped(fn: Callable[[Any], object], kind: type, value: object) -> Any:
     """An operator's arguments or results, with `fn` applied to those of this kind."""
     if isinstance(value, kind):
         return fn(value)
@@ -60,7 +61,7 @@ def mapped(fn: Callable[[Any], Any], kind: type, value: Any) -> Any:
     return value
 
 
-def found(kind: type, value: Any) -> list[Any]:
+def found(kind: type, value: object) -> list[Any]:
     """Those of an operator's arguments or results that are of this kind."""
     items: list[Any] = []
     mapped(items.append, kind, value)
@@ -74,7 +75,7 @@ class Results(NamedTuple):
     is_doubtful: bool = False
 
 
-def results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+def results(op: Operator, args: Sequence[object], kwargs: Keywords) -> Results:
     """What the operator returns. Each tensor, given or returned, is a `Form`."""
     key = (op, repr(args), repr(kwargs), torch.get_default_dtype())
     if key not in _remembered:
@@ -84,9 +85,9 @@ def results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     return _remembered[key]
 
 
-def _worked_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+def _worked_out(op: Operator, args: Sequence[Any], kwargs: Keywords) -> Results:
     forms = found(Form, (args, kwargs))
-    devices = {x.device for x in forms} | {torch.device(kwargs.get("device") or "cpu")}
+    devices = {x.device for x in forms} | {torch.device(str(kwargs.get("device") or "cpu"))}
     if op is aten.index_put.default and args[0].span == math.prod(args[0].shape):
         op = aten.index_put_.default
     if (
@@ -114,7 +115,7 @@ def _worked_out(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resul
         raise errors[0] from None
 
 
-def _size(op: Any, args: tuple[Any, ...], forms: list[Form]) -> float:
+def _size(op: Operator, args: Sequence[object], forms: list[Form]) -> float:
     """Roughly the number of elements that running the operator would touch."""
     if op in _SPARING:
         return max([1, *(x.span for x in forms[1:])])
@@ -131,7 +132,7 @@ def _size(op: Any, args: tuple[Any, ...], forms: list[Form]) -> float:
     return max([1, *sizes])
 
 
-def _on_made_up_numbers(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], whole_number: int) -> Any:
+def _on_made_up_numbers(op: Operator, args: Sequence[object], kwargs: Keywords, whole_number: int) -> object:
     def made_up(x: Form) -> Tensor:
         if op in _SPARING and x is args[0]:
             return Form.empty(x, "cpu")
@@ -143,7 +144,7 @@ def _on_made_up_numbers(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
         return mapped(Form.of, Tensor, op(*mapped(made_up, Form, args), **mapped(made_up, Form, kwargs)))
 
 
-def _on_fake_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _on_fake_tensors(op: Operator, args: Sequence[object], kwargs: Keywords) -> object:
     if op.namespace == "functional_rl":
         # Our own operators describe their results in plain code, which spares the import.
         forms, blanks = found(Form, args), mapped(lambda x: x.empty("meta"), Form, args)

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 from unittest import mock
 
 import torch
@@ -20,7 +19,7 @@ def for_tracing() -> Iterator[None]:
         yield
 
 
-def without_other_modes() -> contextlib.AbstractContextManager[Any]:
+def without_other_modes() -> contextlib.AbstractContextManager[object]:
     if not torch._C._len_torch_dispatch_stack():
         return contextlib.nullcontext()
     return torch.utils._python_dispatch._disable_current_modes()
@@ -37,7 +36,7 @@ def _without_cached_casts() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def gradients_without_dynamo() -> contextlib.AbstractContextManager[Any]:
+def gradients_without_dynamo() -> contextlib.AbstractContextManager[object]:
     """`torch.func.grad` imports Dynamo, for seconds, only to switch off a feature that is off until then."""
     from torch._functorch import eager_transforms
 
@@ -51,10 +50,10 @@ class _TorchWithoutDynamo:
         class compiled_autograd:
             _disable = contextlib.nullcontext
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             return getattr(torch._dynamo, name)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return (
             self._Dynamo()
             if name == "_dynamo" and "torch._dynamo" not in sys.modules

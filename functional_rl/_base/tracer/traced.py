@@ -1,6 +1,6 @@
 """`Traced`: what a traced function gets in place of a tensor."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -46,7 +46,7 @@ class Traced(Tensor):
             torch.ops.aten.set_.source_Storage_storage_offset._op_dk(torch._C.DispatchKey.CPU, self, *layout)
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override, unused-ignore]
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:  # type: ignore[override, unused-ignore]
         raise InputError(LEAK)
 
     def __repr__(self) -> str:  # type: ignore[override, unused-ignore]
@@ -55,10 +55,10 @@ class Traced(Tensor):
     def __format__(self, form: str) -> str:
         return format(self.item(), form) if form else repr(self)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override, unused-ignore]
+    def __dlpack__(self, **options: object) -> NoReturn:  # type: ignore[override, unused-ignore]
         raise InputError(UNREADABLE)
 
     def tolist(self) -> Any:

@@ -1,7 +1,7 @@
 """Lays a program's steps out as one list of instructions, and finds room for the memory that they use."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from functional_rl._compiler import steps
 from functional_rl._compiler.cpu import segment
@@ -96,7 +96,7 @@ class Assembly:
         for buffer in code.written:
             own[buffer][0].is_written = True
 
-        def located(memory: Any, offset: int = 0) -> Value:
+        def located(memory: Buffer | None, offset: int = 0) -> Value:
             if memory is None:
                 return None, offset
             if memory not in own:

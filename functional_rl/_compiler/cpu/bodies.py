@@ -83,7 +83,7 @@ class _Writer:
         self.pointers: list[torch.dtype | None] = []
         self.written: dict[tuple[Buffer, Index], int] = {}
         self._values: dict[Expression, int] = {}
-        self._arguments: dict[Any, tuple[int, int]] = {}
+        self._arguments: dict[object, tuple[int, int]] = {}
 
     def value(self, x: Expression) -> int:
         while x.op == "same":
@@ -110,7 +110,7 @@ class _Writer:
         return self.operations.setdefault(operation, len(self.operations))
 
     def _argument(
-        self, key: Any, argument: Argument, dtype: torch.dtype | None, offset: int = 0
+        self, key: object, argument: Argument, dtype: torch.dtype | None, offset: int = 0
     ) -> tuple[int, int]:
         if key not in self._arguments:
             self._arguments[key] = len(self.arguments), offset

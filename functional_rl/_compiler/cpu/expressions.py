@@ -60,7 +60,7 @@ class Index:
 
     @classmethod
     def total(cls, indices: Sequence["Index"], factors: Sequence[int], offset: int = 0) -> "Index":
-        terms: dict[Any, int] = {}
+        terms: dict[int | Expression, int] = {}
         for index, factor in zip(indices, factors, strict=True):
             offset += index.offset * factor
             for variable, own in index.terms.items():
@@ -89,59 +89,61 @@ class Expression:
     """
 
     __slots__ = ("args", "buffer", "dtype", "index", "number", "op", "size")
-    number: Any
+    number: float
     buffer: Buffer
     index: Index
     size: int
 
-    def __init__(self, op: str, dtype: torch.dtype, args: Sequence["Expression"] = (), **more: Any) -> None:
+    def __init__(
+        self, op: str, dtype: torch.dtype, args: Sequence["Expression"] = (), **more: object
+    ) -> None:
         self.op, self.dtype, self.args = op, dtype, args
         for name, value in more.items():
             setattr(self, name, value)
 
-    def __add__(self, other: Any) -> "Expression":
+    def __add__(self, other: "Expression | float") -> "Expression":
         return apply("or" if self.dtype == torch.bool else "add", self, other)
 
-    def __mul__(self, other: Any) -> "Expression":
+    def __mul__(self, other: "Expression | float") -> "Expression":
         return apply("and" if self.dtype == torch.bool else "mul", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __sub__(self, other: Any) -> "Expression":
+    def __sub__(self, other: "Expression | float") -> "Expression":
         return apply("sub", self, other)
 
-    def __rsub__(self, other: Any) -> "Expression":
+    def __rsub__(self, other: "Expression | float") -> "Expression":
         return apply("sub", other, self)
 
-    def __truediv__(self, other: Any) -> "Expression":
+    def __truediv__(self, other: "Expression | float") -> "Expression":
         return apply("div", self, other)
 
-    def __rtruediv__(self, other: Any) -> "Expression":
+    def __rtruediv__(self, other: "Expression | float") -> "Expression":
         return apply("div", other, self)
 
     def __neg__(self) -> "Expression":
         return apply("neg", self)
 
-    def __and__(self, other: Any) -> "Expression":
+    def __and__(self, other: "Expression | float") -> "Expression":
         return apply("and", self, other)
 
-    def __or__(self, other: Any) -> "Expression":
+    def __or__(self, other: "Expression | float") -> "Expression":
         return apply("or", self, other)
 
-    def __lt__(self, other: Any) -> "Expression":
+    def __lt__(self, other: "Expression | float") -> "Expression":
         return apply("lt", self, other)
 
-    def __le__(self, other: Any) -> "Expression":
+    def __le__(self, other: "Expression | float") -> "Expression":
         return apply("le", self, other)
 
-    def __gt__(self, other: Any) -> "Expression":
+    def __gt__(self, other: "Expression | float") -> "Expression":
         return apply("lt", other, self)
 
-    def __ge__(self, other: Any) -> "Expression":
+    def __ge__(self, other: "Expression | float") -> "Expression":
         return apply("le", other, self)
 
 
-def constant(number: Any, dtype: torch.dtype) -> Expression:
+def constant(number: float, dtype: torch.dtype) -> Expression:
     """The number as torch would convert it."""
     if dtype in HALVES:
         number = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
@@ -160,7 +162,7 @@ def bits_of(x: Expression) -> int:
     return int(struct.unpack("q", struct.pack("d", x.number))[0] if x.dtype.is_floating_point else x.number)
 
 
-def apply(op: str, *args: Any) -> Expression:
+def apply(op: str, *args: Expression | float) -> Expression:
     """A primitive of arguments of one dtype, which Python's numbers take on."""
     dtype = next(x.dtype for x in args if isinstance(x, Expression))
     operands = [x if isinstance(x, Expression) else constant(x, dtype) for x in args]
@@ -171,7 +173,7 @@ def apply(op: str, *args: Any) -> Expression:
     return Expression(op, torch.bool if op in _COMPARISONS else dtype, operands)
 
 
-def where(condition: Expression, *choices: Any) -> Expression:
+def where(condition: Expression, *choices: Expression | float) -> Expression:
     picked = apply("where", *choices)
     return Expression("where", picked.dtype, [condition, *picked.args])
 

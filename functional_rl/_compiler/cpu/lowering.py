@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from functional_rl._base import torch_internals
 from functional_rl._base.tracer import recording
 from functional_rl._base.tracer.places import refusal
-from functional_rl._base.tracer.shapes import Form, found, mapped
+from functional_rl._base.tracer.shapes import Form, Keywords, Operator, found, mapped
 from functional_rl._compiler.cpu.building import Builder, blank, form
 from functional_rl._compiler.cpu.expressions import C_TYPES, Buffer, constant
 from functional_rl._compiler.cpu.operators import DECOMPOSITIONS, PRIMITIVES
@@ -26,7 +26,7 @@ from functional_rl._compiler.steps import Place
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _MOST_DECOMPOSITIONS = 4096
-_decompositions: dict[Any, fx.Graph | None] = {}
+_decompositions: dict[object, fx.Graph | None] = {}
 
 
 class Lowered(NamedTuple):
@@ -95,7 +95,7 @@ class _Lowering:
             _Memory(self.builder.map(_form(x), lambda _: constant(x.item(), x.dtype)).buffer), example
         )
 
-    def operation(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def operation(self, node: fx.Node, args: Any, kwargs: Keywords) -> Any:
         op: Any = node.target
         if op is operator.getitem:
             return args[0][args[1]]
@@ -118,7 +118,7 @@ class _Lowering:
             return self.stored(results, example)
         return example and [x if x is None else self.stored(results[i], x) for i, x in enumerate(example)]
 
-    def viewed(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def viewed(self, node: fx.Node, args: Any, kwargs: Keywords) -> object:
         x, op = args[0], node.target
         examples = op(*mapped(lambda y: y.example, _Tensor, args), **kwargs)  # type: ignore[operator]
         if op is aten.reshape.default and examples.untyped_storage() is not x.example.untyped_storage():
@@ -176,7 +176,7 @@ class _Lowering:
             )
         x.memory.buffer = written.buffer
 
-    def computed(self, op: Any, like: Any, args: Any, kwargs: Any) -> Any:
+    def computed(self, op: Operator, like: object, args: Sequence[object], kwargs: Keywords) -> Any:
         """The results as views, from a primitive or a decomposition."""
         name = op._opname if op.namespace in ("aten", "functional_rl") else None
         examples = [x.example for x in found(_Tensor, (args, kwargs))]
@@ -195,8 +195,9 @@ class _Lowering:
             return mapped(self.view, _Tensor, self.run(graph, found(_Tensor, (args, kwargs))))
         return NotImplemented
 
-    def left_to_torch(self, node: fx.Node, like: Any, args: Any, kwargs: Any) -> Any:
+    def left_to_torch(self, node: fx.Node, like: object, args: Sequence[object], kwargs: Keywords) -> Any:
         op = node.target
+        assert callable(op)
         views = {id(x): self.view(x) for x in found(_Tensor, (args, kwargs))}
         written = found(_Tensor, torch_internals.written_arguments(op, args, kwargs))
         results, changed = (
@@ -229,7 +230,7 @@ def _put(whole: Tensor, part: Tensor, value: Tensor) -> Tensor:
 
 
 @functools.cache
-def _without_write(op: Any) -> Any:
+def _without_write(op: Operator) -> Operator | None:
     """`add` for `add_`, and so on, or None."""
     name = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}.get(
         op._opname, op._opname.removesuffix("_")
@@ -239,12 +240,12 @@ def _without_write(op: Any) -> Any:
     return getattr(getattr(aten, name), op._overloadname or "default", None)
 
 
-def _decomposed(name: str, args: Any, kwargs: Any) -> fx.Graph | None:
+def _decomposed(name: str, args: Sequence[object], kwargs: Keywords) -> fx.Graph | None:
     """The graph of the operator's decomposition, which takes its tensors in order."""
     forms = mapped(lambda x: _form(x.example), _Tensor, (args, kwargs))
     key = name, repr(forms), torch.get_default_dtype()
 
-    def formula(*tensors: Tensor) -> Any:
+    def formula(*tensors: Tensor) -> object:
         remaining = iter(tensors)
         own_args, own_kwargs = mapped(lambda _: next(remaining), Form, forms)
         result = DECOMPOSITIONS[name](*own_args, **own_kwargs)

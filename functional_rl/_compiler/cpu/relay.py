@@ -6,7 +6,6 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +21,7 @@ from functional_rl._compiler.cpu.assembly import (
     ByTorch,
     Instruction,
     Repeat,
+    Value,
     needs_torch,
 )
 from functional_rl._compiler.cpu.expressions import Buffer
@@ -43,7 +43,7 @@ def runner(step: steps.Step) -> "tape.Tape":
 class Relay(tape.Tape):
     """Its scratch memory is a tensor, since an operator may itself call a compiled function."""
 
-    def __init__(self, assembly: Assembly, outputs: list[tuple[Any, ...]]) -> None:
+    def __init__(self, assembly: Assembly, outputs: list[tape.Output]) -> None:
         super().__init__([], assembly.sizes, assembly.overwritten, outputs)
         tensors, rows, _, members_scratch = self.sizes
         self._leg_sizes = [tensors + rows + 1, 0, 0, members_scratch]
@@ -70,8 +70,9 @@ class Relay(tape.Tape):
                 leg(pointers)
 
 
-def _address(value: Any, pointers: "array[int]") -> int:
+def _address(value: Value, pointers: "array[int]") -> int:
     block, offset = value
+    assert block
     return int(pointers[block.base - FIRST_TENSOR] + block.offset + offset)
 
 

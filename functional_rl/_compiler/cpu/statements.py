@@ -1,11 +1,11 @@
 """The four kinds of statement that a segment is lowered to. Each `reads` some buffers and `writes` others."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from functional_rl._base import printing
 from functional_rl._base.tracer.shapes import found
@@ -135,8 +135,8 @@ class TorchCall:
     `outputs` receive its tensors, and then its `changed` arguments, whose buffers it gets copies of.
     """
 
-    op: Any
-    arguments: tuple[Any, Any]
+    op: Callable[..., Tensor | Sequence[Tensor] | None]
+    arguments: tuple[Sequence[object], Mapping[str, object]]
     changed: list[View]
     outputs: list[View | None]
     line: str | None = None

@@ -26,6 +26,8 @@ from functional_rl._compiler.cpu.assembly import ZERO, Instruction, Repeat
 
 # A number, or a kernel that stands for its address.
 Word = int | native.Kernel
+# The shape, strides and dtype of a new tensor.
+Output = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 _END, _REPEAT = range(2)
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -55,7 +57,7 @@ class Tape:
     words: list[Word]
     sizes: list[int]
     overwritten: list[int] = dataclasses.field(default_factory=list)
-    outputs: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    outputs: list[Output] = dataclasses.field(default_factory=list)
     player: native.Kernel = dataclasses.field(default_factory=player)
 
     def __post_init__(self) -> None:
