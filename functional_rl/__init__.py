@@ -8,6 +8,7 @@ if TYPE_CHECKING:
         agents,
         checkpoint,
         data,
+        debug,
         envs,
         exploration,
         nets,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     )
     from functional_rl._base.errors import InputError, check_count
     from functional_rl._base.version import __version__ as __version__
-from functional_rl.core.agent import Agent, Cycle
+    from functional_rl.core.agent import Agent, Cycle
     from functional_rl.core.batches import Rollout, Transition
     from functional_rl.core.settings import Setting, declare
     from functional_rl.core.state import TrainState, Variables
@@ -47,6 +48,7 @@ _MODULES = (
     "agents",
     "checkpoint",
     "data",
+    "debug",
     "envs",
     "exploration",
     "nets",

@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._base import printing
 from functional_rl._base.errors import InputError, check_count
 from functional_rl._scan import marks
 from functional_rl._scan import trees as loops
@@ -20,7 +20,7 @@ _RULE = "the body of a scan must return a carry"
 
 
 def scan(
-    body: Callable[[T, Any], tuple[T, Any]],
+    body: Callable[[T, Tree], tuple[T, Tree]],
     carry: T,
     xs: Tree = None,
     length: int | None = None,
@@ -61,13 +61,14 @@ def scan(
 
     if length == 0:
         # One step on a row of zeros tells the shapes of the ys.
-        y = checked(carry, tree.map(lambda x: x.new_zeros(x.shape[1:]), xs))[1]
+        with printing.left_out():
+            y = checked(carry, tree.map(lambda x: x.new_zeros(x.shape[1:]), xs))[1]
         return carry, tree.map(lambda leaf: leaf.new_zeros((0, *leaf.shape)), y)
     carry, ys = loops.scan(checked, carry, _flipped(xs) if reverse else xs, length, _RULE)
     return carry, _flipped(ys) if reverse else ys
 
 
-def _tensors_closed_over(body: Callable[..., Any]) -> dict[str, Tensor]:
+def _tensors_closed_over(body: Callable[..., object]) -> dict[str, Tensor]:
     found = {}
     if marks.current() and inspect.isfunction(body):
         for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
@@ -76,8 +77,8 @@ def _tensors_closed_over(body: Callable[..., Any]) -> dict[str, Tensor]:
     return {name: x for name, x in found.items() if isinstance(x, Tensor)}
 
 
-def _tensors(value: Tree, name: str, device: torch.device | None) -> Any:
-    def convert(leaf: Any) -> Tensor:
+def _tensors(value: Tree, name: str, device: torch.device | None) -> Tree:
+    def convert(leaf: object) -> Tensor:
         if isinstance(leaf, Tensor):
             return leaf
         if not isinstance(leaf, int | float | complex | np.ndarray | np.generic):

@@ -165,17 +165,10 @@ def test_an_offline_agent_goes_on_online_with_its_weights_and_reward_scale(tmp_p
 
 def test_a_built_in_offline_agent_goes_online_from_the_command_line(tmp_path):
     frl.data.load_dataset(columns()).save(tmp_path / "data.npz")
-    shared = (
-        f"train iql --env {WALK} --dataset {tmp_path}/data.npz --hidden 4 --batch-size 4"
-    shared += " --steps 8 --no-jit"
-    )
-    assert cli.main(f"{shared} --eval-episodes 1 --out {tmp_path}/a".split()) == 0
-    assert (
-        cli.main(
-            f"{shared} --eval-episodes 1 --online --warmup 4 --init-from {tmp_path}/a --out {tmp_path}/b".split()
-        )
-        == 0
-    )
+    shared = f"train iql --env {WALK} --dataset {tmp_path}/data.npz --hidden 4 --batch-size 4 --steps 8"
+    shared += " --no-jit --eval-episodes 1"
+    assert cli.main(f"{shared} --out {tmp_path}/a".split()) == 0
+    assert cli.main(f"{shared} --online --warmup 4 --init-from {tmp_path}/a --out {tmp_path}/b".split()) == 0
     assert cli.main(f"resume {tmp_path}/b --steps 12".split()) == 0
     assert frl.load_run(tmp_path / "b").state.step.tolist() == [8]
     assert json.loads((tmp_path / "b" / "run.json").read_text())["options"]["dataset_share"] == 0.5

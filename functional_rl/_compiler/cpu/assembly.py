@@ -1,7 +1,7 @@
 """Lays a program's steps out as one list of instructions, and finds room for the memory that they use."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from functional_rl._compiler import steps
 from functional_rl._compiler.cpu import segment
@@ -45,6 +45,11 @@ class ByTorch(NamedTuple):
 
 
 Instruction = KernelCall | ByTorch | Repeat
+
+
+def needs_torch(x: Instruction) -> bool:
+    """Such a loop runs in Python, so its members take turns and can share their scratch memory."""
+    return isinstance(x, ByTorch) or (isinstance(x, Repeat) and any(map(needs_torch, x.body)))
 
 
 class Assembly:
@@ -91,7 +96,7 @@ class Assembly:
         for buffer in code.written:
             own[buffer][0].is_written = True
 
-        def located(memory: Any, offset: int = 0) -> Value:
+        def located(memory: Buffer | None, offset: int = 0) -> Value:
             if memory is None:
                 return None, offset
             if memory not in own:
@@ -124,7 +129,7 @@ class Assembly:
         # Every round reads what came before the loop.
         for block in self._used[:older]:
             block.last = self._moment if block.last >= start else block.last
-        for block in self._used[older:] if step.by_member else ():
+        for block in self._used[older:] if step.by_member and not needs_torch(loop) else ():
             block.base = MEMBERS_SCRATCH
         self._moment += 1
 
