@@ -19,8 +19,7 @@ from typing import Any
 import numpy as np
 
 from functional_rl._base.errors import InputError
-from functional_rl._compiler import interception
-from functional_rl._compiler.guards import origins
+from functional_rl._compiler import interception, origins
 from functional_rl._compiler.guards.search import within_reach
 from functional_rl.tree import T
 

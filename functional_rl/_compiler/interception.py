@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from functional_rl._compiler.guards import origins
+from functional_rl._compiler import origins
 
 _ABSENT = object()
 # What these draw or read, also through other libraries, never reaches the traced function's numbers.

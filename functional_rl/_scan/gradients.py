@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from functional_rl._base import printing
 from functional_rl._base import torch_transforms as transforms
 from functional_rl._base.errors import InputError
 from functional_rl._base.tracer.traced import has_values
@@ -145,6 +146,8 @@ def _replay(steps: list[fx.Node | Loop], values: Values) -> None:
             _replay_loop(step, values)
         elif step.op == "get_attr":
             values.setdefault(step, step.meta["tensor"])
+        elif step.target is printing.OPERATOR:
+            printing.emit(*fx.map_arg(step.args, values.__getitem__))  # type: ignore[arg-type]
         elif step not in values:
             args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
             values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
@@ -230,7 +233,9 @@ class _Backwards(torch.autograd.Function):
         def step(carry: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             later, totals = dict(zip(roles.carried, carry, strict=False)), carry[len(roles.carried) :]
             own = [later[i] for i in seeds if i in later] + rows[roles.first_fixed :]
-            found = gradients.run(own, body.run(rows[: roles.first_fixed] + fixed)[1])
+            with printing.left_out():
+                forward_values = body.run(rows[: roles.first_fixed] + fixed)[1]
+            found = gradients.run(own, forward_values)
             earlier = [found[i] if i in found else torch.zeros_like(later[i]) for i in roles.carried]
             totals = [total + found[i] for i, total in zip(roles.summed, totals, strict=True)]
             return earlier + totals, [found[i] for i in roles.stacked]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import tree
+from functional_rl._base import printing
 from functional_rl._base import torch_transforms as transforms
 from functional_rl._scan import gradients, marks
 from functional_rl._scan.layout import flatten, like
@@ -53,12 +54,14 @@ def scan(body: Body, carry: Tree, xs: Tree, length: int, rule: str) -> tuple[Tre
         or "Grad" in transforms.active_transforms()
         or any(map(transforms.needs_gradient, firsts + stacks))
     )
+    earlier_prints = printing.recorded()
     if not has_gradient:
         with marks.marking(inside):
             lasts, ys = marks.scan(step, firsts, stacks, length)
         # A parameter that the body closes over shows only now.
         has_gradient = torch.is_grad_enabled() and found["has_gradient"]
     if has_gradient:
+        printing.erase_all_but(earlier_prints)
         try:
             with marks.marking(inside._replace(splits=None, differentiates=True)):
                 lasts, ys = gradients.scan(step, firsts, stacks, length)
@@ -106,6 +109,10 @@ def by_member(fn: Callable[..., Tree], *args: Tree) -> Tree:
         found["has_gradient"] = any(x.requires_grad for x in results)
         return results
 
+    earlier_prints = printing.recorded()
     with marks.marking(tracing._replace(splits=None)):
         results = marks.each_member(one, tensors)
-    return fn(*args) if found["has_gradient"] else found["layout"].fill(results)
+    if found["has_gradient"]:
+        printing.erase_all_but(earlier_prints)
+        return fn(*args)
+    return found["layout"].fill(results)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from functional_rl import random, tree
+from functional_rl._base import member_loops
 from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl._base.memory import check_copies
 from functional_rl.core.state import Variables
@@ -112,6 +113,10 @@ def over_members(fn: Callable[..., T], sequential: bool) -> Callable[..., T]:
     """Map `fn` over axis 0 of all its arguments, by vmap or by a loop."""
 
     def loop(*args: Tree) -> T:
-        return tree.stack([fn(*tree.take(args, i)) for i in range(tree.leading_size(args, "the arguments"))])
+        results = []
+        for position in range(tree.leading_size(args, "the arguments")):
+            with member_loops.at(position):
+                results.append(fn(*tree.take(args, position)))
+        return tree.stack(results)
 
     return loop if sequential else tree.vmap(fn)

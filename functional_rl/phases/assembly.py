@@ -10,6 +10,8 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._base.rehearsals import rehearsing
+from functional_rl._non_finite.watching import watched_phase
 from functional_rl._scan import trees as loops
 from functional_rl.core import settings
 from functional_rl.core.agent import Acting, Agent, Cycle
@@ -173,7 +175,7 @@ def in_order(
             batch = encode(minibatch)
             next_key, *keys = random.split(state.key, len(phases) + 1)
             for phase, key in zip(phases, keys, strict=True):
-                state = phase(state, batch, key)
+                state = watched_phase(phase)(state, batch, key)
             state = state._replace(key=next_key)
         return state._replace(step=state.step + steps) if steps else state
 
@@ -210,7 +212,8 @@ def from_cycle(
         raise InputError(f"learners need distinct names, got {[learner.name for learner in learners]}")
     declared = settings.declared(*_with_own_clips(learners), *parts)
     seen = Observations(feature_space(observations.space, encoder)) if encoder else observations
-    check_networks(seen, actions, learners, policy, has_ratio=has_ratio)
+    with rehearsing():
+        check_networks(seen, actions, learners, policy, has_ratio=has_ratio)
 
     def init(key: Tensor, **given: float) -> TrainState:
         values = settings.resolve(declared.settings, given)

@@ -8,6 +8,7 @@ import torch
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.switches import gradients_without_dynamo
 from functional_rl.core.batches import Transition, present
 from functional_rl.run.replays import Start, make_replay
 from functional_rl.training.schedule import Schedule
@@ -41,7 +42,8 @@ def dry_run_update(start: Start, batch: Transition) -> None:
     if jit_is_disabled():
         start.many.train_step(start.state, batch)
     if start.is_new:
-        check_fields_are_used(start.many.train_step, start.state, batch)
+        with gradients_without_dynamo():
+            check_fields_are_used(start.many.train_step, start.state, batch)
 
 
 def check_fields_are_used(step: Callable[[Tree, Transition], Tree], state: Tree, batch: Transition) -> None:

@@ -60,6 +60,9 @@ class RunOptions:
     first_seed: int = _neutral(0, "the first seed", minimum=0)
     device: str = _neutral("cpu", "cpu, cuda or cuda:N")
     jit: bool = _neutral(True, "compile the update; turn it off for a debugger")
+    debug: bool = _neutral(
+        False, "stop at the first value that is not finite, and name its cause; it is slow"
+    )
     sequential: bool = _neutral(False, "loop over members, for layers that vmap cannot batch")
     bfloat16: bool = _option(False, "make the wide matrix products of updates in bfloat16")
     eval_every: int = _neutral(5000, "steps between evaluations")

@@ -9,6 +9,7 @@ from typing import Any
 
 from functional_rl import _migrate
 from functional_rl._base.errors import InputError
+from functional_rl._base.rehearsals import rehearsing
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import check_names
 from functional_rl.data import Dataset
@@ -43,6 +44,7 @@ def make_plan(
     names, chosen = names_in(description.settings), set(description.options)
     with contextlib.ExitStack() as stack:
         stack.enter_context(credentials.scrubbing(description.arguments))
+        stack.enter_context(rehearsing())
         if habits:
             stack.enter_context(misreading.as_stored())
         if habits and habits.ignores_other_names:

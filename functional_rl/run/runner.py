@@ -15,6 +15,8 @@ import torch
 from functional_rl import _migrate, checkpoint, random, tree
 from functional_rl._base import naming
 from functional_rl._base.errors import SUMMARY, InputError, Interrupted
+from functional_rl._base.rehearsals import rehearsing
+from functional_rl._non_finite.watching import finding_non_finite
 from functional_rl.envs import Environments
 from functional_rl.envs.checks.checking import why_resuming_differs
 from functional_rl.envs.host.buffers import Array
@@ -79,7 +81,8 @@ def execute(
     if on_evaluation is not None and not callable(on_evaluation):
         raise InputError(f"on_evaluation must be a function of (step, state, returns), got {on_evaluation!r}")
     with plan.scrubbing(), contextlib.ExitStack() as stack:
-        runner = _Runner(plan, out, stack, quiet, described, records, overwrite)
+        with rehearsing():
+            runner = _Runner(plan, out, stack, quiet, described, records, overwrite)
         result = runner.run(on_evaluation)
     if on_evaluation:
         behaviour.note_as_left(plan, runner.description["behaviour"])
@@ -100,15 +103,17 @@ class _Runner:
     ) -> None:
         self.plan, self.out, self.options = plan, out, plan.options
         self.signals = stack.enter_context(Interruptions())
-        if not self.options.jit:
+        if self.options.debug or not self.options.jit:
             stack.enter_context(disable_jit())
+        if self.options.debug:
+            stack.enter_context(finding_non_finite([member.number for member in plan.members]))
         if jit_is_disabled() and len(plan.members) == 1:
             stack.enter_context(tree.looping_for_a_debugger())
         check_memory(plan)
         if plan.idle:
             raise InputError(plan.idle)
         records = behaviour.records_of(plan) if records is None else records
-        self.many = population(plan.agent, sequential=self.options.sequential)
+        self.many = population(plan.agent, sequential=self.options.sequential or self.options.debug)
         self.keys = root_keys(plan.members, self.options.device)
         # Workers are forked before the lock is taken, so that none of them can outlive the run with it.
         self._open_environments(stack)

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl._non_finite.watching import Role, watched
 from functional_rl._scan import trees as loops
 from functional_rl.core.agent import Agent, Cycle
-from functional_rl.core.pure_replay import Periodic, ReplayView
+from functional_rl.core.pure_replay import Periodic, PureReplay, ReplayView
 from functional_rl.nets.ensembles import over_members
 from functional_rl.spaces import actions_of, check_choices
 from functional_rl.tree import Tree
+
+_UPDATE, _PREPARING = Role("the update"), Role("preparing the batch")
+_PERIODIC = Role("a periodic stage", ("state", "replay"))
+_ACTING = Role("acting", ("state", "obs", "key", "memory"))
+_EXPLORING = Role("exploring", ("state", "carry", "obs"), ("action", "extras", "carry"))
 
 
 def population(agent: Agent, *, sequential: bool = False) -> Agent:
@@ -46,18 +52,21 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     def act(state: Tree, obs: Tree, key: Tensor | None = None, **memory: Tensor) -> Tree:
         if agent.action_mask and agent.action_space:
             check_choices(actions_of(agent.action_space), agent.action_mask(obs))
-        return each(lambda state, obs, key, memory: agent.act(state, obs, key, **memory))(
+        return each(watched(_ACTING, lambda state, obs, key, memory: agent.act(state, obs, key, **memory)))(
             state, obs, key, memory
         )
 
     def by_member(state: Tree, batch: Tree) -> Tree:
-        return loops.by_member(each(step), state, batch)
+        return loops.by_member(each(watched(_UPDATE, step)), state, batch)
 
     def for_each_member(stage: Periodic) -> Periodic:
         def run(state: Tree, view: ReplayView, keys: Tensor) -> Tree:
             """The view's replay leads with the members, and its `convert` takes the rows of one."""
-            one = each(lambda state, replay, key: stage.run(state, ReplayView(replay, view.convert), key))
-            return one(state, view.replay, keys)
+
+            def one(state: Tree, replay: PureReplay, key: Tensor) -> Tree:
+                return stage.run(state, ReplayView(replay, view.convert), key)
+
+            return each(watched(_PERIODIC, one))(state, view.replay, keys)
 
         return Periodic(stage.steps, run)
 
@@ -66,17 +75,22 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
         agent,
         init=init,
         train_step=(
-            Cycle(each(step.prepare), each(step.update), each(step.finish), step.axis + 1)
+            Cycle(
+                each(watched(_PREPARING, step.prepare)),
+                each(watched(_UPDATE, step.update)),
+                each(watched(_UPDATE, step.finish)),
+                step.axis + 1,
+            )
             if isinstance(step, Cycle)
             else by_member
         ),
         act=act,
-        explore=each(agent.explore),
+        explore=each(watched(_EXPLORING, agent.explore)),
         init_carry=each(agent.init_carry),
         init_memory=agent.init_memory and each(agent.init_memory),
-        observe=agent.observe and each(agent.observe),
+        observe=agent.observe and each(watched(Role("observe"), agent.observe)),
         value=agent.value and each(agent.value),
-        td_error=agent.td_error and each(agent.td_error),
+        td_error=agent.td_error and each(watched(Role("td_error"), agent.td_error)),
         periodic=tuple(map(for_each_member, agent.periodic)),
     )
 

@@ -93,7 +93,7 @@ def test_the_digest_follows_any_edit_to_the_package(tmp_path, monkeypatch):
         "_compiler/inductor.py",
         "_compiler/cpu/cpp/matmul.cpp",
         "_compiler/cpu/cpp/prelude.h",
-        "_threefry.py",
+        "_base/threefry.py",
     ):
         (copy / name).write_text((copy / name).read_text() + "\n")
         digests.append(cache.package_digest.__wrapped__())

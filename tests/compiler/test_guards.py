@@ -25,8 +25,8 @@ import torch
 from torch import nn
 
 import functional_rl as frl
-from functional_rl._compiler import guards
-from functional_rl._compiler.guards import contents, origins
+from functional_rl._compiler import guards, origins
+from functional_rl._compiler.guards import contents
 
 X = torch.tensor([-1.0, 2.0])
 SCALE = 2.0

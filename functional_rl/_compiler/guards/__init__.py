@@ -13,9 +13,9 @@ import types
 import numpy as np
 import torch
 
-from functional_rl._compiler.guards.origins import is_users
 from functional_rl._compiler.guards.search import Snapshot, within_reach
 from functional_rl._compiler.guards.values import MISSING, SCALARS, Guard, Items, Memory, Read, same
+from functional_rl._compiler.origins import is_users
 
 __all__ = [
     "Guard",

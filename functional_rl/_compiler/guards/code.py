@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-from functional_rl._compiler.guards import origins
+from functional_rl._compiler import origins
 
 _IMPORT = dis.opmap["IMPORT_NAME"]
 

@@ -24,7 +24,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from functional_rl._compiler.guards import code, contents, origins
+from functional_rl._compiler import origins
+from functional_rl._compiler.guards import code, contents
 from functional_rl._compiler.guards.contents import Part
 from functional_rl._compiler.guards.values import MISSING, Guard, Items
 

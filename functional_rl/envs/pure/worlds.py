@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._non_finite.watching import Role, watched_by_member
 from functional_rl.core.agent import Agent
 from functional_rl.core.protocols import Absent
 from functional_rl.core.settings import resolve
@@ -14,6 +15,9 @@ from functional_rl.envs.pure.environment import Env, Episode, Outcome
 from functional_rl.spaces import actions_of, has_no_choice, torch_dtype, with_open_masks
 from functional_rl.training import acting
 from functional_rl.tree import Tree
+
+_RESET = Role("the pure environment's reset", ("key", "settings"))
+_STEP = Role("the pure environment's step", ("episode", "action", "key", "settings"), ("episode", "outcome"))
 
 
 class World(NamedTuple):
@@ -38,7 +42,7 @@ def constants(
 
 def reset_all(env: Env, keys: Tensor, settings: dict[str, Tensor]) -> World:
     first, later = random.split(keys).unbind(2)
-    episodes = tree.vmap(tree.vmap(env.begin, (0, None)))(first, settings)
+    episodes = watched_by_member(_RESET, tree.vmap(tree.vmap(env.begin, (0, None))))(first, settings)
     return tree.map(
         lambda x: x.clone(memory_format=torch.contiguous_format), World(episodes, later, settings)
     )
@@ -47,7 +51,7 @@ def reset_all(env: Env, keys: Tensor, settings: dict[str, Tensor]) -> World:
 def advanced(env: Env, world: World, action: Tensor, step: Tensor) -> tuple[World, Outcome]:
     """`step`, [P], is a number that no earlier call had."""
     keys = random.fold_in(world.keys, step[:, None])
-    episodes, outcome = tree.vmap(tree.vmap(env.advance, (0, 0, 0, None)))(
+    episodes, outcome = watched_by_member(_STEP, tree.vmap(tree.vmap(env.advance, (0, 0, 0, None))))(
         world.episodes, action, keys, world.settings
     )
     return world._replace(episodes=episodes), outcome

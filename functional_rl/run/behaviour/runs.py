@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from functional_rl._base.errors import InputError
+from functional_rl._base.rehearsals import rehearsing
 from functional_rl._base.tracer.switches import gradients_without_dynamo
 from functional_rl._migrate import outline_alone
 from functional_rl.envs import Batched, pure
@@ -134,6 +135,7 @@ def _repeatably() -> Iterator[None]:
     with (
         watching_global_generators(),
         disable_jit(),
+        rehearsing(),
         gradients_without_dynamo(),
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
