@@ -105,6 +105,7 @@ def walker(learns_from="replay", **changes):
         return (act(state, obs) + carry[:, 0].long()) % 2, (), carry
 
     own = {"act": act, "explore": explore, "action_mask": lambda obs: obs["action_mask"].bool()}
+    own["init_carry"] = lambda state, obs, key: torch.zeros(len(obs["room"]), 1)
     return dataclasses.replace(toy(learns_from), **{**own, "signals": ("cost",), **changes})
 
 

@@ -75,7 +75,7 @@ def test_a_killed_run_resumes_byte_for_byte(tmp_path, capsys, name):
     if kind.env:
         # An episode costs 1 + 2 + 3 + 4 + 5.
         assert {row["episode_cost"] for row in rows(tmp_path / "cut" / "metrics.csv")} == {"15"}
-        assert {row["cost"] for row in rows(tmp_path / "cut" / "eval.csv")} == {"15"}
+        assert {float(row["cost"]) for row in rows(tmp_path / "cut" / "eval.csv")} == {15}
 
 
 @pytest.mark.parametrize("name", ONLINE)
