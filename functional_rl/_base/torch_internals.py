@@ -112,7 +112,7 @@ def returns_argument(op: Any) -> bool:
     return any(result.alias_info for result in op._schema.returns)
 
 
-def as_view(op: Any) -> Callable[..., Tensor] | None:
+def as_view(op: Any) -> Any:
     """`squeeze` for `squeeze_`, and so on. None for an operator that changes more than shape and strides."""
     if torch.Tag.inplace_view not in op.tags:
         return None

@@ -3,12 +3,11 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from functional_rl._base import torch_internals
 from functional_rl._base.tracer.places import refusal
 from functional_rl._compiler import aliases, cache, gpu, planning, pruning, steps
 from functional_rl._compiler.cpu import heap, native, relay, segment, tape
@@ -124,9 +123,7 @@ def get_ready(device: torch.device) -> None:
         gpu.get_ready(device)
 
 
-def compile_graph(
-    graph: fx.Graph, inputs: list[Place], device: torch.device, *, single_member: bool
-) -> torch_internals.FlatFn | segment.Code:
+def compile_graph(graph: fx.Graph, inputs: list[Place], device: torch.device, *, single_member: bool) -> Any:
     """Hand one segment to the device's back end. `single_member` is for one member's code."""
     if device.type == "meta":
         return fx.GraphModule(torch.nn.Module(), graph).forward

@@ -26,11 +26,9 @@ from functional_rl.wrappers.normalization import normalize_observations
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
-    from functional_rl.core.batches import Transition
     from functional_rl.core.pure_replay import Periodic
     from functional_rl.nets.defaults import Calls
     from functional_rl.phases.learner import Phase
-    from functional_rl.phases.preparing import Prepare
     from functional_rl.tree import Tree
 
 
@@ -101,7 +99,6 @@ def flash_sac(
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
-    prepare: Sequence[Prepare[Transition]] = (),
     periodic: Sequence[Periodic] = (),
     planner: phases.Planner | None = None,
 ) -> Agent:
@@ -148,7 +145,6 @@ def flash_sac(
         td_error=phases.td_error(critics, phases.bootstrap(critics, policy, phases.soft_action)),
         value=phases.mean_value(critics),
         critic_only=critic_only,
-        prepare=prepare,
         periodic=periodic,
         planner=planner,
     )

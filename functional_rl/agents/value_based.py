@@ -132,6 +132,10 @@ def c51(
         "Set lowest_return and highest_return (--lowest-return, --highest-return) to the range of the "
         "task's discounted returns"
     )
+    if options.get("prepare") and None in (lowest_return, highest_return):
+        raise InputError(
+            f"a prepare part may add to the rewards, which the atoms would clip unseen. {advice}"
+        )
     agent = dqn(observation_space, action_space, value_head=head, **options)
     agent = with_assumptions(agent, rewards=(least, most), advice=advice)
     run = {"batch_size": 128, "utd": 0.1, "warmup": 10_000, "replay_size": 10_000}

@@ -427,3 +427,10 @@ def test_an_encoder_is_exported_and_starts_a_later_run(tmp_path):
     close(second.variables["encoder"], first.variables["encoder"], rtol=0, atol=0)
     state, obs = frl.tree.take(first, 0), batch_of(5).obs
     close(frl.export(agent, state, OBS)(obs), agent.act(state, obs))
+
+
+def test_atoms_that_nobody_chose_refuse_a_part_that_may_add_to_rewards():
+    spaces, keep = (Box(-1, 1, (2,)), Discrete(2)), [lambda state, batch, key: (state, batch)]
+    with pytest.raises(frl.InputError, match="lowest_return and highest_return"):
+        frl.agents.c51(*spaces, prepare=keep, lowest_return=0)
+    assert not frl.agents.c51(*spaces, prepare=keep, lowest_return=0, highest_return=9).assumes.limits_rewards

@@ -71,7 +71,7 @@ def test_bad_lengths_are_refused(ahead):
 
 def test_shuffled_rows_are_not_joined_in_silence():
     data = load({key: column[[1, 0, 2, 3, 4, 5, 6]] for key, column in COLUMNS.items()}, ())
-    with pytest.warns(UserWarning, match="in 2 of the data set's 7 rows"):
+    with pytest.raises(frl.InputError, match="in 2 of the data set's 7 rows"):
         data.sample(KEYS, (2,), n_step=2)
 
 

@@ -1,7 +1,6 @@
 """`Dataset`: fixed transitions, held once and sampled by every member."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -91,11 +90,10 @@ class Dataset:
         if not present(self.transitions.truncated):
             raise InputError("several steps in a row need the truncated flag, to see where episodes end")
         if self._jumps:
-            warnings.warn(
+            raise InputError(
                 f"in {self._jumps:,} of the data set's {len(self):,} rows, no episode ends and yet the next "
-                "row starts from another observation. Several steps in a row are right only if the rows are "
-                "in order, with each break marked in timeouts",
-                stacklevel=3,
+                "row starts from another observation, so several steps in a row cannot be drawn. Put the "
+                "rows in order, and mark each break in timeouts"
             )
         # `transitions` may have been replaced.
         gaps = self._gaps if len(self._gaps) == len(self) else _gaps_of(self.transitions)
