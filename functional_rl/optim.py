@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.torch_transforms import is_differentiated
 from functional_rl.tree import Tree
 
 __all__ = [
@@ -49,6 +50,10 @@ class _Batchable(TorchFunctionMode):
         if func in (Tensor.addcmul_, Tensor.addcmul):
             total, left, right = args
             return total + kwargs.get("value", 1) * left * right
+        if func in (Tensor.sqrt_, Tensor.sqrt):
+            return _root(args[0])
+        if func is Tensor.add_ and is_differentiated(args[0]):
+            return Tensor.add(*args, **kwargs)
         if func is Tensor.div and isinstance(args[1], Tensor) and not args[1].ndim and not kwargs:
             return args[0] * args[1].reciprocal()
         return func(*args, **kwargs)
@@ -106,7 +111,16 @@ def _without_subnormals(moment: Tensor) -> Tensor:
     """A dead unit's moments decay to subnormal numbers and stay there, and processors are slow on those."""
     if moment.dtype != torch.float32:
         return moment
-    return torch.nn.functional.hardshrink(moment, torch.finfo(torch.float32).tiny)
+    flushed = torch.nn.functional.hardshrink(moment, torch.finfo(torch.float32).tiny)
+    # A moment that is 0 may still have a derivative.
+    return moment + (flushed - moment).detach() if is_differentiated(moment) else flushed
+
+
+def _root(x: Tensor) -> Tensor:
+    """The square root, with a slope of 0 at 0. A weight that gets no gradient would otherwise give NaN."""
+    if not is_differentiated(x):
+        return x.sqrt()
+    return torch.where(x == 0, 0.0, torch.where(x == 0, 1.0, x).sqrt())
 
 
 def _with_counts(state: Tree, change: Callable[[Tree], Tree]) -> Tree:
@@ -155,7 +169,7 @@ def radam(*, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> Op
             lambda old, g: _without_subnormals(old + (1 - betas[1]) * (g * g - old)), state["nu"], grads
         )
         moved = tree.map(
-            lambda p, m, v: p - rate * m * torch.where(length > 5, scale / (v.sqrt() + eps), 1.0),
+            lambda p, m, v: p - rate * m * torch.where(length > 5, scale / (_root(v) + eps), 1.0),
             params,
             mu,
             nu,
@@ -184,7 +198,7 @@ def clipped(optimizer: Optimizer, max_norm: float | Tensor) -> Optimizer:
         raise InputError(f"max_norm must be above 0, got {max_norm}")
 
     def update(grads: Tree, state: Tree, params: Tree, lr: Rate) -> tuple[Tree, Tree]:
-        norm = functools.reduce(torch.add, [g.square().sum() for g in tree.leaves(grads)]).sqrt()
+        norm = _root(functools.reduce(torch.add, [g.square().sum() for g in tree.leaves(grads)]))
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         return optimizer.update(tree.map(lambda g: g * scale, grads), state, params, lr)
 

@@ -17,6 +17,18 @@ def _by_doubling(x: Tensor, decay: Tensor) -> Tensor:
     return y
 
 
+def differentiably(x: Tensor, decay: Tensor) -> Tensor:
+    """The same in operators that have derivatives of every order."""
+    y, span = x, 1
+    while span < len(y):
+        # A cut must also stop a NaN, but a decay of 0 has a derivative too.
+        later = torch.where((decay[:-span] == 0) & ~y[span:].isfinite(), 0.0, y[span:])
+        y = torch.cat([y[:-span] + decay[:-span] * later, y[-span:]])
+        decay = torch.cat([decay[:-span] * decay[span:], decay[-span:]])
+        span *= 2
+    return y
+
+
 def _batched(info: VmapInfo, axes: tuple[int | None, ...], *operands: Tensor) -> tuple[Tensor, int]:
     x, decay = (
         v.unsqueeze(-1).expand(*v.shape, info.batch_size) if axis is None else v.movedim(axis, -1)

@@ -68,6 +68,29 @@ def needs_gradient(x: Tensor) -> bool:
     return any(layer.requires_grad for layer in layers(x))
 
 
+def is_differentiated(x: Tensor) -> bool:
+    """Whether a derivative of either mode may be flowing through it."""
+    return needs_gradient(x) or in_forward_mode() or "Jvp" in active_transforms()
+
+
+def has_one_gradient(x: Tensor) -> bool:
+    """Whether at most one `torch.func.grad` differentiates it, so that no second derivative can be taken."""
+    *wrappers, plain = layers(x)
+    is_forward = in_forward_mode() or "Jvp" in active_transforms()
+    return not (plain.requires_grad or is_forward) and sum(layer.requires_grad for layer in wrappers) < 2
+
+
+def without_gradients_beyond(x: Tensor, outer: int) -> Tensor:
+    """The same values, which only the `outer` outermost transforms and autograd still differentiate."""
+    level = _functorch.maybe_get_level(x)
+    if level <= outer:
+        return x
+    inner = without_gradients_beyond(_functorch.get_unwrapped(x), outer)
+    if _functorch.is_batchedtensor(x):
+        inner = _functorch._add_batch_dim(inner, _functorch.maybe_get_bdim(x), level)
+    return inner
+
+
 def unbatch(x: Tensor) -> tuple[Tensor, list[int]]:
     """The plain tensor with its vmap axes in front, and their levels. Call it outside the transforms."""
     *wrappers, plain = layers(x)

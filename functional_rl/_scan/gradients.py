@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from functional_rl._base import printing
+from functional_rl._base import holding, printing
 from functional_rl._base import torch_transforms as transforms
 from functional_rl._base.errors import InputError
 from functional_rl._base.tracer.traced import has_values
@@ -77,7 +77,8 @@ class _Body:
             self.fixed = [x for x, _ in pairs]
             self.inputs = [given[i] for i in self.moving] + given[len(carry) :] + [x for _, x in pairs]
 
-        self._trace = transforms.Subtrace(trace)
+        with holding.for_a_subtrace():
+            self._trace = transforms.Subtrace(trace)
         unseen = (node.meta["tensor"] for node in self._trace.graph.find_nodes(op="get_attr"))
         if not all(has_values(x) and not x.requires_grad for x in unseen):
             raise UnseenUseError

@@ -165,9 +165,7 @@ def discrete_sac(
         # A mask lowers the most entropy that a policy can have, so the target falls with it.
         uniform = policy.read(total.new_zeros(len(batch.reward), actions.size), batch.obs)
         share = uniform.entropy().mean() / math.log(max(actions.size, 2))
-        tuned = tune(
-            stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample, share
-        )
+        tuned = tune(stepped._replace(metrics={**stepped.metrics, "actor_loss": total}), sample, share)
         return _unless_running_away(temperature.name, stepped, tuned, batch.reward)
 
     agent = assemble(

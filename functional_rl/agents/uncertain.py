@@ -151,9 +151,7 @@ def _paired_phases(
             return total, updated, (total, sample)
 
         stepped, (total, sample) = policy.learner.descend_with_aux(state, loss)
-        tuned: TrainState = tune(
-            stepped._replace(metrics={**stepped.metrics, "actor_loss": total.detach()}), sample
-        )
+        tuned: TrainState = tune(stepped._replace(metrics={**stepped.metrics, "actor_loss": total}), sample)
         return tuned
 
     return critic_step, actor_step, td_error

@@ -18,6 +18,7 @@ from functional_rl.agents import RECIPES
 from functional_rl.cli import files
 from functional_rl.core.agent import Agent
 from functional_rl.core.settings import check_names
+from functional_rl.core.tree_settings import is_tree
 from functional_rl.run import recipes
 from functional_rl.run.fields import Field
 from functional_rl.run.options import OPTIONS, SOURCES
@@ -159,6 +160,7 @@ def _add_fields(
         lines = (
             f"  {flag(n)} X [X ...]\n      {x.help} (default: {x.default:g})"
             for n, x in sample.settings.items()
+            if not is_tree(x.default)
         )
         parser.epilog = "numeric settings (several values make a grid with the seeds):\n" + "\n".join(lines)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count
+from functional_rl._base.holding import as_update
 from functional_rl._scan import trees as loops
 from functional_rl._scan.layout import ChangedStateError
 from functional_rl.core.assumptions import Assumptions
@@ -36,6 +37,7 @@ class Cycle:
     finish: Update
     axis: int = 0
 
+    @as_update
     def __call__(self, state: Tree, batch: Tree) -> Tree:
         """Run the whole cycle and return the new state."""
         state, minibatches = self.prepare(state, batch)

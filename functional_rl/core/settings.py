@@ -11,7 +11,10 @@ from typing import NamedTuple, Protocol, SupportsFloat, TypeVar
 import torch
 from torch import Tensor
 
+from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.tracer.traced import has_values
+from functional_rl.core.tree_settings import as_text, checked_tree, is_tree, shown
 from functional_rl.tree import T, Tree
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -21,10 +24,11 @@ F = TypeVar("F", bound=Callable[..., object])
 class Setting:
     """A number that each member may have its own value of, with its closed range.
 
-    A value above `suspicious_above` is accepted with a warning that quotes `help`.
+    A value above `suspicious_above` is accepted with a warning that quotes `help`. The default may also be a
+    tree of tensors, such as the weights of a learned loss. Its values need only be finite.
     """
 
-    default: float
+    default: Tree
     low: float = 0.0
     high: float = math.inf
     help: str = ""
@@ -102,8 +106,8 @@ def _merged(found: list[Declared]) -> Declared:
     settings: dict[str, Setting] = {}
     for name, new in (item for part in found for item in part.settings.items()):
         old, settings[name] = settings.get(name, new), new
-        if (old.default, old.low, old.high) != (new.default, new.low, new.high):
-            was, now = (f"{x.default:g} in [{x.low:g}, {x.high:g}]" for x in (old, new))
+        if old is not new and _described(old) != _described(new):
+            was, now = (f"{shown(_described(x)[0]):g} in [{x.low:g}, {x.high:g}]" for x in (old, new))
             raise InputError(
                 f"two parts declare the setting {name}, as {was} and as {now}, but an agent keeps one value "
                 "under a name. Rename one or, if they are to share the value, declare them alike"
@@ -114,6 +118,14 @@ def _merged(found: list[Declared]) -> Declared:
         tuple(_by_name("learner", ((x.name, x) for part in found for x in part.learners)).values()),
         _by_name("extra", (item for part in found for item in part.extras.items())),
         tuple(dict.fromkeys(name for part in found for name in part.signals)),
+    )
+
+
+def _described(setting: Setting) -> tuple[float | str, float, float]:
+    return (
+        as_text(setting.default) if is_tree(setting.default) else setting.default,
+        setting.low,
+        setting.high,
     )
 
 
@@ -140,15 +152,35 @@ def check_names(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
             raise InputError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}")
 
 
-def resolve(known: Mapping[str, Setting], given: Mapping[str, SupportsFloat]) -> dict[str, Tensor]:
-    """Check one member's values, fill in the defaults and return float32 scalars."""
+def resolve(known: Mapping[str, Setting], given: Mapping[str, Tree]) -> dict[str, Tree]:
+    """Check one member's values, fill in the defaults and return them in float32."""
     check_names("setting", given, known)
     return {
-        name: torch.tensor(
-            checked_value(name, setting, given.get(name, setting.default)), dtype=torch.float32
-        )
-        for name, setting in known.items()
+        name: _resolved(name, setting, given.get(name, setting.default)) for name, setting in known.items()
     }
+
+
+def _resolved(name: str, setting: Setting, given: Tree) -> Tree:
+    """A tensor keeps its gradient. One that is being traced has no value to check."""
+    if is_tree(setting.default):
+        value = checked_tree(name, setting.default, given)
+        if not all(x.isfinite().all() for x in tree.leaves(value) if has_values(x)):
+            raise InputError(f"{name} must be finite")
+        return value
+    if not isinstance(given, Tensor):
+        return torch.tensor(checked_value(name, setting, given), dtype=torch.float32)
+    if has_values(given) or given.numel() != 1:
+        checked_value(name, setting, given.detach())
+    return given.reshape(()).to(torch.float32, copy=True)
+
+
+def stored_value(name: str, setting: Setting, given: Tree) -> float | str:
+    """As a run keeps a member's setting: a number, or the text of a tree."""
+    return (
+        as_text(_resolved(name, setting, given))
+        if is_tree(setting.default)
+        else checked_value(name, setting, given)
+    )
 
 
 def checked_value(name: str, setting: Setting, given: SupportsFloat) -> float:

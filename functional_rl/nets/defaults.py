@@ -9,6 +9,7 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import held
 from functional_rl.core.state import Variables
 from functional_rl.nets.combinators import combine, parameter
 from functional_rl.nets.convolution import image_encoder
@@ -102,7 +103,7 @@ def gsde_actor(observations: Observations, hidden: Sequence[int], size: int, **o
 
     def forward(calls: Calls, obs: Tree) -> tuple[Tensor, Tensor, Tensor]:
         features = activation(calls["body"](obs))
-        scales = features.detach().unsqueeze(-1) * calls["log_std"]().exp()
+        scales = held(features).unsqueeze(-1) * calls["log_std"]().exp()
         std = (scales.square().sum(1) + 1e-6).sqrt()
         return calls["mean"](features), std.log(), scales / std.unsqueeze(1)
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from functional_rl import random, tree
 from functional_rl._base import torch_internals
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import held
 from functional_rl._base.torch_transforms import active_transforms
 from functional_rl.core.state import Variables
 from functional_rl.nets import gradient_hooks
@@ -181,7 +182,7 @@ def _network(modules: Sequence[nn.Module], init: Callable[[Tensor], Variables]) 
                 output = by_mode[training].run(tensors, inputs)
         if noise_only:
             by_mode[True].may_be_noisy = layers.is_noisy
-        return output, {name: tensors[name].detach() for name in statistics if training}
+        return output, {name: held(tensors[name]) for name in statistics if training}
 
     def forward(variables: Variables, inputs: Inputs, key: Tensor | None, training: bool) -> Forwarded:
         if (

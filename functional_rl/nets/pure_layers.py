@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from functional_rl import random
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import held
 from functional_rl._base.torch_transforms import needs_gradient
 from functional_rl._scan import marks
 from functional_rl.nets import gradient_hooks, recurrent_layers
@@ -247,7 +248,7 @@ def batch_norm(
         variance = (x - mean.view(shape)).square().mean(axes)
         for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None:
-                running.add_(momentum * (new.detach() - running))
+                running.add_(momentum * (held(new) - running))
     else:
         assert running_mean is not None and running_var is not None
         mean, variance = running_mean, running_var

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import held
 
 STATISTICS = ("mean", "variance", "count")
 _MOMENTUM, _EPSILON, _LARGEST_RATIO, _LARGEST_SHIFT = 0.01, 1e-3, 3.0, 5.0
@@ -29,9 +30,7 @@ def renormalize(
     batch_std, std = (batch_variance + _EPSILON).sqrt(), (variance + _EPSILON).sqrt()
     ratio = (batch_std / std).clamp(1 / _LARGEST_RATIO, _LARGEST_RATIO)
     shift = ((batch_mean - mean) / std).clamp(-_LARGEST_SHIFT, _LARGEST_SHIFT)
-    ratio, shift = (
-        torch.where(count >= warmup, v.detach(), plain) for v, plain in ((ratio, 1.0), (shift, 0.0))
-    )
+    ratio, shift = (torch.where(count >= warmup, held(v), plain) for v, plain in ((ratio, 1.0), (shift, 0.0)))
     pairs = (mean, batch_mean), (variance, batch_variance)
-    moved = (old + _MOMENTUM * (new.detach() - old) for old, new in pairs)
+    moved = (old + _MOMENTUM * (held(new) - old) for old, new in pairs)
     return centred * (ratio / batch_std) + shift, (*moved, count + 1)

@@ -4,7 +4,7 @@ from functional_rl.ops.distributions import ActionValues, Categorical, Gaussian,
 from functional_rl.ops.losses import expectile, half_mse, huber, mse, quantile_huber
 from functional_rl.ops.reductions import mean, mean_plus_std, minimum, random_subset, truncated_atoms
 from functional_rl.ops.returns import discounted_returns, gae, td_lambda
-from functional_rl.ops.targets import fold_steps, polyak, smooth_action, td_target
+from functional_rl.ops.targets import fold_steps, held, polyak, smooth_action, td_target
 
 __all__ = [
     "ActionValues",
@@ -17,6 +17,7 @@ __all__ = [
     "fold_steps",
     "gae",
     "half_mse",
+    "held",
     "huber",
     "mean",
     "mean_plus_std",

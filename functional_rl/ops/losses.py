@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from functional_rl._base.errors import InputError
+from functional_rl._base.torch_transforms import has_one_gradient, is_differentiated
 
 
 def check_same_shape(**tensors: Tensor) -> None:
@@ -44,9 +45,12 @@ def quantile_huber(quantiles: Tensor, atoms: Tensor) -> Tensor:
         )
     count = quantiles.shape[1]
     levels = (torch.arange(count, device=quantiles.device).unsqueeze(1) + 0.5) / count
-    error = atoms.unsqueeze(1) - quantiles.detach().unsqueeze(2)
+    is_first_order = has_one_gradient(quantiles) and not is_differentiated(atoms)
+    error = atoms.unsqueeze(1) - (quantiles.detach() if is_first_order else quantiles).unsqueeze(2)
     clipped = error.clamp(-1.0, 1.0)
     slope = torch.where(error < 0, 1 - levels, levels) * clipped
+    if not is_first_order:
+        return (slope * (error - 0.5 * clipped)).mean((1, 2))
     # The slope is known, so one pass over the pairs gives the loss and its gradient, and none is stored.
     moved = quantiles - quantiles.detach()
     return ((slope * (error - 0.5 * clipped)).mean(2) - slope.mean(2).detach() * moved).mean(1)

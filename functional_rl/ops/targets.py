@@ -6,20 +6,45 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._base import holding
+from functional_rl._base.torch_transforms import is_differentiated
 from functional_rl.ops.losses import check_same_shape
 
 T = TypeVar("T")
 
 
-def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: float | Tensor) -> Tensor:
-    """`reward + gamma * next_value`, or the reward alone where terminated. Carries no gradient.
+def held(x: Tensor) -> Tensor:
+    """`x` as a constant for an update's own gradient, such as a target, but not for one taken from outside.
+
+    Use it in place of `detach` in a loss or a phase. Outside an agent's functions it is `detach`.
+
+    >>> held(torch.ones(2, requires_grad=True)).requires_grad
+    False
+    """
+    return holding.held(x)
+
+
+def td_target(
+    reward: Tensor,
+    terminated: Tensor,
+    next_value: Tensor,
+    gamma: float | Tensor,
+    *,
+    through_values: bool = False,
+) -> Tensor:
+    """`reward + gamma * next_value`, or the reward alone where terminated.
 
     A time limit is not a termination: pass false for it, so that the value is bootstrapped.
+    A gradient flows through the reward and gamma. `next_value` is `held`, unless `through_values` is set.
     """
     check_same_shape(reward=reward, terminated=terminated, next_value=next_value)
     if isinstance(gamma, Tensor) and gamma.ndim:
         check_same_shape(reward=reward, gamma=gamma)
-    return (reward + torch.where(terminated.bool(), 0.0, gamma * next_value)).detach()
+    next_value = next_value if through_values else held(next_value)
+    if isinstance(gamma, Tensor) and is_differentiated(gamma):
+        # What follows a termination may be NaN, which would reach gamma's gradient.
+        next_value = torch.where(terminated.bool(), 0.0, next_value)
+    return reward + torch.where(terminated.bool(), 0.0, gamma * next_value)
 
 
 def fold_steps(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._base.holding import as_update
 from functional_rl._base.rehearsals import rehearsing
 from functional_rl._non_finite.watching import watched_phase
 from functional_rl._scan import trees as loops
@@ -175,7 +176,7 @@ def in_order(
             batch = encode(minibatch)
             next_key, *keys = random.split(state.key, len(phases) + 1)
             for phase, key in zip(phases, keys, strict=True):
-                state = watched_phase(phase)(state, batch, key)
+                state = as_update(watched_phase(phase))(state, batch, key)
             state = state._replace(key=next_key)
         return state._replace(step=state.step + steps) if steps else state
 
@@ -215,7 +216,7 @@ def from_cycle(
     with rehearsing():
         check_networks(seen, actions, learners, policy, has_ratio=has_ratio)
 
-    def init(key: Tensor, **given: float) -> TrainState:
+    def init(key: Tensor, **given: Tree) -> TrainState:
         values = settings.resolve(declared.settings, given)
         state_key, *keys = random.split(key, len(learners) + 1)
         if key.ndim != 1:
@@ -228,7 +229,7 @@ def from_cycle(
             variables=variables,
             targets={x.name: tree.map(Tensor.clone, variables[x.name]) for x in learners if x.has_target},
             optimizers={x.name: x.init_optimizer(variables[x.name]) for x in learners},
-            settings={name: value.to(key.device) for name, value in values.items()},
+            settings=tree.map(lambda value: value.to(key.device), values),
             key=state_key.clone(),
             step=torch.zeros((), dtype=torch.int64, device=key.device),
             metrics={
@@ -252,8 +253,8 @@ def from_cycle(
     return Agent(
         init,
         dataclasses.replace(cycle, prepare=with_signals) if declared.signals else cycle,
-        Acting(acting.greedy, acting.explore, acting.init_carry),
-        acting.explore,
+        Acting(acting.greedy, as_update(acting.explore), acting.init_carry),
+        as_update(acting.explore),
         updates_per_call,
         declared.settings,
         acting.init_carry,

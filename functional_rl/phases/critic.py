@@ -7,6 +7,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import as_update, held
 from functional_rl.core.batches import Transition, present
 from functional_rl.core.settings import declare
 from functional_rl.core.state import TrainState, Variables
@@ -215,9 +216,10 @@ def critic_update(
     loss, target = loss_of(critics, loss), on_features(critics.encoder, target)
 
     @declare(target, loss, penalty, learners=encoder_of(critics), metrics=("critic_loss", "q"))
+    @as_update
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         target_key, dropout_key, penalty_key = random.split(key, 3)
-        wanted = target(state, batch, target_key).detach()
+        wanted = held(target(state, batch, target_key))
 
         def critic_loss(
             variables: Variables, batch: Transition

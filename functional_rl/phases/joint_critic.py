@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from functional_rl import random, tree
+from functional_rl._base.holding import as_update, held
 from functional_rl.core.batches import Transition
 from functional_rl.core.settings import declare
 from functional_rl.core.state import TrainState, Variables
@@ -33,6 +34,7 @@ def joint_critic_update(
         loss,
         metrics=("critic_loss", "q"),
     )
+    @as_update
     def phase(state: TrainState, batch: Transition, key: Tensor) -> TrainState:
         action_key, dropout_key, reduction_key = random.split(key, 3)
         action, bonus = next_action(policy, state, batch.next_obs, action_key)
@@ -41,7 +43,7 @@ def joint_critic_update(
         def halves(variables: Variables) -> tuple[Tensor, Tensor, Variables]:
             output, updated = critics.network.apply_train(variables, *both, key=dropout_key)
             now, after = per_row(critics, output, 2 * len(action)).chunk(2, 1)
-            return now, after.detach(), updated
+            return now, held(after), updated
 
         by_target = halves(critics.target(state))[1] if critics.has_target else None
 

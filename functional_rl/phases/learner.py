@@ -8,6 +8,7 @@ from torch import Tensor
 
 from functional_rl import optim, tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import as_update
 from functional_rl.core.settings import Declared, Setting, check_names, declared
 from functional_rl.core.state import TrainState, Variables
 from functional_rl.nets import Ensemble, Network
@@ -120,6 +121,7 @@ def descend_together(learners: Sequence[Learner], state: TrainState, loss: Joint
     return record(*_descend(learners, state, loss))
 
 
+@as_update
 def _descend(learners: Sequence[Learner], state: TrainState, loss: JointLoss) -> tuple[TrainState, Tree]:
     names = [learner.name for learner in learners]
     check_names("learner", names, state.variables)
@@ -150,7 +152,7 @@ def loss_and_metrics(part: object, result: Tree) -> tuple[Tensor, dict[str, Tens
             f"a loss declares the metrics {sorted(wanted)}, but returned {sorted(metrics)}. Return "
             "(loss, {name: value}), and decorate it with frl.declare(metrics=[name])"
         )
-    return loss, {name: x.detach().float() for name, x in metrics.items()}
+    return loss, {name: x.float() for name, x in metrics.items()}
 
 
 def record(state: TrainState, metrics: Mapping[str, Tensor]) -> TrainState:
@@ -159,4 +161,4 @@ def record(state: TrainState, metrics: Mapping[str, Tensor]) -> TrainState:
         raise InputError(
             f"the metric {name!r} is not declared; decorate its phase with frl.declare(metrics=...)"
         )
-    return state._replace(metrics={**state.metrics, **{name: x.detach() for name, x in metrics.items()}})
+    return state._replace(metrics={**state.metrics, **metrics})

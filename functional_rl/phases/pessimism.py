@@ -7,6 +7,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_limit
+from functional_rl._base.holding import held
 from functional_rl.core.batches import Transition
 from functional_rl.core.settings import Setting, declare
 from functional_rl.core.state import TrainState, Variables
@@ -26,7 +27,7 @@ _MOST_SAMPLES = 10_000
 def cloning_objective(q: Values, sample: Sample, state: TrainState, batch: Transition, key: Tensor) -> Tensor:
     """An actor objective: climb the first critic, scaled to size 1, and stay near the data (TD3+BC)."""
     value = q(sample.action, slice(0, 1))[0]
-    weight = state.settings["q_weight"] / value.detach().abs().mean().clamp(min=1e-8)
+    weight = state.settings["q_weight"] / held(value).abs().mean().clamp(min=1e-8)
     return mse(sample.action, batch.action).mean(1) - weight * value
 
 

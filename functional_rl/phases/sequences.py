@@ -5,6 +5,7 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError, check_count
+from functional_rl._base.holding import held
 from functional_rl.core.batches import Transition, present
 from functional_rl.core.settings import declare
 from functional_rl.core.state import TrainState, Variables
@@ -39,7 +40,7 @@ def sequence_q_update(
         if burn_in:
             seen = with_history(_rows(batch.obs, early), memory, restarts[:, early])
             after = network.apply(variables, seen)[-1]
-            memory = tree.map(lambda x: x.unflatten(0, (-1, burn_in))[:, -1].detach(), after)
+            memory = tree.map(lambda x: held(x.unflatten(0, (-1, burn_in))[:, -1]), after)
         return with_history(_rows(batch.obs, late), memory, restarts[:, late])
 
     def next_values(variables: Variables, batch: Transition) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError, check_count, check_limit
+from functional_rl._base.holding import held
 from functional_rl.core.batches import Transition, present
 from functional_rl.core.settings import Setting, declare
 from functional_rl.core.state import TrainState
@@ -90,7 +91,7 @@ def categorical_values(count: int, low: float, high: float) -> ValueHead:
     @declare(backup)
     def projected(state: TrainState, batch: Transition, logits: Tensor, bonus: Tensor | float) -> Tensor:
         moved = _backup_with_bonus(state, batch, atoms(logits).expand_as(logits), bonus)
-        return project(moved, logits.softmax(-1).detach(), low, high)
+        return project(moved, held(logits.softmax(-1)), low, high)
 
     return ValueHead(
         count,

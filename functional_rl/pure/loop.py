@@ -101,7 +101,11 @@ class Loop:
         many, env, options, storage = self._many, self._env, self._options, self._learning.storage
         check_names("setting", settings, [*many.settings, *env.settings])
         state = many.init(keys, **{n: x for n, x in settings.items() if n not in env.settings})
-        columns = {name: per_member(name, x, len(keys)) for name, x in settings.items()}
+        columns = {
+            name: per_member(name, x, len(keys), env.settings[name])
+            for name, x in settings.items()
+            if name in env.settings
+        }
         world = self._simulator.reset(keys, [{n: x[i] for n, x in columns.items()} for i in range(len(keys))])
         carry = Carry.first(state, keys, horizon=options["steps"] or 1, anneal_lr=options["anneal_lr"])
         carry = self._collecting.start(carry, world)

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from functional_rl.core import tree_settings
 from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.evaluation import UNWRAPPED_RETURN
 from functional_rl.run.members import varied
@@ -104,7 +105,9 @@ class Display:
     def summary(self, plan: Plan, state: Tree, returns: Array | None, unwrapped: Array | None) -> None:
         """Print the final table: returns or, where nothing was evaluated, the last metrics."""
         members = plan.members
-        settings = {name: [m.settings[name] for m in members] for name in varied(members)}
+        settings = {
+            name: [tree_settings.shown(m.settings[name]) for m in members] for name in varied(members)
+        }
         settings |= {name: state.settings[name].tolist() for name in plan.evolved}
         outcomes = {"return": returns, "score": None if returns is None else plan.normalized(returns)}
         outcomes[UNWRAPPED_RETURN] = unwrapped

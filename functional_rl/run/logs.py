@@ -13,6 +13,7 @@ from torch import Tensor
 
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
+from functional_rl.core import tree_settings
 from functional_rl.envs.host.buffers import Array
 from functional_rl.envs.host.evaluation import CUT_EPISODES, UNWRAPPED_RETURN, Played
 from functional_rl.run.members import varied
@@ -90,7 +91,10 @@ class Logs:
             self._boards.add(Path(name).stem, step, columns)
 
     def _settings(self, state: Tree) -> Columns:
-        fixed = {name: [m.settings[name] for m in self._members] for name in varied(self._members)}
+        fixed = {
+            name: [tree_settings.shown(m.settings[name]) for m in self._members]
+            for name in varied(self._members)
+        }
         return {**fixed, **{name: _short(state.settings[name].tolist()) for name in self._plan.evolved}}
 
     def metrics(

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from functional_rl import random
 from functional_rl._base.errors import InputError
-from functional_rl.core.settings import Setting, checked_value
+from functional_rl.core.settings import Setting, stored_value
+from functional_rl.core.tree_settings import fits, is_tree
+from functional_rl.tree import Tree
 
 LARGEST_POPULATION = 100_000
 # A grid, or a list with one value of each setting for each configuration.
@@ -23,7 +25,7 @@ class Member(NamedTuple):
 
     number: int
     seed: int
-    settings: dict[str, float]
+    settings: dict[str, Tree]
 
 
 def grid(known: Mapping[str, Setting], given: Settings, seeds: range) -> list[Member]:
@@ -31,20 +33,26 @@ def grid(known: Mapping[str, Setting], given: Settings, seeds: range) -> list[Me
     if isinstance(given, Mapping):
         columns = {}
         for name in {**given, **known}:
-            values = np.atleast_1d(given.get(name, known[name].default)).tolist()
-            columns[name] = [checked_value(name, known[name], value) for value in values]
+            values = _listed(known[name], given.get(name, known[name].default))
+            columns[name] = [stored_value(name, known[name], value) for value in values]
             if not values or len(set(columns[name])) < len(values):
-                raise InputError(f"{name} needs one or more distinct values, got {values}")
+                raise InputError(f"{name} needs one or more distinct values, got {values!s:.200}")
         count = math.prod(map(len, columns.values()))
         rows = (dict(zip(columns, values, strict=True)) for values in itertools.product(*columns.values()))
     else:
         count, names = len(given), {**dict.fromkeys(names_in(given)), **known}
-        rows = ({n: checked_value(n, known[n], row.get(n, known[n].default)) for n in names} for row in given)
+        rows = ({n: stored_value(n, known[n], row.get(n, known[n].default)) for n in names} for row in given)
     if (count := count * (seeds.stop - seeds.start)) > LARGEST_POPULATION:
         raise InputError(
             f"the seeds and settings make {count:,} members; the limit is {LARGEST_POPULATION:,}"
         )
     return [Member(i, int(seed), dict(row)) for i, (row, seed) in enumerate(itertools.product(rows, seeds))]
+
+
+def _listed(setting: Setting, given: Tree) -> list[Tree]:
+    if not is_tree(setting.default):
+        return list(np.atleast_1d(given).tolist())
+    return given if isinstance(given, list) and not fits(setting.default, given) else [given]
 
 
 def names_in(settings: Settings) -> list[str]:

@@ -25,6 +25,7 @@ from functional_rl.testing.laws import (
     assert_settings_have_effect,
     assert_stable_structure,
 )
+from functional_rl.testing.meta_gradients import assert_differentiable
 from functional_rl.testing.probes import PROBES, ProbeEnv
 from functional_rl.testing.probing import assert_solves_probe
 from functional_rl.testing.purity import assert_fresh_noise, assert_pure
@@ -38,6 +39,7 @@ __all__ = [
     "Variant",
     "assert_agent_laws",
     "assert_compiled_equals_eager",
+    "assert_differentiable",
     "assert_dtype",
     "assert_environment_laws",
     "assert_finite",

@@ -12,6 +12,7 @@ from functional_rl._base.tracer.recording import trace
 from functional_rl._scan.layout import flatten
 from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.settings import Setting, check_names
+from functional_rl.core.tree_settings import is_tree
 from functional_rl.samples import act, observed
 from functional_rl.testing import laws, purity
 from functional_rl.testing.assertions import assert_finite, assert_no_aliasing
@@ -71,12 +72,16 @@ def _stable_structure(case: Case) -> None:
     laws.assert_stable_structure(train_step, state, case.draw(state, 0))
 
 
+def _numbers(agent: Agent) -> dict[str, Setting]:
+    return {name: x for name, x in agent.settings.items() if not is_tree(x.default)}
+
+
 def _population_equals_loop(case: Case) -> None:
     agent, many, keys = case.agent, population(case.agent), case.keys(_MEMBERS)
     # Each member has its own settings, which exposes one that is kept outside the state.
     columns = {
         name: [max(setting.low, case.value_of(name) * 0.5**index) for index in range(_MEMBERS)]
-        for name, setting in agent.settings.items()
+        for name, setting in _numbers(agent).items()
     }
     batches, alone = [], []
     for index, key in enumerate(keys):
@@ -103,7 +108,7 @@ def _members_independent(case: Case) -> None:
 
 def _compiled_equals_eager(case: Case) -> None:
     state, batch = case.start()
-    halved = {name: max(s.low, case.value_of(name) / 2) for name, s in case.agent.settings.items()}
+    halved = {name: max(s.low, case.value_of(name) / 2) for name, s in _numbers(case.agent).items()}
     later = case.agent.train_step(*case.start(1, **halved))
     then = [(later, case.draw(later, 2))]
     laws.assert_compiled_equals_eager(
@@ -145,9 +150,9 @@ def _settings_have_effect(case: Case) -> None:
     if differs({}):
         raise AssertionError("the agent must repeat exactly for a setting's effect to show, but does not")
     # One setting can hide another, as the length of a schedule hides its last value.
-    shrunk = [{name: max(s.low, case.value_of(name) / 1000)} for name, s in agent.settings.items()]
+    shrunk = [{name: max(s.low, case.value_of(name) / 1000)} for name, s in _numbers(agent).items()]
     dead = []
-    for name, setting in agent.settings.items():
+    for name, setting in _numbers(agent).items():
         values = _other_values(setting, case.value_of(name))
         bases = [base for base in ({}, *shrunk) if name not in base]
         if values and not any(differs(base, **{name: value}) for base in bases for value in values):

@@ -10,6 +10,7 @@ from functional_rl import random, tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.settings import Setting, check_names
 from functional_rl.core.state import TrainState
+from functional_rl.core.tree_settings import is_tree
 from functional_rl.spaces import check_shape
 
 
@@ -31,6 +32,9 @@ def exploit_and_explore(
     size = tree.leading_size(states, "the leaves of a population's state")
     check_shape("scores", scores, (size,))
     check_names("setting", settings, states.settings)
+    trees = [name for name, x in settings.items() if is_tree(x.default)]
+    if trees:
+        raise InputError(f"population-based training changes numbers, and {trees[0]} is a tree")
     check_round(size, fraction, factor)
     count = max(1, int(fraction * size + 1e-9))  # 0.29 * 100 is just below 29.
     ranking = scores.nan_to_num(-math.inf).argsort(descending=True, stable=True)

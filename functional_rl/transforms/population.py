@@ -10,10 +10,13 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
+from functional_rl._base.holding import as_update
 from functional_rl._non_finite.watching import Role, watched
 from functional_rl._scan import trees as loops
 from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.pure_replay import Periodic, PureReplay, ReplayView
+from functional_rl.core.settings import Setting
+from functional_rl.core.tree_settings import fits, is_tree
 from functional_rl.nets.ensembles import over_members
 from functional_rl.spaces import actions_of, check_choices
 from functional_rl.tree import Tree
@@ -43,7 +46,10 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     def init(keys: Tensor, **settings: object) -> Tree:
         if not isinstance(keys, Tensor) or keys.ndim < 2 or len(keys) == 0:
             raise InputError("a population takes one key per member, [P, 2]; use frl.split(key, P)")
-        columns = {name: per_member(name, value, len(keys)) for name, value in settings.items()}
+        columns = {
+            name: per_member(name, value, len(keys), agent.settings.get(name))
+            for name, value in settings.items()
+        }
         # A loop, because a module's own initialisation cannot run under vmap.
         return tree.stack(
             [agent.init(key, **{name: c[i] for name, c in columns.items()}) for i, key in enumerate(keys)]
@@ -95,13 +101,22 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
     )
 
 
-def per_member(name: str, value: object, size: int) -> list[float]:
-    values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
-    if values.ndim == 0:
-        return [values.item()] * size
+def per_member(name: str, value: Tree, size: int, setting: Setting | None) -> list[Tree]:
+    """One value of the setting for each member. A tensor keeps its gradient."""
+    if setting and is_tree(setting.default):
+        if fits(setting.default, value, (size,)):
+            return [tree.take(value, member) for member in range(size)]
+        is_listed = isinstance(value, list) and len(value) == size and not fits(setting.default, value)
+        return value if is_listed else [value] * size
+    if isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in value):
+        values = list(value)
+    elif isinstance(value, Tensor):
+        values = list(value.unbind()) if value.ndim else [value] * size
+    else:
+        values = np.asarray(value).tolist() if np.ndim(value) else [np.asarray(value).item()] * size
     if len(values) != size:
         raise InputError(f"{name} has {len(values)} values for {size} members; give one value or {size}")
-    return list(values.tolist())
+    return values
 
 
 def _checked_over_members(sequential: bool, fn: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -116,6 +131,6 @@ def _checked_over_members(sequential: bool, fn: Callable[..., Tree]) -> Callable
                     f"a population of {size} needs every argument to lead with [{size}], "
                     f"got {list(leaf.shape)}"
                 )
-        return mapped(state, *rest)
+        return as_update(mapped)(state, *rest)
 
     return loops.separable(call)

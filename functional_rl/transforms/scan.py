@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -26,6 +27,7 @@ def scan(
     length: int | None = None,
     *,
     reverse: bool = False,
+    recompute: bool = False,
 ) -> tuple[T, Tree]:
     """Run `carry, y = body(carry, x)` on each row of `xs`. Return the last carry and the stacked `y`.
 
@@ -37,7 +39,9 @@ def scan(
     >>> running.tolist()
     [1, 3, 6]
 
-    Under `jit`, the body is compiled once. Elsewhere this is a Python loop.
+    Under `jit`, the body is compiled once. Elsewhere this is a Python loop. The gradient of a compiled scan
+    keeps the carry of every step. With `recompute` it keeps about twice the square root of that many, and
+    runs the steps once more.
     """
     if not callable(body):
         raise InputError(f"scan takes a function body(carry, x) first, got a {type(body).__name__}")
@@ -64,8 +68,25 @@ def scan(
         with printing.left_out():
             y = checked(carry, tree.map(lambda x: x.new_zeros(x.shape[1:]), xs))[1]
         return carry, tree.map(lambda leaf: leaf.new_zeros((0, *leaf.shape)), y)
-    carry, ys = loops.scan(checked, carry, _flipped(xs) if reverse else xs, length, _RULE)
+    carry, ys = (_in_stretches if recompute else loops.scan)(
+        checked, carry, _flipped(xs) if reverse else xs, length, _RULE
+    )
     return carry, _flipped(ys) if reverse else ys
+
+
+def _in_stretches(body: loops.Body, carry: Tree, xs: Tree, length: int, rule: str) -> tuple[Tree, Tree]:
+    """A loop of loops. The backward pass of the outer one runs each inner one again."""
+    each = math.isqrt(length)
+    count, whole = length // each, length - length % each
+    stretches = tree.map(lambda x: x[:whole].unflatten(0, (count, each)), xs)
+    carry, ys = loops.scan(
+        lambda carry, rows: loops.scan(body, carry, rows, each, rule), carry, stretches, count, rule
+    )
+    ys = tree.map(lambda y: y.flatten(0, 1), ys)
+    if whole == length:
+        return carry, ys
+    carry, rest = loops.scan(body, carry, tree.take(xs, slice(whole, None)), length - whole, rule)
+    return carry, tree.map(lambda *parts: torch.cat(parts), ys, rest)
 
 
 def _tensors_closed_over(body: Callable[..., object]) -> dict[str, Tensor]:

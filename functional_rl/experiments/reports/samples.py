@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from functional_rl.agents import RECIPES
 from functional_rl.core.settings import check_names
+from functional_rl.core.tree_settings import shown
 from functional_rl.experiments.reports import tasks as task_of
 from functional_rl.experiments.reports.descriptions import blaming_description, read_described
 from functional_rl.experiments.reports.evaluations import (
@@ -202,7 +203,7 @@ def _learning_options(stored: Json, first_steps: int) -> Json:
 def _configuration(static: Mapping[str, object], members: Sequence[Member]) -> dict[str, str]:
     found = {name: _text(value) for name, value in static.items()}
     for name in members[0].settings:
-        found[name] = ",".join(map(_text, sorted({member.settings[name] for member in members})))
+        found[name] = ",".join(map(_text, sorted({shown(member.settings[name]) for member in members})))
     if static["pbt_every"]:
         found["members"] = str(len(members))
     return {_printable(name): _printable(value) for name, value in found.items()}

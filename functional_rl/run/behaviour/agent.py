@@ -19,6 +19,7 @@ from functional_rl._base.version import __version__
 from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.settings import Setting
 from functional_rl.core.state import TrainState
+from functional_rl.core.tree_settings import as_text, is_tree
 from functional_rl.run.behaviour import numbers
 from functional_rl.run.store.folder import Json
 from functional_rl.samples import act, observed, sample_batch, sample_space
@@ -85,8 +86,10 @@ def _platform() -> str:
     return hashlib.sha256(repr((software, hardware)).encode()).hexdigest()[:8]
 
 
-def _telling_value(setting: Setting) -> float:
+def _telling_value(setting: Setting) -> float | str:
     """A weight of 0 would hide the term that it weighs."""
+    if is_tree(setting.default):
+        return as_text(setting.default)
     return float(setting.default or min(setting.high, 0.1))
 
 
