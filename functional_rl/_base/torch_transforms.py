@@ -140,11 +140,13 @@ class _Swapping(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def swapping_tensors(
+    swap: Callable[[Tensor], Tensor], entering: Callable[[Tensor], Tensor] | None = None
+) -> Iterator[None]:
     """Inside the block, every torch function, vmap and grad gets `swap(x)` for each tensor `x`.
 
     Modes that are active already come first, so that the tensors they bring in are swapped too. An
-    enclosing block is suspended.
+    enclosing block is suspended. If given, `entering` takes its place for the arguments of vmap and grad.
     """
     from torch._functorch import eager_transforms, vmap
 
@@ -152,7 +154,7 @@ def swapping_tensors(swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
 
     def swapped(x: object) -> object:
         with torch._C.DisableTorchFunction():
-            return swap(x) if isinstance(x, Tensor) and threading.get_ident() == thread else x
+            return (entering or swap)(x) if isinstance(x, Tensor) and threading.get_ident() == thread else x
 
     def entrance(owner: object, name: str) -> contextlib.AbstractContextManager[object]:
         usual = getattr(getattr(owner, name), "usual", getattr(owner, name))

@@ -57,7 +57,11 @@ class _Body:
 
             def swap(x: Tensor) -> Tensor:
                 # Python may read the values of a real tensor, which every step shares.
-                if (has_values(x) and not x.requires_grad) or subtrace.node(x) is not None:
+                return x if has_values(x) and not x.requires_grad else stand_in(x)
+
+            def stand_in(x: Tensor) -> Tensor:
+                """A real tensor that enters a vmap needs one too, or it would look like an outer vmap's."""
+                if subtrace.node(x) is not None:
                     return x
                 if transforms.in_custom_function() and transforms.needs_gradient(x):
                     raise UnseenUseError
@@ -67,7 +71,7 @@ class _Body:
                 return captured[id(x)][1]
 
             self._nodes = {id(x): subtrace.node(x) for x in given}
-            with transforms.swapping_tensors(swap):
+            with transforms.swapping_tensors(swap, stand_in):
                 new, ys = step(given[: len(carry)], given[len(carry) :])
                 self.moving = [i for i, x in enumerate(new) if x is not given[i]]
                 self.outputs = [x.clone() for x in (*(new[i] for i in self.moving), *ys)]

@@ -16,7 +16,7 @@ COUNTED = {"target_period"}
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
-@pytest.mark.slow_unless("^(td3-box|qr-dqn|a2c-discrete)")
+@pytest.mark.slow_unless("^(qr-dqn|a2c-discrete)")
 def test_every_algorithm_has_the_derivatives_of_finite_differences(name, kind):
     options = {"hidden": (8,), **LAW_OPTIONS.get(name, {})}
     options |= {"policy_delay": 2, "num_critics": 3} if name in ("redq", "droq") else {}
@@ -183,6 +183,7 @@ def test_a_setting_may_be_a_tree():
         many.init(keys, shape=frl.tree.map(lambda x: x / 0, WEIGHTS))
 
 
+@pytest.mark.slow
 def test_trees_are_swept_stored_and_resumed(tmp_path):
     trees = [{"scale": torch.tensor([x, 0.1]), "shift": [torch.tensor(0.0)]} for x in (1.0, -1 / 3)]
     recipe = frl.Recipe(f"{__name__}:shaped")
@@ -197,6 +198,8 @@ def test_trees_are_swept_stored_and_resumed(tmp_path):
     frl.sweep(
         recipe, WALK, steps=24, out=tmp_path / "sweep", **options, jit=False, eval_episodes=1, quiet=True
     )
-    assert len(rows(tmp_path / "sweep" / "summary.csv")) == 2
+    assert {row["shape"] for row in rows(tmp_path / "sweep" / "eval.csv")} == {
+        row["shape"] for row in rows(tmp_path / "cut" / "eval.csv")
+    }
     with pytest.raises(frl.InputError, match="shape is a tree"):
         train(tmp_path / "pbt", recipe, **options, pbt_every=8)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rich.filesize import decimal
 
 from functional_rl._base.errors import InputError
+from functional_rl.core.tree_settings import shown
 from functional_rl.experiments.sweeps.request import MOST_POPULATIONS, Request
 from functional_rl.run import behaviour, credentials
 from functional_rl.run.fields import as_json, label
@@ -136,7 +137,7 @@ def varied_settings(populations: Sequence[Population]) -> dict[str, list[float]]
     values: dict[str, dict[float, None]] = {}
     for member in itertools.chain.from_iterable(population.members for population in populations):
         for name, value in member.settings.items():
-            values.setdefault(name, {})[value] = None
+            values.setdefault(name, {})[shown(value)] = None
     return {name: list(values[name]) for name in sorted(values) if len(values[name]) > 1}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from functional_rl import checkpoint
 from functional_rl._base.errors import InputError
 from functional_rl._migrate import FORMER_DEFAULTS, Habits, outlines_alone
+from functional_rl.core.tree_settings import shown
 from functional_rl.experiments.sweeps.layout import Group, Population, Shard, varied_settings
 from functional_rl.experiments.sweeps.request import Request
 from functional_rl.run import behaviour, credentials, recipes
@@ -153,7 +154,9 @@ def merge_evaluations(out: Path, populations: Sequence[Population]) -> bool:
                     raise InputError(f"{path} was changed: it has a row that this population did not write")
                 # A row's own value comes first: population-based training changes it.
                 rows.append(
-                    row | {name: row.get(name, own.get(name)) for name in numeric} | tables.as_text(static)
+                    row
+                    | {name: row.get(name, shown(own[name]) if name in own else None) for name in numeric}
+                    | tables.as_text(static)
                 )
     if not rows:
         return False
