@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from functional_rl.agents.constrained import ppo_lagrangian
+from functional_rl.agents.curious import ppo_rnd
 from functional_rl.agents.deterministic import ddpg, td3
 from functional_rl.agents.discrete import discrete_sac, pqn
 from functional_rl.agents.offline import bc, cql, edac, iql, sac_n, td3_bc
@@ -24,7 +26,7 @@ from functional_rl.wrappers.variants import variant
 
 _CONTINUOUS = (td3, ddpg, sac, redq, droq, tqc, crossq, simba, flash_sac, oac, pbac, rlpd)
 _DISCRETE = (dqn, bootstrapped_dqn, c51, qr_dqn, discrete_sac, recurrent_dqn, pqn)
-_POLICY_GRADIENTS = (ppo, a2c, reinforce, recurrent_ppo)
+_POLICY_GRADIENTS = (ppo, a2c, reinforce, recurrent_ppo, ppo_lagrangian, ppo_rnd)
 _OFFLINE = (bc, td3_bc, iql, cql, sac_n, edac)
 RECIPES: dict[str, Callable[..., Agent]] = {
     recipe.__name__.replace("_", "-"): recipe
@@ -54,6 +56,8 @@ __all__ = [
     "oac",
     "pbac",
     "ppo",
+    "ppo_lagrangian",
+    "ppo_rnd",
     "pqn",
     "qr_dqn",
     "recurrent_dqn",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import torch
 from gymnasium import Space
@@ -34,12 +34,37 @@ from functional_rl.wrappers.variants import variant
 if TYPE_CHECKING:
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
-    from functional_rl.phases.policy_gradient import Advantage, PolicyObjective
+    from functional_rl.phases.policy_gradient import ActorAdvantage, Advantage, PolicyObjective
+    from functional_rl.phases.rollout_parts import RolloutPart
     from functional_rl.spaces import Actions
     from functional_rl.tree import Tree
 
 
-def _layers(output_gain: float) -> dict[str, Any]:
+class StepOptions(TypedDict, total=False):
+    """What every variant of `ppo` is given, and passes on."""
+
+    hidden: Sequence[int]
+    actor: Network | None
+    value: Network | None
+    network: Network | None
+    normalize_advantages: bool
+    optimizer: Optimizer
+    advantage: Advantage
+    actor_objective: PolicyObjective
+    critic_loss: CriticLoss
+    exploration: Exploration
+    prepare: Sequence[RolloutPart]
+    extra_learners: Sequence[Learner]
+    extra_phases: Sequence[Phase]
+    critic_only: Sequence[str]
+
+
+class Options(StepOptions, total=False):
+    epochs: int
+    batch_size: int | None
+
+
+def _layers(output_gain: float) -> dict[str, Callable[..., Tree]]:
     inits = {"hidden_init": orthogonal_init(math.sqrt(2)), "output_init": orthogonal_init(output_gain)}
     return {"activation": torch.tanh, **inits}
 
@@ -59,7 +84,7 @@ def _actor(
 
 
 def _two_headed(network: Network, actions: Actions, exploration: Exploration) -> Network:
-    def both(calls: Any, obs: Tree) -> tuple[Any, Any]:
+    def both(calls: dict[str, Callable[..., Tree]], obs: Tree) -> tuple[Tree, Tree]:
         output = calls["network"](obs)
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise InputError(
@@ -86,9 +111,11 @@ def ppo(
     normalize_advantages: bool = True,
     optimizer: Optimizer = optim.adam(eps=1e-5),
     advantage: Advantage = phases.gae_advantage,
+    actor_advantage: ActorAdvantage | None = None,
     actor_objective: PolicyObjective = phases.clipped_objective,
     critic_loss: CriticLoss = ops.mse,
     exploration: Exploration = sampled(),
+    prepare: Sequence[RolloutPart] = (),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
@@ -135,7 +162,10 @@ def ppo(
         policy,
         exploration,
         update=[step, *extra_phases],
+        prepare=prepare,
         advantage=advantage,
+        actor_advantage=actor_advantage,
+        keep_next_obs=bool(extra_phases),
         epochs=epochs,
         batch_size=batch_size,
         critic_only=critic_only,
@@ -150,7 +180,9 @@ def ppo(
     optimizer=optim.rmsprop(eps=1e-5),
     actor_objective=phases.likelihood_objective,
 )
-def a2c(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
+def a2c(
+    observation_space: Space[object], action_space: Space[object], **options: Unpack[StepOptions]
+) -> Agent:
     """Advantage actor-critic (Mnih et al., 2016), as in Stable-Baselines3: one step per short rollout."""
     agent = ppo(observation_space, action_space, epochs=1, batch_size=None, **options)
     # Another advantage has no lambda.
@@ -159,7 +191,9 @@ def a2c(observation_space: Space[object], action_space: Space[object], **options
 
 
 @variant(a2c, normalize_advantages=True, optimizer=optim.adam(), advantage=phases.return_advantage)
-def reinforce(observation_space: Space[object], action_space: Space[object], **options: Any) -> Agent:
+def reinforce(
+    observation_space: Space[object], action_space: Space[object], **options: Unpack[StepOptions]
+) -> Agent:
     """REINFORCE with a learned baseline (Williams, 1992): one step per long rollout.
 
     The baseline stands in for the rest of an episode that a time limit or the rollout's end cuts.

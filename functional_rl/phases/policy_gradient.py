@@ -1,7 +1,7 @@
 """The on-policy phase: one step of an actor and a state value together, on scored steps."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,17 @@ from functional_rl.tree import Tree
 
 # (state, rollout, values, next values) -> advantages, all [T, N].
 Advantage = Callable[[TrainState, Rollout, Tensor, Tensor], Tensor]
+# (state, rollout, advantages) -> the advantages that the actor climbs. The value's target stays as it is.
+ActorAdvantage = Callable[[TrainState, Rollout, Tensor], Tensor]
 # (log-probability now, log-probability when collected, advantage, state) -> a loss per row.
-PolicyObjective = Callable[[Tensor, Tensor, Tensor, TrainState], Any]
+PolicyObjective = Callable[[Tensor, Tensor, Tensor, TrainState], Tensor | tuple[Tensor, dict[str, Tensor]]]
 
 
 class Scored(NamedTuple):
-    """Steps of a rollout, with the policy's own action. Rows that are not `valid` are padding."""
+    """Steps of a rollout, with the policy's own action. Rows that are not `valid` are padding.
+
+    `next_obs` is there if the agent keeps it. `signals` has those that parts declare, and those that they add.
+    """
 
     obs: Tree
     action: Tensor
@@ -33,6 +38,18 @@ class Scored(NamedTuple):
     advantage: Tensor
     value_target: Tensor
     valid: Tensor
+    next_obs: Tree = ()
+    signals: Tree = ()
+
+
+def mean_of_valid(name: str, x: Tensor, valid: Tensor, rows: Tensor) -> Tensor:
+    check_shape(name, x, valid.shape)
+    return torch.where(valid, x, 0.0).sum() / rows.clamp(min=1)
+
+
+def unless_empty(rows: Tensor, stepped: TrainState, state: TrainState) -> TrainState:
+    """Without rows the gradient is zero, but an optimizer's momentum would still move the weights."""
+    return tree.map(lambda new, old: old if new is old else torch.where(rows > 0, new, old), stepped, state)
 
 
 @declare(gamma=GAMMA, gae_lambda=Setting(0.95, high=1.0, help="how far advantages look ahead, from 0 to 1"))
@@ -88,8 +105,7 @@ def policy_gradient_update(
         rows = batch.valid.sum()
 
         def average(name: str, x: Tensor) -> Tensor:
-            check_shape(name, x, batch.valid.shape)
-            return torch.where(batch.valid, x, 0.0).sum() / rows.clamp(min=1)
+            return mean_of_valid(name, x, batch.valid, rows)
 
         advantage = batch.advantage
         if normalize_advantages:
@@ -121,10 +137,6 @@ def policy_gradient_update(
             )
             return total, variables, metrics
 
-        def unless_empty(new: Tensor, old: Tensor) -> Tensor:
-            return old if new is old else torch.where(rows > 0, new, old)
-
-        # Without rows the gradient is zero, but an optimizer's momentum would still move the weights.
-        return tree.map(unless_empty, policy.learner.descend(state, loss), state)
+        return unless_empty(rows, policy.learner.descend(state, loss), state)
 
     return phase

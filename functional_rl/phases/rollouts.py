@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +11,29 @@ from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.batches import Rollout, Transition, present
-from functional_rl.core.settings import declare
+from functional_rl.core.settings import declare, declared
 from functional_rl.core.state import TrainState
 from functional_rl.exploration import Choice, Exploration, choice
 from functional_rl.nets.recurrence import Recurrent, with_history
 from functional_rl.phases.assembly import from_cycle, in_order
-from functional_rl.phases.batches import checked, encoded
+from functional_rl.phases.batches import checked
 from functional_rl.phases.choosing import Value
 from functional_rl.phases.critic import state_values
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
-from functional_rl.phases.policy_gradient import Advantage, Scored, gae_advantage
+from functional_rl.phases.policy_gradient import ActorAdvantage, Advantage, Scored, gae_advantage
+from functional_rl.phases.rollout_parts import (
+    RolloutPart,
+    as_rows,
+    as_seen,
+    cut_before_gaps,
+    encoded_steps,
+    merged,
+    through,
+    tidied,
+    with_signals,
+    without_filler,
+)
 from functional_rl.spaces import Actions, Observations, check_shape
 from functional_rl.tree import Tree
 
@@ -41,41 +52,95 @@ def assemble_on_policy(
     exploration: Exploration,
     *,
     update: Sequence[Phase],
+    prepare: Sequence[RolloutPart] = (),
     advantage: Advantage = gae_advantage,
+    actor_advantage: ActorAdvantage | None = None,
+    keep_next_obs: bool = False,
     epochs: int = 1,
     batch_size: int | None = None,
     critic_only: Sequence[str] = (),
 ) -> Agent:
     """Build an agent that learns from rollouts. The policy's network returns `(its output, the state value)`.
 
-    A `train_step` scores the rollout once, and makes `epochs` passes over it, in shuffled minibatches or,
-    without `batch_size`, whole. The `update` phases get rows with the fields `obs`, `action`, `log_prob`,
-    `advantage`, `value_target` and `valid`; a row that is not valid is padding. For a `frl.nets.recurrent`
-    network, what is shuffled is sequences of one environment's steps, as long as the rollout or a minibatch
-    allows. The network's statistics, as of a BatchNorm, move once, after the last update. `critic_only` is as
-    in `assemble`.
+    A `train_step` scores the rollout once, and makes `epochs` passes over it. The network's statistics, as of a
+    BatchNorm, move once, after the last update.
+
+    Args:
+        update: Phases over rows with the fields `obs`, `action`, `log_prob`, `advantage`, `value_target`,
+            `valid` and `signals`. A row that is not valid is padding.
+        prepare: Parts, `(state, rollout, key) -> (state, rollout)`, that run before the scoring, on the whole
+            rollout as networks see it. They may change it, and add to its `signals`.
+        advantage: `(state, rollout, value, next_value) -> [T, N]`. The value's target is that plus the value.
+        actor_advantage: `(state, rollout, advantage) -> [T, N]`, which rows then carry as their `advantage`.
+            It sees the rollout as the parts left it, and leaves the value's target alone.
+        keep_next_obs: Whether rows also carry `next_obs`.
+        batch_size: The rows of a shuffled minibatch, or None for the whole rollout. A `frl.nets.recurrent`
+            network gets sequences of one environment's steps, as long as the rollout or a minibatch allows.
+        critic_only: As in `assemble`.
+
+    >>> from gymnasium.spaces import Box, Discrete
+    >>> from functional_rl import exploration, nets, phases, spaces
+    >>> both = nets.combine({"mlp": nets.mlp(3, (8,), 3)}, lambda calls, obs: calls["mlp"](obs).split(2, 1))
+    >>> policy = Policy(Learner("both", both), lambda output: phases.categorical_head(2)(output[0]))
+    >>> step = phases.policy_gradient_update(policy, phases.clipped_objective, normalize_advantages=True)
+    >>> task = Observations(Box(-1, 1, (3,))), spaces.actions_of(Discrete(2))
+    >>> assemble_on_policy(*task, [policy.learner], policy, exploration.sampled(), update=[step]).learns_from
+    'rollouts'
     """
     _check_sizes(epochs, batch_size)
     observations.without(critic_only)
     learner, has_memory = policy.learner, isinstance(policy.learner.network, Recurrent)
 
-    def output(state: TrainState, obs: Tree) -> Any:
+    def output(state: TrainState, obs: Tree) -> Tree:
         return learner.network.apply(state.variables[learner.name], obs)
 
     def value(state: TrainState, obs: Tree, action: Tensor | None = None) -> Tensor:
         return state_values(output(state, obs)[1])
 
     def values(state: TrainState, rollout: Rollout) -> list[Tensor]:
-        now, after = (observations.encode(_rows(obs)) for obs in (rollout.obs, rollout.next_obs))
+        now, after = (as_seen(as_rows(obs), observations) for obs in (rollout.obs, rollout.next_obs))
         if has_memory:
-            now = with_history(now, _rows(rollout.extras["memory"]))
+            now = with_history(now, as_rows(rollout.extras["memory"]))
             # Not yet wiped, since a time limit bootstraps from the episode that it cuts.
             after = with_history(after, output(state, now)[-1])
         return [value(state, obs).view(rollout.reward.shape) for obs in (now, after)]
 
-    @declare(advantage)
-    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
-        rollout = _cut_before_gaps(checked(rollout, Rollout, observations, actions, None))
+    signals = declared(*prepare, advantage, actor_advantage, *update, exploration).signals
+
+    def scored(state: TrainState, rollout: Rollout) -> tuple[TrainState, Rollout, Scored]:
+        stored = rollout
+        if prepare or actor_advantage:
+            stored = tidied(rollout)
+            before = encoded_steps(stored, observations, actions)
+            state, seen = through(prepare, state, before)
+            if seen.action is not before.action and seen.extras["action"] is before.extras["action"]:
+                raise InputError(
+                    "a part in prepare changed rollout.action, but policy gradients learn from the unclipped "
+                    'rollout.extras["action"]; change that, with its log_prob'
+                )
+            rollout = merged(stored, before, seen)
+        now, after = values(state, rollout)
+        gain = advantage(
+            state,
+            rollout._replace(obs=stored.obs, action=stored.action, next_obs=stored.next_obs),
+            now,
+            after,
+        )
+        check_shape("the advantage", gain, now.shape)
+        climbed = actor_advantage(state, seen, gain) if actor_advantage else gain
+        check_shape("the actor's advantage", climbed, now.shape)
+        valid = rollout.valid.bool() if present(rollout.valid) else torch.ones_like(gain, dtype=torch.bool)
+        own = rollout.extras["action"], rollout.extras["log_prob"]
+        next_obs = rollout.next_obs if keep_next_obs else ()
+        return (
+            state,
+            rollout,
+            Scored(rollout.obs, *own, climbed, gain + now, valid, next_obs, rollout.signals),
+        )
+
+    @declare(*prepare, advantage, actor_advantage)
+    def deal(state: TrainState, rollout: Rollout) -> tuple[TrainState, Tree]:
+        rollout = _accepted(rollout, observations, actions, signals)
         needed = {"action", "log_prob", *["memory"] * has_memory}
         if not isinstance(rollout.extras, dict) or not needed <= rollout.extras.keys():
             raise InputError(
@@ -85,16 +150,9 @@ def assemble_on_policy(
         own_shape = actions.from_env(rollout.action[0]).shape[1:]
         check_shape("the action in extras", rollout.extras["action"], shape, own_shape)
         check_shape("the log_prob in extras", rollout.extras["log_prob"], shape)
-        now, after = values(state, rollout)
-        gain = advantage(state, rollout, now, after)
-        valid = rollout.valid.bool() if present(rollout.valid) else torch.ones_like(gain, dtype=torch.bool)
-        scored = Scored(
-            rollout.obs, rollout.extras["action"], rollout.extras["log_prob"], gain, gain + now, valid
-        )
-        rows = _rows(scored)
-        rows = (
-            _without_filler(rows, rows.valid)._replace(valid=rows.valid) if present(rollout.valid) else rows
-        )
+        state, rollout, steps = scored(state, rollout)
+        rows = as_rows(steps)
+        rows = without_filler(rows, rows.valid)._replace(valid=rows.valid) if present(rollout.valid) else rows
         next_key, order_key = random.split(state.key)
         if not has_memory:
             dealt, is_real = _deal(rows, order_key, epochs, batch_size)
@@ -107,12 +165,13 @@ def assemble_on_policy(
             *history,
         )
 
-    def encode(minibatch: Any) -> Scored:
-        batch: Scored = _rows(minibatch[0]) if has_memory else minibatch
-        obs = observations.encode(batch.obs)
+    def encode(minibatch: Tree) -> Scored:
+        batch: Scored = as_rows(minibatch[0]) if has_memory else minibatch
+        obs = as_seen(batch.obs, observations)
+        batch = batch._replace(next_obs=as_seen(batch.next_obs, observations) if keep_next_obs else ())
         return batch._replace(obs=with_history(obs, *minibatch[1:]) if has_memory else obs)
 
-    def move_statistics(state: TrainState, minibatch: Any) -> TrainState:
+    def move_statistics(state: TrainState, minibatch: Tree) -> TrainState:
         """Not sooner, or later minibatches would see another policy than the one that acted."""
         variables = state.variables[learner.name]
         if not present(variables.buffers):
@@ -121,7 +180,7 @@ def assemble_on_policy(
         _, moved = learner.network.apply_train(variables, encode(minibatch).obs, key=key)
         return state._replace(variables={**state.variables, learner.name: moved})
 
-    cycle = Cycle(prepare, in_order(update, encode, steps=1), move_statistics)
+    cycle = Cycle(deal, in_order(update, encode, steps=1), move_statistics)
     updates = _updates(epochs, batch_size)
     agent = from_cycle(
         observations,
@@ -146,45 +205,75 @@ def assemble_on_returns(
     *,
     update: Sequence[Phase],
     returns: Callable[[TrainState, Rollout], Tensor],
+    prepare: Sequence[RolloutPart] = (),
+    keep_next_obs: bool = False,
     epochs: int = 1,
     batch_size: int | None = None,
     value: Value | None = None,
 ) -> Agent:
     """Build an agent that learns from rollouts by fixed targets, and may explore in any way.
 
-    `returns(state, rollout)` gives the targets, [T, N], from the rollout as networks see it. The `update`
-    phases get each step as a terminated transition whose reward is its target. Padding has a `weight` of 0.
-    The rest is as in `assemble_on_policy`.
+    Args:
+        update: Phases that get each step as a terminated transition whose reward is its target, with its
+            `signals`. Padding has a `weight` of 0.
+        returns: `(state, rollout) -> [T, N]` gives the targets, from the rollout as the parts left it.
+        prepare: As in `assemble_on_policy`, like the other arguments.
+        keep_next_obs: Whether a row's `next_obs` is its own. Otherwise it repeats `obs`.
+
+    >>> from gymnasium.spaces import Box, Discrete
+    >>> from functional_rl import exploration, nets, phases, spaces
+    >>> policy = phases.greedy_policy(Learner("q", nets.ensemble(nets.mlp(3, (8,), 2), 1)), 2)
+    >>> step = phases.q_update(policy, lambda state, batch, key: batch.reward[None])
+    >>> task = Observations(Box(-1, 1, (3,))), spaces.actions_of(Discrete(2)), [policy.learner], policy
+    >>> bandit = {"update": [step], "returns": lambda state, rollout: rollout.reward}
+    >>> assemble_on_returns(*task, exploration.epsilon_greedy(), **bandit).learns_from
+    'rollouts'
     """
     _check_sizes(epochs, batch_size)
+    signals = declared(*prepare, returns, *update, exploration).signals
 
-    @declare(returns)
-    def prepare(state: TrainState, rollout: Rollout) -> tuple[TrainState, Any]:
-        rollout = _cut_before_gaps(checked(rollout, Rollout, observations, actions, None))
-        rows, shape = _rows(rollout._replace(extras=())), rollout.reward.shape
-        wanted = returns(
-            state, tree.map(lambda x: x.unflatten(0, shape), encoded(rows, observations, actions))
+    @declare(*prepare, returns)
+    def deal(state: TrainState, rollout: Rollout) -> tuple[TrainState, Tree]:
+        rollout = _accepted(rollout, observations, actions, signals)
+        stored = tidied(rollout) if prepare else rollout
+        before = encoded_steps(stored if prepare else stored._replace(extras=()), observations, actions)
+        state, seen = through(prepare, state, before)
+        wanted = returns(state, seen)
+        check_shape("the returns", wanted, rollout.reward.shape)
+        rows = as_rows(
+            merged(stored, before, seen)._replace(extras=seen.extras if prepare else stored.extras)
         )
-        check_shape("the returns", wanted, shape)
         valid = rows.valid.bool() if present(rows.valid) else torch.ones_like(rows.reward, dtype=torch.bool)
-        steps = rows.obs, rows.action, wanted.flatten(), _rows(rollout.extras)
+        next_obs = rows.next_obs if keep_next_obs else ()
+        steps = rows.obs, rows.action, wanted.flatten(), rows.extras, next_obs, rows.signals
         next_key, order_key = random.split(state.key)
-        steps = _without_filler(steps, valid) if present(rows.valid) else steps
+        steps = without_filler(steps, valid) if present(rows.valid) else steps
         (dealt, valid), is_real = _deal((steps, valid), order_key, epochs, batch_size)
         return state._replace(key=next_key), (*dealt, valid & is_real)
 
-    def encode(minibatch: Any) -> Transition:
-        obs, action, wanted, extras, valid = minibatch
-        steps = Transition(
-            obs, action, wanted, torch.ones_like(valid), obs, weight=valid.float(), extras=extras
+    def encode(minibatch: Tree) -> Transition:
+        obs, action, wanted, extras, next_obs, own_signals, valid = minibatch
+        obs = as_seen(obs, observations)
+        next_obs = as_seen(next_obs, observations) if keep_next_obs else obs
+        wanted, extras = tree.map(
+            lambda x: x.float() if x.is_floating_point() else x, (wanted.float(), extras)
         )
-        return encoded(steps, observations, actions)
+        ended, weight = torch.ones_like(valid), valid.float()
+        return Transition(
+            obs, action, wanted, ended, next_obs, weight=weight, extras=extras, signals=own_signals
+        )
 
-    cycle = Cycle(prepare, in_order(update, encode, steps=1), in_order([], encode, steps=0))
+    cycle = Cycle(deal, in_order(update, encode, steps=1), in_order([], encode, steps=0))
     agent = from_cycle(
         observations, actions, learners, policy, exploration, cycle, _updates(epochs, batch_size), value
     )
     return dataclasses.replace(agent, learns_from="rollouts")
+
+
+def _accepted(
+    rollout: Rollout, observations: Observations, actions: Actions, signals: Sequence[str]
+) -> Rollout:
+    return with_signals(cut_before_gaps(checked(rollout, Rollout, observations, actions, None)), signals)
 
 
 def _check_sizes(epochs: int, batch_size: int | None) -> None:
@@ -197,25 +286,6 @@ def _check_sizes(epochs: int, batch_size: int | None) -> None:
 
 def _updates(epochs: int, batch_size: int | None) -> int:
     return epochs * math.ceil(_USUAL_ROWS / (batch_size or _USUAL_ROWS))
-
-
-def _rows(steps: tree.T) -> tree.T:
-    return tree.map(lambda x: x.flatten(0, 1), steps)
-
-
-def _cut_before_gaps(rollout: Rollout) -> Rollout:
-    """No return may reach across a step that is not valid, as a `Collector` gives for a lost observation."""
-    if not present(rollout.valid):
-        return rollout
-    valid = rollout.valid.bool()
-    is_last = torch.cat([valid[:-1] & ~valid[1:], torch.zeros_like(valid[:1])]) & ~rollout.terminated.bool()
-    return rollout._replace(truncated=rollout.truncated.bool() | is_last)
-
-
-def _without_filler(rows: tree.T, valid: Tensor) -> tree.T:
-    # Masking a row's loss does not keep its NaN or overflow out of the gradient, so a real row stands in.
-    own = torch.arange(len(valid), device=valid.device)
-    return tree.take(rows, torch.where(valid, own, valid.long().argmax()))
 
 
 def _sequences(rollout: Rollout, rows: Scored, length: int) -> tuple[Scored, Tree, Tensor]:
@@ -251,7 +321,7 @@ def _recording(exploration: Exploration) -> Exploration:
         raise InputError("policy gradients need actions drawn from the policy; explore with sampled or gsde")
 
     @declare(exploration)
-    def choose(state: TrainState, distribution: Any, carry: Tree, key: Tensor, obs: Tree) -> Choice:
+    def choose(state: TrainState, distribution: Tree, carry: Tree, key: Tensor, obs: Tree) -> Choice:
         action, _, carry = choice(exploration, state, distribution, carry, key, obs)
         return action, {"action": action, "log_prob": distribution.log_prob(action)}, carry
 
