@@ -19,7 +19,9 @@ from functional_rl.phases.entropy import (
 from functional_rl.phases.implicit import value_and_actor_update, value_backup
 from functional_rl.phases.joint_critic import joint_critic_update, with_next_obs
 from functional_rl.phases.learner import Learner, descend_together
+from functional_rl.phases.periodic import every
 from functional_rl.phases.pessimism import cloning_objective, conservative_penalty, diversity_penalty
+from functional_rl.phases.planning import Planner
 from functional_rl.phases.policies import (
     Policy,
     bounded_mean_head,
@@ -53,6 +55,7 @@ from functional_rl.phases.values import ValueHead, backup, categorical_values, q
 
 __all__ = [
     "Learner",
+    "Planner",
     "Policy",
     "ValueHead",
     "action_values",
@@ -68,6 +71,7 @@ __all__ = [
     "critic_update",
     "descend_together",
     "diversity_penalty",
+    "every",
     "first_critic_objective",
     "gae_advantage",
     "gaussian_head",
