@@ -1,7 +1,10 @@
-"""Small tasks that need deep exploration, pixels, memory or several players."""
+"""Small tasks that need deep exploration, pixels, memory, a cost limit or several players."""
 
 import gymnasium as gym
 import numpy as np
+import torch
+
+import functional_rl as frl
 
 
 class DeepSea(gym.Env):
@@ -84,6 +87,23 @@ class Refereed(gym.Wrapper):
             raise ValueError(f"the action {action} is illegal")
         *result, self._info = self.env.step(action)
         return *result, self._info
+
+
+def speeding() -> frl.pure.Env:
+    """A pure task of 100 steps. The reward is the speed, and the signal `cost` is its square.
+
+    The speed moves a fifth of the way to the action. Full throttle earns 96, at a cost of 94.
+    """
+
+    def reset(key: torch.Tensor, settings: dict) -> tuple:
+        speed = torch.zeros(1, device=key.device)
+        return speed, speed
+
+    def step(speed: torch.Tensor, action: torch.Tensor, key: torch.Tensor, settings: dict) -> tuple:
+        speed = 0.8 * speed + 0.2 * action
+        return speed, speed, speed[0], False, {"cost": speed[0].square()}
+
+    return frl.pure.Env(reset, step, gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-1, 1, (1,)), 100)
 
 
 class Meeting:

@@ -27,7 +27,7 @@ from functional_rl.wrappers.variants import variant
 if TYPE_CHECKING:
     from functional_rl.agents.on_policy import Options
     from functional_rl.phases.learner import Phase
-    from functional_rl.phases.rollout_parts import RolloutPart
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.tree import Tree
 
 _BONUS_GAMMA = Setting(0.99, high=1.0, help="the discount of the bonus")
@@ -36,7 +36,7 @@ _SCALE_MEMORY = Setting(0.5, high=1.0, help="how much of the past the bonus's sc
 
 def _distillation(
     observations: Observations, predictor: Learner, target: Network
-) -> tuple[RolloutPart, Phase]:
+) -> tuple[Prepare[Rollout], Phase]:
     """A part that adds the signal `bonus`, and the phase that trains the predictor."""
 
     def error(variables: Variables, state: TrainState, next_obs: Tree) -> Tensor:
@@ -87,7 +87,7 @@ def _standardized(x: Tensor, moments: Moments) -> Tensor:
 
 @declare(gae_advantage, bonus_gamma=_BONUS_GAMMA)
 def _endless_advantage(state: TrainState, rollout: Rollout, value: Tensor, next_value: Tensor) -> Tensor:
-    """The bonus's GAE, which runs on into the next episode, and passes over filler as if it were not there."""
+    """The bonus's GAE. It runs on into the next episode, and passes over filler as if there were none."""
     gamma = torch.where(rollout.valid, state.settings["bonus_gamma"], 1.0)
     lam = torch.where(rollout.valid.roll(-1, 0), state.settings["gae_lambda"], 1.0)
     after, never = torch.cat([value[1:], next_value[-1:]]), torch.zeros_like(rollout.valid)

@@ -32,16 +32,18 @@ from functional_rl.wrappers.defaults import with_defaults
 from functional_rl.wrappers.variants import variant
 
 if TYPE_CHECKING:
+    from functional_rl.core.batches import Rollout
+    from functional_rl.core.pure_replay import Periodic
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.policy_gradient import ActorAdvantage, Advantage, PolicyObjective
-    from functional_rl.phases.rollout_parts import RolloutPart
+    from functional_rl.phases.preparing import Prepare
     from functional_rl.spaces import Actions
     from functional_rl.tree import Tree
 
 
 class StepOptions(TypedDict, total=False):
-    """What every variant of `ppo` is given, and passes on."""
+    """The arguments of `ppo` that every variant is given, and passes on."""
 
     hidden: Sequence[int]
     actor: Network | None
@@ -53,7 +55,8 @@ class StepOptions(TypedDict, total=False):
     actor_objective: PolicyObjective
     critic_loss: CriticLoss
     exploration: Exploration
-    prepare: Sequence[RolloutPart]
+    prepare: Sequence[Prepare[Rollout]]
+    periodic: Sequence[Periodic]
     extra_learners: Sequence[Learner]
     extra_phases: Sequence[Phase]
     critic_only: Sequence[str]
@@ -115,7 +118,8 @@ def ppo(
     actor_objective: PolicyObjective = phases.clipped_objective,
     critic_loss: CriticLoss = ops.mse,
     exploration: Exploration = sampled(),
-    prepare: Sequence[RolloutPart] = (),
+    prepare: Sequence[Prepare[Rollout]] = (),
+    periodic: Sequence[Periodic] = (),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
     critic_only: Sequence[str] = (),
@@ -125,6 +129,7 @@ def ppo(
     `actor` maps observations to logits or means, [B, A], and `value` to [B] or [B, 1]. In their place,
     one `network` may return both, as a pair. A rollout may have any size; `updates_per_call` counts the
     updates on one of 2048 rows. The entries of a Dict that are `critic_only` are shown to the value alone.
+    `prepare`, `periodic`, `advantage` and `actor_advantage` are as in `assemble_on_policy`.
     """
     observations, actions = Observations(observation_space), actions_of(action_space)
     # A value of its own shares nothing with the policy, so its dropout leaves the ratio alone.
@@ -163,6 +168,7 @@ def ppo(
         exploration,
         update=[step, *extra_phases],
         prepare=prepare,
+        periodic=periodic,
         advantage=advantage,
         actor_advantage=actor_advantage,
         keep_next_obs=bool(extra_phases),

@@ -29,7 +29,7 @@ PolicyObjective = Callable[[Tensor, Tensor, Tensor, TrainState], Tensor | tuple[
 class Scored(NamedTuple):
     """Steps of a rollout, with the policy's own action. Rows that are not `valid` are padding.
 
-    `next_obs` is there if the agent keeps it. `signals` has those that parts declare, and those that they add.
+    `next_obs` is there if the agent keeps it. `signals` has those that parts declare or add.
     """
 
     obs: Tree

@@ -1,21 +1,19 @@
 """What a rollout passes through before it is scored: checks, and the parts that an agent was given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from functional_rl import random, tree
+from functional_rl import tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.batches import Rollout, present
 from functional_rl.core.state import TrainState
-from functional_rl.phases.batches import encoded
-from functional_rl.spaces import Actions, Observations, check_shape
+from functional_rl.phases.batches import encoded, require_signals
+from functional_rl.phases.preparing import Prepare, prepared
+from functional_rl.spaces import Actions, Observations
 from functional_rl.tree import Tree
-
-# (state, rollout, key) -> (state, rollout). The rollout is whole, and as networks see it.
-RolloutPart = Callable[[TrainState, Rollout, Tensor], tuple[TrainState, Rollout]]
 
 
 class Seen(NamedTuple):
@@ -34,12 +32,8 @@ def as_rows(steps: tree.T) -> tree.T:
 
 def with_signals(rollout: Rollout, names: Sequence[str]) -> Rollout:
     """The rollout with these signals and no others."""
-    given = rollout.signals if isinstance(rollout.signals, dict) else {}
-    for name in names:
-        if name not in given:
-            raise InputError(f"this agent needs the signal {name!r}, but rollout.signals has {sorted(given)}")
-        check_shape(f"the signal {name}", given[name], rollout.reward.shape)
-    return rollout._replace(signals={name: given[name].float() for name in names} or ())
+    require_signals(rollout, names)
+    return rollout._replace(signals={name: rollout.signals[name].float() for name in names} or ())
 
 
 def cut_before_gaps(rollout: Rollout) -> Rollout:
@@ -80,33 +74,25 @@ def tidied(rollout: Rollout) -> Rollout:
     )
 
 
-def through(parts: Sequence[RolloutPart], state: TrainState, rollout: Rollout) -> tuple[TrainState, Rollout]:
-    """Run the parts one after another, each with its own key."""
-    if not parts:
-        return state, rollout
-    next_key, *keys = random.split(state.key, len(parts) + 1)
-    for part, key in zip(parts, keys, strict=True):
-        result = part(state, rollout, key)
-        if not isinstance(result, tuple) or [type(x) for x in result] != [type(state), Rollout]:
-            raise InputError("a part in prepare must return (state, rollout)")
-        _check_change(rollout, result[1])
-        state, rollout = result
-        rollout = cut_before_gaps(rollout)
-    return state._replace(key=next_key), rollout
+def through(
+    parts: Sequence[Prepare[Rollout]], state: TrainState, rollout: Rollout
+) -> tuple[TrainState, Rollout]:
+    """Run the parts one after another. A step that one of them marks as not valid cuts the returns."""
+    for part in parts:
+        state, changed = prepared([part], state, rollout)
+        _check_change(rollout, changed)
+        rollout = changed if changed.valid is rollout.valid else tidied(cut_before_gaps(changed))
+    return state, rollout
 
 
 def _check_change(old: Rollout, new: Rollout) -> None:
-    def shapes(value: Tree) -> Tree:
-        return tree.map(lambda x: list(getattr(x, "shape", ())), value)
-
-    for name in Rollout._fields:
-        before, after = shapes(getattr(old, name)), shapes(getattr(new, name))
-        if name != "signals" and before != after:
-            raise InputError(f"a part in prepare changed the shape of {name} from {before} to {after}")
+    if new.reward.shape != old.reward.shape or not present(new.valid):
+        raise InputError(
+            f"a prepare part must keep the rollout's {list(old.reward.shape)} steps and its valid. To leave "
+            "a step out, set its valid to false"
+        )
     if not isinstance(new.signals, dict) or not new.signals.keys() >= old.signals.keys():
-        raise InputError("a part in prepare must keep the rollout's signals, as in {**rollout.signals, ...}")
-    for name, signal in new.signals.items():
-        check_shape(f"the signal {name}", signal, old.reward.shape)
+        raise InputError("a prepare part must keep the rollout's signals, as in {**rollout.signals, ...}")
 
 
 def merged(stored: Rollout, before: Rollout, after: Rollout) -> Rollout:

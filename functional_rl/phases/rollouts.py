@@ -11,6 +11,7 @@ from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl.core.agent import Agent, Cycle
 from functional_rl.core.batches import Rollout, Transition, present
+from functional_rl.core.pure_replay import Periodic
 from functional_rl.core.settings import declare, declared
 from functional_rl.core.state import TrainState
 from functional_rl.exploration import Choice, Exploration, choice
@@ -22,8 +23,8 @@ from functional_rl.phases.critic import state_values
 from functional_rl.phases.learner import Learner, Phase
 from functional_rl.phases.policies import Policy
 from functional_rl.phases.policy_gradient import ActorAdvantage, Advantage, Scored, gae_advantage
+from functional_rl.phases.preparing import Prepare, check_parts
 from functional_rl.phases.rollout_parts import (
-    RolloutPart,
     as_rows,
     as_seen,
     cut_before_gaps,
@@ -52,7 +53,8 @@ def assemble_on_policy(
     exploration: Exploration,
     *,
     update: Sequence[Phase],
-    prepare: Sequence[RolloutPart] = (),
+    prepare: Sequence[Prepare[Rollout]] = (),
+    periodic: Sequence[Periodic] = (),
     advantage: Advantage = gae_advantage,
     actor_advantage: ActorAdvantage | None = None,
     keep_next_obs: bool = False,
@@ -62,14 +64,15 @@ def assemble_on_policy(
 ) -> Agent:
     """Build an agent that learns from rollouts. The policy's network returns `(its output, the state value)`.
 
-    A `train_step` scores the rollout once, and makes `epochs` passes over it. The network's statistics, as of a
-    BatchNorm, move once, after the last update.
+    A `train_step` scores the rollout once, and makes `epochs` passes over it. The network's statistics, as
+    of a BatchNorm, move once, after the last update.
 
     Args:
         update: Phases over rows with the fields `obs`, `action`, `log_prob`, `advantage`, `value_target`,
             `valid` and `signals`. A row that is not valid is padding.
         prepare: Parts, `(state, rollout, key) -> (state, rollout)`, that run before the scoring, on the whole
             rollout as networks see it. They may change it, and add to its `signals`.
+        periodic: Stages from `frl.phases.every`. Their replay holds the latest rollout's steps.
         advantage: `(state, rollout, value, next_value) -> [T, N]`. The value's target is that plus the value.
         actor_advantage: `(state, rollout, advantage) -> [T, N]`, which rows then carry as their `advantage`.
             It sees the rollout as the parts left it, and leaves the value's target alone.
@@ -88,6 +91,7 @@ def assemble_on_policy(
     'rollouts'
     """
     _check_sizes(epochs, batch_size)
+    check_parts(prepare)
     observations.without(critic_only)
     learner, has_memory = policy.learner, isinstance(policy.learner.network, Recurrent)
 
@@ -192,6 +196,7 @@ def assemble_on_policy(
         updates,
         value,
         has_ratio=True,
+        periodic=periodic,
     )
     return dataclasses.replace(agent, learns_from="rollouts", critic_only=tuple(critic_only))
 
@@ -205,7 +210,8 @@ def assemble_on_returns(
     *,
     update: Sequence[Phase],
     returns: Callable[[TrainState, Rollout], Tensor],
-    prepare: Sequence[RolloutPart] = (),
+    prepare: Sequence[Prepare[Rollout]] = (),
+    periodic: Sequence[Periodic] = (),
     keep_next_obs: bool = False,
     epochs: int = 1,
     batch_size: int | None = None,
@@ -230,6 +236,7 @@ def assemble_on_returns(
     'rollouts'
     """
     _check_sizes(epochs, batch_size)
+    check_parts(prepare)
     signals = declared(*prepare, returns, *update, exploration).signals
 
     @declare(*prepare, returns)
@@ -265,7 +272,15 @@ def assemble_on_returns(
 
     cycle = Cycle(deal, in_order(update, encode, steps=1), in_order([], encode, steps=0))
     agent = from_cycle(
-        observations, actions, learners, policy, exploration, cycle, _updates(epochs, batch_size), value
+        observations,
+        actions,
+        learners,
+        policy,
+        exploration,
+        cycle,
+        _updates(epochs, batch_size),
+        value,
+        periodic=periodic,
     )
     return dataclasses.replace(agent, learns_from="rollouts")
 

@@ -13,7 +13,8 @@ from functional_rl.ops import mse
 from functional_rl.phases.critic import CriticLoss, state_values
 from functional_rl.phases.learner import Learner, Phase, loss_and_metrics
 from functional_rl.phases.policy_gradient import Advantage, Scored, mean_of_valid, unless_empty
-from functional_rl.phases.rollout_parts import RolloutPart, as_rows
+from functional_rl.phases.preparing import Prepare
+from functional_rl.phases.rollout_parts import as_rows
 from functional_rl.spaces import check_shape
 from functional_rl.tree import Tree
 
@@ -59,7 +60,9 @@ def row_update(learner: Learner, loss: RowLoss) -> Phase:
     return phase
 
 
-def second_value(learner: Learner, advantage: Advantage, loss: CriticLoss = mse) -> tuple[RolloutPart, Phase]:
+def second_value(
+    learner: Learner, advantage: Advantage, loss: CriticLoss = mse
+) -> tuple[Prepare[Rollout], Phase]:
     """Return a part for `prepare` and a phase, which together learn one more state value, such as of a cost.
 
     The part adds the signals `NAME_advantage` and `NAME_target` to the rollout, where NAME is the learner's.
