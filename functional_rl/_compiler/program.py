@@ -39,25 +39,25 @@ def build(
 
     With `alone`, the whole trace is one member's, and is wanted only as a tape.
     """
-    site = planning.Site(
+    memory_plan = planning.MemoryPlan(
         device, lambda graph, inputs, alone: compile_graph(graph, inputs, device, alone=alone)
     )
-    site.places |= {node: site.place_like(node) for node in trace.inputs}
+    memory_plan.places |= {node: memory_plan.place_like(node) for node in trace.inputs}
     for node, x in zip(trace.constants, constants, strict=True):
-        site.places[node] = Place(x.shape, x.dtype, device, x.stride(), int(x.storage_offset()))
-    given = list(site.places.values())
+        memory_plan.places[node] = Place(x.shape, x.dtype, device, x.stride(), int(x.storage_offset()))
+    given = list(memory_plan.places.values())
     own: dict[Place, fx.Node | None] = {}
     if donate:
         outputs = given[: len(trace.outputs)]
         own.update(zip(outputs, trace.inputs, strict=False))
     else:
-        outputs = [_place_of_result(node, trace, site) for node in trace.outputs]
+        outputs = [_place_of_result(node, trace, memory_plan) for node in trace.outputs]
     results = {
         place: node
         for place, node in zip(outputs, trace.outputs, strict=True)
         if donate or place not in given
     }
-    block: steps.Step = planning.plan(site, trace.steps, own, results, alone)
+    block: steps.Step = planning.plan(memory_plan, trace.steps, own, results, alone)
     positions = {place: i for i, place in enumerate(given)}
     reads = [positions[place] for place in block.reads]
     whole = None
@@ -74,13 +74,13 @@ def build(
     return Program(run, reads, len(own), whole)
 
 
-def _place_of_result(node: fx.Node, trace: Trace, site: planning.Site) -> Place:
+def _place_of_result(node: fx.Node, trace: Trace, memory_plan: planning.MemoryPlan) -> Place:
     """An argument that is returned unchanged is not copied."""
     owner = aliases.root(node)
     return (
-        site.places[owner]
+        memory_plan.places[owner]
         if owner in trace.inputs and aliases.is_same(node, owner)
-        else site.place_like(node)
+        else memory_plan.place_like(node)
     )
 
 

@@ -1,4 +1,4 @@
-"""`Schedule`: after which steps of the environments a run calls `train_step`."""
+"""`Schedule`: after which steps of the environments a run calls `train_step`, and its periodic stages."""
 
 from fractions import Fraction
 from typing import NamedTuple
@@ -6,35 +6,56 @@ from typing import NamedTuple
 from functional_rl.core.agent import Agent
 
 
+class Turn(NamedTuple):
+    """Some `steps` of each environment, then the `periodic` stages of these numbers, then some `calls`."""
+
+    steps: int
+    periodic: tuple[int, ...]
+    calls: int
+
+
 class Schedule(NamedTuple):
-    """Once `warmup` of a member's steps have passed, `calls` come due in every `period` of them."""
+    """Once `warmup` of a member's steps have passed, `calls` come due in every `period` of them.
+
+    Each periodic stage runs after the step that reaches a multiple of its entry in `periodic`.
+    """
 
     warmup: int
     calls: int
     period: int
     num_envs: int
-    is_on_policy: bool = False
+    rollout_steps: int = 0
+    periodic: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, agent: Agent, num_envs: int, *, warmup: int, utd: float, rollout_steps: int) -> "Schedule":
+        periodic = tuple(stage.steps for stage in agent.periodic)
         if agent.learns_from == "rollouts":
-            return cls(0, 1, rollout_steps * num_envs, num_envs, True)
+            return cls(0, 1, rollout_steps * num_envs, num_envs, rollout_steps, periodic)
+        if agent.learns_from == "dataset":
+            # Offline, a step is one update.
+            return cls(0, 1, agent.updates_per_call, 1, 0, periodic)
         # Exact, so that the count does not depend on how the steps are grouped.
         rate = Fraction(utd).limit_denominator(1_000_000) / agent.updates_per_call
-        return cls(warmup, rate.numerator, rate.denominator, num_envs)
+        return cls(warmup, rate.numerator, rate.denominator, num_envs, 0, periodic)
 
     def due(self, step: int) -> int:
         """All the calls up to a member's `step`."""
         return max(0, step - self.warmup) * self.calls // self.period
 
-    def runs(self, step: int, count: int) -> tuple[tuple[int, int], ...]:
-        """The next `count` steps of each environment, as pairs of some steps and the calls that follow."""
+    def turn(self, step: int, to: int) -> Turn:
+        """All that comes due between two of a member's steps."""
+        periodic = tuple(i for i, period in enumerate(self.periodic) if to // period > step // period)
+        return Turn((to - step) // self.num_envs, periodic, self.due(to) - self.due(step))
+
+    def turns(self, step: int, count: int) -> list[Turn]:
+        """The next `count` steps of each environment, cut wherever something comes due."""
         found, last = [], step + count * self.num_envs
         while step < last:
-            next_due = (
+            next_call = (
                 self.warmup + -(-(self.due(step) + 1) * self.period // self.calls) if self.calls else last
             )
-            steps = -(-(min(next_due, last) - step) // self.num_envs)
-            found.append((steps, self.due(step + steps * self.num_envs) - self.due(step)))
-            step += steps * self.num_envs
-        return tuple(found)
+            until = min(next_call, last, *(step + period - step % period for period in self.periodic))
+            found.append(self.turn(step, step + -(-(until - step) // self.num_envs) * self.num_envs))
+            step += found[-1].steps * self.num_envs
+        return found
