@@ -89,21 +89,18 @@ class Refereed(gym.Wrapper):
         return *result, self._info
 
 
-def speeding() -> frl.pure.Env:
-    """A pure task of 100 steps. The reward is the speed, and the signal `cost` is its square.
+def _standing(key: torch.Tensor, settings: dict) -> tuple:
+    speed = torch.zeros(1, device=key.device)
+    return speed, speed
 
-    The speed moves a fifth of the way to the action. Full throttle earns 96, at a cost of 94.
-    """
 
-    def reset(key: torch.Tensor, settings: dict) -> tuple:
-        speed = torch.zeros(1, device=key.device)
-        return speed, speed
+def _throttled(speed: torch.Tensor, action: torch.Tensor, key: torch.Tensor, settings: dict) -> tuple:
+    speed = 0.8 * speed + 0.2 * action
+    return speed, speed, speed[0], False, {"cost": speed[0].square()}
 
-    def step(speed: torch.Tensor, action: torch.Tensor, key: torch.Tensor, settings: dict) -> tuple:
-        speed = 0.8 * speed + 0.2 * action
-        return speed, speed, speed[0], False, {"cost": speed[0].square()}
 
-    return frl.pure.Env(reset, step, gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-1, 1, (1,)), 100)
+# The reward is the speed, and the cost its square. Over the 100 steps, full throttle earns 96 and costs 94.
+SPEEDING = frl.pure.Env(_standing, _throttled, gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-1, 1, (1,)), 100)
 
 
 class Meeting:
