@@ -38,9 +38,11 @@ _BITS = (
 _MEETING = (
     "ppo --env benchmarks.tasks:Meeting --steps 40000 --num-envs 8 --rollout-steps 60 --epochs 4 --lr 1e-3"
 )
+_SPEEDING = "--env benchmarks.tasks:SPEEDING --steps 200000"
+_MOUNTAIN = "--env frl/MountainCar-v0 --steps 200000"
 
 # The arguments of `functional-rl train`, and the range that the mean return must end in. Where the
-# environment reports success, its rate stands for the return.
+# environment reports success, its rate stands for the return, and so does the cost where one is logged.
 RUNS = {
     **{x: (f"{x} {_PENDULUM} --steps 20000", -250, 0) for x in ("td3", "ddpg", "sac", "tqc", "crossq")},
     **{x: (f"{x} {_PENDULUM} --steps 6000", -250, 0) for x in ("redq", "droq")},
@@ -67,6 +69,15 @@ RUNS = {
         -250,
         0,
     ),
+    "speeding": (f"ppo-lagrangian {_SPEEDING} --cost-limit 25", 22.5, 27.5),
+    "speeding-normalized": (
+        f"ppo-lagrangian {_SPEEDING} --cost-limit 25 --normalize-observations",
+        22.5,
+        27.5,
+    ),
+    "speeding-ppo": (f"benchmarks.tasks:watched_ppo {_SPEEDING}", 50, 100),
+    "mountain-rnd": (f"ppo-rnd {_MOUNTAIN}", -180, 0),
+    "mountain-ppo": (f"ppo {_MOUNTAIN}", -200, -190),
     "a2c": ("a2c --env CartPole-v1 --steps 300000 --num-envs 8 --anneal-lr", 400, 500),
     "reinforce": ("reinforce --env CartPole-v1 --steps 200000 --num-envs 4 --rollout-steps 250", 400, 500),
     "pqn": ("pqn --env CartPole-v1 --steps 500000 --lr 1e-3", 450, 500),
@@ -136,7 +147,9 @@ def final_returns(arguments: str, folder: Path, dataset: str = "") -> list[float
     ]
     cli.main(["train", *(places.get(word, word) for word in arguments.split()), *common])
     with (folder / "run" / "eval.csv").open() as file:
-        return [float(row.get("is_success", row["return"])) for row in csv.DictReader(file)]
+        return [
+            float(row.get("is_success") or row.get("cost") or row["return"]) for row in csv.DictReader(file)
+        ]
 
 
 def main() -> None:

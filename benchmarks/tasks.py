@@ -1,5 +1,7 @@
 """Small tasks that need deep exploration, pixels, memory, a cost limit or several players."""
 
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -101,6 +103,11 @@ def _throttled(speed: torch.Tensor, action: torch.Tensor, key: torch.Tensor, set
 
 # The reward is the speed, and the cost its square. Over the 100 steps, full throttle earns 96 and costs 94.
 SPEEDING = frl.pure.Env(_standing, _throttled, gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-1, 1, (1,)), 100)
+
+
+def watched_ppo(observation_space: gym.Space, action_space: gym.Space) -> frl.Agent:
+    """Plain PPO, whose run logs the cost that it ignores."""
+    return dataclasses.replace(frl.agents.ppo(observation_space, action_space), signals=("cost",))
 
 
 class Meeting:

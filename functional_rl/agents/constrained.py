@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import TYPE_CHECKING, Unpack
 
 import torch
@@ -98,9 +97,13 @@ def ppo_lagrangian(
     >>> ppo_lagrangian(Box(-1, 1, (3,)), Box(-1, 1, (1,))).signals
     ('cost',)
     """
-    inits = {"hidden_init": nets.orthogonal_init(math.sqrt(2)), "output_init": nets.orthogonal_init(1.0)}
+    seen, inner, last = (
+        Observations(observation_space),
+        nets.orthogonal_init(2**0.5),
+        nets.orthogonal_init(1.0),
+    )
     cost_value = cost_value or nets.default_network(
-        Observations(observation_space), options["hidden"], 1, activation=torch.tanh, **inits
+        seen, options["hidden"], 1, activation=torch.tanh, hidden_init=inner, output_init=last
     )
     critic = Learner("cost_value", cost_value, options["optimizer"], max_grad_norm=0.5)
     advantage = options["advantage"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from typing import TYPE_CHECKING, Unpack
 
 import torch
@@ -124,16 +124,14 @@ def ppo_rnd(
     >>> ppo_rnd(Box(-1, 1, (3,)), Discrete(2)).settings["bonus_weight"].default
     1.0
     """
-    observations, hidden, init = (
-        Observations(observation_space),
-        options["hidden"],
-        nets.orthogonal_init(math.sqrt(2)),
+    observations, hidden = Observations(observation_space), options["hidden"]
+    inner, last = nets.orthogonal_init(2**0.5), nets.orthogonal_init(1.0)
+    network = functools.partial(nets.default_network, observations, hidden_init=inner, output_init=inner)
+    target, predictor = (
+        target or network(hidden, features),
+        predictor or network([*hidden, features], features),
     )
-    inits = {"hidden_init": init, "output_init": init}
-    target = target or nets.default_network(observations, hidden, features, **inits)
-    predictor = predictor or nets.default_network(observations, [*hidden, features], features, **inits)
-    inits["output_init"] = nets.orthogonal_init(1.0)
-    bonus_value = bonus_value or nets.default_network(observations, hidden, 1, activation=torch.tanh, **inits)
+    bonus_value = bonus_value or network(hidden, 1, activation=torch.tanh, output_init=last)
     student = Learner("predictor", predictor, options["optimizer"], max_grad_norm=0.5)
     critic = Learner("bonus_value", bonus_value, options["optimizer"], max_grad_norm=0.5)
     add_bonus, distil = _distillation(observations, student, target)

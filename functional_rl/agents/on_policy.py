@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import torch
 from gymnasium import Space
+from torch import Tensor
 
 from functional_rl import ops, optim, phases
 from functional_rl._base.errors import InputError
@@ -34,6 +35,7 @@ from functional_rl.wrappers.variants import variant
 if TYPE_CHECKING:
     from functional_rl.core.batches import Rollout
     from functional_rl.core.pure_replay import Periodic
+    from functional_rl.nets.perceptron import LayerInit
     from functional_rl.phases.critic import CriticLoss
     from functional_rl.phases.learner import Phase
     from functional_rl.phases.policy_gradient import ActorAdvantage, Advantage, PolicyObjective
@@ -67,9 +69,15 @@ class Options(StepOptions, total=False):
     batch_size: int | None
 
 
-def _layers(output_gain: float) -> dict[str, Callable[..., Tree]]:
-    inits = {"hidden_init": orthogonal_init(math.sqrt(2)), "output_init": orthogonal_init(output_gain)}
-    return {"activation": torch.tanh, **inits}
+class _Layers(TypedDict):
+    activation: Callable[[Tensor], Tensor]
+    hidden_init: LayerInit
+    output_init: LayerInit
+
+
+def _layers(output_gain: float) -> _Layers:
+    inner, last = orthogonal_init(math.sqrt(2)), orthogonal_init(output_gain)
+    return _Layers(activation=torch.tanh, hidden_init=inner, output_init=last)
 
 
 def _actor(

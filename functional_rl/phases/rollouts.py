@@ -72,7 +72,7 @@ def assemble_on_policy(
             `valid` and `signals`. A row that is not valid is padding.
         prepare: Parts, `(state, rollout, key) -> (state, rollout)`, that run before the scoring, on the whole
             rollout as networks see it. They may change it, and add to its `signals`.
-        periodic: Stages from `frl.phases.every`. Their replay holds the latest rollout's steps.
+        periodic: Stages from `frl.phases.every`. Their replay holds the latest steps, one rollout's worth.
         advantage: `(state, rollout, value, next_value) -> [T, N]`. The value's target is that plus the value.
         actor_advantage: `(state, rollout, advantage) -> [T, N]`, which rows then carry as their `advantage`.
             It sees the rollout as the parts left it, and leaves the value's target alone.
@@ -227,9 +227,9 @@ def assemble_on_returns(
         keep_next_obs: Whether a row's `next_obs` is its own. Otherwise it repeats `obs`.
 
     >>> from gymnasium.spaces import Box, Discrete
-    >>> from functional_rl import exploration, nets, phases, spaces
+    >>> from functional_rl import exploration, nets, ops, phases, spaces
     >>> policy = phases.greedy_policy(Learner("q", nets.ensemble(nets.mlp(3, (8,), 2), 1)), 2)
-    >>> step = phases.q_update(policy, lambda state, batch, key: batch.reward[None])
+    >>> step = phases.q_update(policy, lambda state, batch, key: batch.reward[None], ops.mse)
     >>> task = Observations(Box(-1, 1, (3,))), spaces.actions_of(Discrete(2)), [policy.learner], policy
     >>> bandit = {"update": [step], "returns": lambda state, rollout: rollout.reward}
     >>> assemble_on_returns(*task, exploration.epsilon_greedy(), **bandit).learns_from

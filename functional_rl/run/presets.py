@@ -1,7 +1,7 @@
 """The settings with which the manual's results were reached, by algorithm and environment."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from functional_rl._base.errors import InputError
 from functional_rl.run.description import Description
@@ -9,8 +9,8 @@ from functional_rl.run.recipes import Recipe
 
 
 class Preset(NamedTuple):
-    arguments: Mapping[str, Any] = {}
-    options: Mapping[str, Any] = {}
+    arguments: Mapping[str, object] = {}
+    options: Mapping[str, object] = {}
     settings: Mapping[str, float] = {}
 
 
@@ -78,6 +78,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
         for x in ("sac", "droq")
     },
     ("ppo", "CartPole-v1"): Preset(),
+    **{(x, "frl/MountainCar-v0"): Preset() for x in ("ppo", "ppo-rnd")},
     ("a2c", "CartPole-v1"): Preset({}, {"num_envs": 8, "anneal_lr": True}),
     ("reinforce", "CartPole-v1"): Preset({}, {"num_envs": 4, "rollout_steps": 250}),
 }

@@ -177,3 +177,19 @@ def test_masks_and_observations_of_several_parts(recipe):
     for obs in (rollout.obs, rollout.next_obs):
         obs["action_mask"].fill_(1)
     testing.assert_trees_close(agent.train_step(state, rollout), plain.train_step(state, rollout))
+
+
+@pytest.mark.slow
+def test_a_run_from_anothers_weights_keeps_the_multiplier_but_not_the_cost_of_open_episodes(tmp_path):
+    from benchmarks.tasks import SPEEDING
+
+    agent = ppo_lagrangian(SPEEDING.observation_space, SPEEDING.action_space, **WHOLE)
+    options = {"rollout_steps": 60, "eval_episodes": 1, "settings": {"cost_limit": 0.0}}
+    first = frl.train(agent, SPEEDING, steps=120, out=tmp_path / "first", **options).state
+    assert first.extras["episode_costs"].carried.any() and first.extras["multiplier"]["value"] > 1
+    with pytest.warns(UserWarning, match="no update"):
+        later = frl.train(
+            agent, SPEEDING, steps=1, out=tmp_path / "later", init_from=tmp_path / "first", **options
+        )
+    assert not later.state.extras["episode_costs"].carried.any()
+    testing.assert_trees_equal(later.state.extras["multiplier"], first.extras["multiplier"])
