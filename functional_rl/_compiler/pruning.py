@@ -3,12 +3,11 @@
 import dataclasses
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from functional_rl._base import torch_internals
+from functional_rl._base import printing, torch_internals
 from functional_rl._base.tracer.shapes import found
 from functional_rl._compiler import aliases
 from functional_rl._scan import marks
@@ -34,12 +33,13 @@ def bypass_loops(graph: fx.Graph) -> None:
 def merge_repeats(graph: fx.Graph) -> None:
     """Compute equal operations once, unless a loop lies between them or something writes to their tensors."""
     written = _storages(x for node in graph.nodes for x in torch_internals.written_nodes(node))
-    first: dict[Any, fx.Node] = {}
+    first: dict[object, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in (marks.enter, marks.leave):
             first.clear()
         elif (
             node.op == "call_function"
+            and node.target is not printing.OPERATOR
             and not node.is_impure()
             and (not written or written.isdisjoint(_storages([node, *node.all_input_nodes])))
             and (kept := first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node))
@@ -49,7 +49,7 @@ def merge_repeats(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _storages(nodes: Iterable[fx.Node]) -> set[Any]:
+def _storages(nodes: Iterable[fx.Node]) -> set[torch.UntypedStorage]:
     return {x.untyped_storage() for x in found(Tensor, [node.meta.get("val") for node in nodes])}
 
 
@@ -59,7 +59,7 @@ def make_operands_addressable(graph: fx.Graph) -> None:
         for operand in mark.all_input_nodes:
             if not aliases.is_addressable(operand):
                 with graph.inserting_before(mark):
-                    whole: dict[str, Any] = {"memory_format": torch.contiguous_format}
+                    whole: dict[str, fx.node.Argument] = {"memory_format": torch.contiguous_format}
                     copy = graph.call_function(torch.ops.aten.clone.default, (operand,), whole)
                 value = aliases.example(operand)
                 copy.meta["val"] = value.new_empty(value.shape)
@@ -74,7 +74,7 @@ def needed(steps: Steps, live: set[fx.Node]) -> Steps:
     kept: Steps = []
     for step in reversed(steps):
         if isinstance(step, Loop):
-            if not live.isdisjoint(step.results):
+            if not live.isdisjoint(step.results) or prints_in([step]):
                 kept.append(_needed_loop(step, live))
         elif not aliases.is_view(step) and (
             step in live
@@ -84,6 +84,17 @@ def needed(steps: Steps, live: set[fx.Node]) -> Steps:
             live.update(map(aliases.root, step.all_input_nodes))
             kept.append(step)
     return kept[::-1]
+
+
+def prints_in(steps: Steps) -> list[fx.Node]:
+    """The calls of `frl.debug.print` that the steps make."""
+    prints = []
+    for step in steps:
+        if isinstance(step, Loop):
+            prints += prints_in(step.steps) if step.length else []
+        elif step.target is printing.OPERATOR:
+            prints.append(step)
+    return prints
 
 
 def _needed_loop(loop: Loop, live: set[fx.Node]) -> Loop:
@@ -100,7 +111,7 @@ def _needed_loop(loop: Loop, live: set[fx.Node]) -> Loop:
     return loop
 
 
-def _is_check(node: Any) -> bool:
+def _is_check(node: fx.Node) -> bool:
     """Such as an assertion, which has no result."""
     return (
         node.target is not operator.getitem

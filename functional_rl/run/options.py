@@ -60,6 +60,9 @@ class RunOptions:
     first_seed: int = _neutral(0, "the first seed", minimum=0)
     device: str = _neutral("cpu", "cpu, cuda or cuda:N")
     jit: bool = _neutral(True, "compile the update; turn it off for a debugger")
+    debug: bool = _neutral(
+        False, "stop at the first value that is not finite, and name its cause; it is slow"
+    )
     sequential: bool = _neutral(False, "loop over members, for layers that vmap cannot batch")
     bfloat16: bool = _option(False, "make the wide matrix products of updates in bfloat16")
     eval_every: int = _neutral(5000, "steps between evaluations")
@@ -139,6 +142,7 @@ class RunOptions:
     her: bool = _option(False, "replay steps with goals that were reached later in their episode", _REPLAY)
     her_share: float = _option(0.8, "the share of a batch that gets such a goal", _REPLAY, needs="her")
     dataset_share: float = _option(0.0, "the share of each minibatch that comes from the data set", _REPLAY)
+    online: bool = _option(False, "let an offline agent act and learn in the environment", _REPLAY + _DATASET)
     separate_players: bool = _option(False, "give each player of an environment its own weights", _ROLLOUTS)
     score_wrapped: bool = _option(
         False, "leave clipped or normalised rewards and one-life episodes on in evaluations"

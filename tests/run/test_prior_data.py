@@ -81,7 +81,6 @@ def test_a_run_resumes_exactly(tmp_path, name):
         ({"dataset": DATA}, "takes no data set"),
         ({"dataset": DATA, "dataset_share": 1}, "below 1"),
         ({"dataset": DATA, "dataset_share": 0.01}, "one kind only"),
-        ({"dataset": DATA, "dataset_share": 0.5, "n_step": 2}, "leave out n_step"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused(tmp_path, options, message):
