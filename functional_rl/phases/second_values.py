@@ -92,14 +92,15 @@ def second_value(
         return state, rollout._replace(signals={**rollout.signals, gain_name: gain, target_name: gain + now})
 
     @declare(loss)
-    def error(variables: Variables, state: TrainState, rows: Scored) -> Tensor:
+    def error(
+        variables: Variables, state: TrainState, rows: Scored
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         if target_name not in rows.signals:
             raise InputError(
                 f"the phase of {learner.name} needs the part of the same second_value in prepare"
             )
         value = state_values(learner.network.apply(variables, rows.obs))
-        result: Tensor = loss(value, rows.signals[target_name])
-        return result
+        return loss(value, rows.signals[target_name])
 
     return score, row_update(learner, error)
 
