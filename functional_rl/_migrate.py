@@ -55,7 +55,7 @@ def member_settings(stored: Mapping[str, float], wanted: Collection[str]) -> dic
 def loop_values(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A snapshot of the loop or of a `Collector`. Formats 1 and 2 had one layout for each kind of loop."""
     values = {"replay": None, "infos": 0, "has_success": False, **saved, **saved.get("collector", {})}
-    values.setdefault("metrics", {"calls": 0, "sums": {}})
+    values.setdefault("metrics", {"steps": 0, "sums": {}})
     listed = values.get("episodes", ())
     finished = [[len(own), sum(x for x, _ in own), sum(n for _, n in own)] for own in listed]
     return {"finished": finished, "first_fault_step": values.get("spoiled", 0), **values}

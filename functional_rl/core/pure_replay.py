@@ -96,7 +96,11 @@ class ReplayView:
 
 
 class Periodic(NamedTuple):
-    """`run(state, replay, key) -> state`, which a run calls after every `steps` of a member's."""
+    """`run(state, replay, key) -> state`, which a run calls after every `steps` of a member's.
+
+    It writes these `metrics`.
+    """
 
     steps: int
     run: Callable[[Tree, ReplayView, Tensor], Tree]
+    metrics: tuple[str, ...] = ()

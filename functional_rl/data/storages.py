@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from functional_rl import random, tree
-from functional_rl.core.batches import Rollout, Transition
+from functional_rl.core.batches import Rollout, Transition, present
 from functional_rl.core.protocols import Files, Recorded
 from functional_rl.core.pure_replay import PureReplay
 from functional_rl.data.datasets.dataset import Dataset, scaled
@@ -129,9 +129,11 @@ class RolloutStorage(_Compiled):
         return data, ()
 
     def whole(self, data: Rollout, steps: Tensor) -> PureReplay:
-        return PureReplay(
-            tree.map(lambda x: x.flatten(1, 2), data.transitions()), steps * data.reward.shape[2]
-        )
+        """Its valid rows come first."""
+        is_written = torch.arange(self.length, device=steps.device) < steps[:, None]
+        is_real = (data.valid & is_written[..., None]).flatten(1)
+        at = ring.members_of(is_real), (~is_real).long().argsort(dim=1, stable=True)
+        return PureReplay(tree.map(lambda x: x.flatten(1, 2)[at], Rollout.transitions(data)), is_real.sum(1))
 
     def end_episodes(self, data: Rollout, ended: NDArray[np.bool_], steps: int) -> None:
         data.truncated[:, (steps - 1) % self.length] |= torch.from_numpy(ended).to(data.truncated.device)
@@ -139,19 +141,25 @@ class RolloutStorage(_Compiled):
 
 @dataclass(frozen=True)
 class DatasetStorage(_Compiled):
-    """All members share its rows, so it has no data of theirs. Rewards are multiplied by `scale`."""
+    """All members share its rows, so it has no data of theirs. Rewards are multiplied by `scale`.
+
+    The sequences of a recurrent agent start from this `memory`.
+    """
 
     dataset: Dataset
     shape: tuple[int, int]
     n_step: int = 1
     sequence_length: int = 0
     scale: float = 1.0
+    memory: Tree = ()
 
     def sample(self, data: Tree, keys: Tensor, calls: Tensor, progress: Tensor) -> tuple[Tree, Tree]:
         ahead = {"n_step": self.n_step, "sequence_length": self.sequence_length}
-        return scaled(
-            self.dataset.sample(random.fold_in(keys, calls + 1), self.shape, **ahead), self.scale
-        ), ()
+        batch = self.dataset.sample(random.fold_in(keys, calls + 1), self.shape, **ahead)
+        if present(self.memory):
+            memory = tree.map(lambda x: x.expand(*batch.reward.shape, *x.shape), self.memory)
+            batch = batch._replace(extras={"memory": memory})
+        return scaled(batch, self.scale), ()
 
     def whole(self, data: Tree, steps: Tensor) -> PureReplay:
         rows = tree.map(

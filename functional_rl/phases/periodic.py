@@ -6,6 +6,7 @@ from torch import Tensor
 
 from functional_rl._base.errors import InputError, check_count
 from functional_rl.core.pure_replay import Periodic, ReplayView
+from functional_rl.core.settings import declared
 from functional_rl.core.state import TrainState
 from functional_rl.phases.batches import encoded
 from functional_rl.spaces import Actions, Observations
@@ -27,7 +28,7 @@ def every(steps: int, fit: Callable[[TrainState, ReplayView, Tensor], TrainState
     check_count("the steps of every(steps, fit)", steps)
     if not callable(fit):
         raise InputError(f"every takes a function (state, replay, key) -> state, got {fit!r:.200}")
-    return Periodic(steps, fit)
+    return Periodic(steps, fit, declared(fit).metrics)
 
 
 def check_stages(stages: Sequence[Periodic]) -> None:
@@ -45,4 +46,4 @@ def on_encoded_rows(stage: Periodic, observations: Observations, actions: Action
             raise InputError(f"a periodic stage must return the state, got a {type(result).__name__}")
         return result
 
-    return Periodic(stage.steps, run)
+    return stage._replace(run=run)

@@ -90,6 +90,7 @@ class Loop:
         self._schedule = Schedule.of(
             agent, options["num_envs"], warmup=0, utd=options["utd"], rollout_steps=options["rollout_steps"]
         )
+        self._schedule.check_periodic(options["num_envs"])
         length, shape = self._schedule.rollout_steps, (agent.updates_per_call, options["batch_size"])
         replay = RingStorage(shape, options["n_step"], agent.sequence_length, mix=prior)
         self._learning = Learning(

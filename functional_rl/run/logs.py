@@ -94,7 +94,7 @@ class Logs:
         return {**fixed, **{name: _short(state.settings[name].tolist()) for name in self._plan.evolved}}
 
     def metrics(
-        self, step: int, state: Tree, metrics: Mapping[str, Tensor], episodes: Episodes | None
+        self, step: int, state: Tree, metrics: Mapping[str, Tensor | None], episodes: Episodes | None
     ) -> None:
         """Log the means of the updates' metrics, and of the training episodes, since the last row."""
         columns: Columns = {}
@@ -110,10 +110,8 @@ class Logs:
             }
             lengths = {"episode_length": means["episode_length"]}
             columns = {"episodes": counts.astype(int).tolist(), **self._unless_diverged(means), **lengths}
-        # Before the first update the metrics are placeholders, not measurements.
-        updated = not hasattr(state, "step") or bool(state.step.any())
         for name, values in sorted(metrics.items()):
-            columns[name] = _short(values.tolist()) if updated else [""] * len(values)
+            columns[name] = [""] * len(self._members) if values is None else _short(values.tolist())
         infos = self._unless_diverged(episodes.infos if episodes else {})
         self._write(folder.METRICS, step, _with_infos(columns, infos))
 

@@ -8,7 +8,7 @@ from functional_rl import tree
 from functional_rl._base.memory import check_fits
 from functional_rl.core.batches import Transition
 from functional_rl.core.protocols import Storage
-from functional_rl.data.datasets.dataset import reward_scale
+from functional_rl.data.datasets.dataset import Dataset, reward_scale
 from functional_rl.data.replay import ring
 from functional_rl.data.storages import DatasetStorage, RolloutStorage
 from functional_rl.envs.host.shared_values import SharedValues
@@ -25,6 +25,7 @@ from functional_rl.training.learning import Learning
 from functional_rl.training.overlap import Overlap
 from functional_rl.transforms.in_place import own_copy
 from functional_rl.transforms.jit import jit_is_disabled
+from functional_rl.tree import Tree
 
 _OBSERVED_AT_ONCE = 8192
 
@@ -59,21 +60,36 @@ def stages_in_python(driver: Driver) -> str:
     return listed and f"Stages that run in Python: {listed}. The others are compiled."
 
 
-def _offline(start: Start, carry: Carry, learns: bool) -> tuple[None, Storage, Carry]:
-    plan, many, state = start.plan, start.many, carry.state
-    assert plan.dataset is not None
-    dataset = plan.dataset.to(start.keys.device)
-    for first in range(0, len(dataset) if many.observe else 0, _OBSERVED_AT_ONCE):
+def _having_observed(start: Start, dataset: Dataset) -> Tree:
+    """The first state, after its normalisers have seen the whole data set."""
+    state, observe, keys = start.state, start.many.observe, start.keys
+    for first in range(0, len(dataset) if observe else 0, _OBSERVED_AT_ONCE):
         rows = tree.take(dataset.transitions, slice(first, first + _OBSERVED_AT_ONCE))
-        assert many.observe
-        state = many.observe(state, tree.map(lambda x: x.expand(len(start.keys), *x.shape), rows))
+        assert observe
+        state = observe(state, tree.map(lambda x: x.to(keys.device).expand(len(keys), *x.shape), rows))
+    return state
+
+
+def _offline(start: Start, carry: Carry, learns: bool) -> tuple[None, Storage, Carry]:
+    plan, many = start.plan, start.many
+    assert plan.dataset is not None
+    dataset, state = plan.dataset.to(start.keys.device), _having_observed(start, plan.dataset)
+    memory = ()
+    if many.init_memory and many.sequence_length:
+        obs = dataset.sample(start.keys, (1,)).obs
+        extras = many.explore(state, many.init_carry(state, obs, start.keys), obs, start.keys)[1]
+        memory = tree.map(lambda x: torch.zeros_like(x[0, 0]), extras["memory"])
     scale = reward_scale(dataset) if plan.options.normalize_rewards else 1.0
-    storage = DatasetStorage(dataset, plan.batch_shape, plan.options.n_step, many.sequence_length, scale)
+    storage = DatasetStorage(
+        dataset, plan.batch_shape, plan.options.n_step, many.sequence_length, scale, memory
+    )
     return None, storage, own_copy(carry._replace(state=state))
 
 
 def _online(start: Start, carry: Carry, learns: bool) -> tuple[Collecting, Storage, Carry]:
     plan, options = start.plan, start.plan.options
+    if options.online and plan.prior is not None and not options.init_from:
+        carry = carry._replace(state=_having_observed(start, plan.prior))
     collecting, carry = _collecting(start, carry)
     assert carry.choice
     example = example_of(carry.choice, collecting.simulator.signals)

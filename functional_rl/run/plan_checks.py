@@ -47,8 +47,8 @@ def check_can_start(plan: Plan) -> None:
     agent.assumes.check_length(run.steps)
     for data in filter(None, (plan.dataset, plan.prior)):
         agent.assumes.check_rewards(data.transitions.reward)
-    if plan.dataset is not None and any(stage.steps < agent.updates_per_call for stage in agent.periodic):
-        raise InputError(f"offline, a periodic stage can run at most every {agent.updates_per_call} updates")
+    is_offline = plan.dataset is not None
+    plan.schedule.check_periodic(agent.updates_per_call if is_offline else plan.num_envs * (run.overlap or 1))
     check_one_way_ahead(run.n_step, agent.sequence_length)
     if run.her and (agent.sequence_length or isinstance(plan.env, pure.Env | Batched)):
         raise InputError("her needs a Gymnasium environment, and an agent that replays single steps")

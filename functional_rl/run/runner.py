@@ -127,7 +127,7 @@ class _Runner:
             self.loop = self._make_loop(self.options.steps, True)
             stack.enter_context(folder.locked(out))
             if overwrite:
-                folder.remove_run(out, needed=plan.sources["dataset"])
+                folder.remove_run(out, plan.sources["dataset"], self.options.init_from)
             folder.check_unused(out)
             self.store = Checkpoints(out)
         else:

@@ -59,7 +59,7 @@ class Carry(NamedTuple):
         first_rates: The learning rates at the start, if they are annealed.
         world: The simulator's tensors.
         reward_range: The least and the greatest reward so far, [P, 2], if the agent assumes a range.
-        metric_sums: The state's metrics, summed over the calls of `train_step` since they were last logged.
+        metric_sums: The state's metrics, summed over their writes since they were last logged.
         choice, outcome, step, drawn: What one stage hands to a later one. Each is absent between two calls,
             unless the two stages are in different calls.
     """

@@ -82,8 +82,9 @@ class Driver:
         self._overlap, self._may_have_changed = overlap, compiling.may_have_changed
         self._is_masked = learning.many.action_mask is not None
         self._steps_per_call, self._has_chosen = 1, False
-        # The step up to which all that came due has been played, and the calls whose metrics are logged.
-        self._learned_to = self._logged_calls = 0
+        # The step up to which all that came due has been played, and up to which metrics are logged.
+        self._learned_to = self._logged_to = 0
+        self._writers = {name: learning.writer_of(name) for name in carry.metric_sums}
         stages = {name: getattr(learning, name) for name in _STORE + LEARN}
         stages |= {name: getattr(collecting, name) for name in _COLLECT if collecting}
         periodic = [_periodic(index) for index in range(len(schedule.periodic))]
@@ -232,12 +233,18 @@ class Driver:
             tally.finished_signals.zero_()
         return Episodes(finished, tally.first_fault_step.numpy(force=True), infos, signals)
 
-    def take_metrics(self) -> dict[str, Tensor]:
-        """Each one's mean over the calls of `train_step` since the last look, or else its latest value."""
-        count, self._logged_calls = self._calls - self._logged_calls, self._calls
-        sums = self._carry.metric_sums or {}
-        means = {name: total / count if count else self.state.metrics[name] for name, total in sums.items()}
-        tree.map(Tensor.zero_, sums)
+    def take_metrics(self) -> dict[str, Tensor | None]:
+        """Each one's mean since the last look, or else its latest value; None before it has been written."""
+        sums, means = self._carry.metric_sums or {}, dict[str, Tensor | None]()
+        for name, writer in self._writers.items():
+            earlier, now = (
+                self.schedule.due(step) if writer is None else step // self.schedule.periodic[writer]
+                for step in (self._logged_to, self._learned_to)
+            )
+            latest = self.state.metrics[name] if now else None
+            means[name] = sums[name] / (now - earlier) if now > earlier else latest
+            sums[name].zero_()
+        self._logged_to = self._learned_to
         return means
 
     def snapshot(self, files: Files) -> tuple[Tree, Saved]:
@@ -245,7 +252,10 @@ class Driver:
         carry, values = self._carry, {"steps": self.step // self.schedule.num_envs}
         world, own = self._simulator.snapshot(carry.world) if self._simulator else ((), {})
         tally = {name: x.tolist() for name, x in tree.named_leaves(carry.tally).items()}
-        sums = {"calls": self._calls - self._logged_calls, "sums": tree.map(Tensor.tolist, carry.metric_sums)}
+        sums = {
+            "steps": self._learned_to - self._logged_to,
+            "sums": tree.map(Tensor.tolist, carry.metric_sums),
+        }
         replay = self.storage.snapshot(files)
         tensors = {"carry": carry.memory, "world": world, "rollout": carry.data if replay is None else ()}
         return tensors, {**values, **tally, **own, "metrics": sums, "replay": replay}
@@ -260,7 +270,7 @@ class Driver:
         self.step, self._has_chosen = steps * self.schedule.num_envs, False
         # An overlapped run has yet to learn from its last block.
         self._learned_to = max(0, self.step - self.stride * bool(self._overlap))
-        self._logged_calls = self._calls - saved["metrics"]["calls"]
+        self._logged_to = self._learned_to - saved["metrics"]["steps"]
         for name, total in (carry.metric_sums or {}).items():
             total.copy_(
                 torch.tensor([float(x) for x in saved["metrics"]["sums"].get(name, [0])], dtype=total.dtype)

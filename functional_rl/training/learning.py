@@ -12,6 +12,7 @@ from functional_rl.core.protocols import Storage
 from functional_rl.core.pure_replay import ReplayView
 from functional_rl.spaces import check_shape
 from functional_rl.training.carry import Carry, Drawn
+from functional_rl.tree import Tree
 
 # Beyond the number of any call of `train_step`.
 _PERIODIC_STREAM = 1 << 61
@@ -60,9 +61,7 @@ class Learning:
         # Afterwards, so that the update sees its observations as the acting policy did.
         if self.rollout_steps and many.observe:
             state = many.observe(state, tree.map(lambda x: x.flatten(1, 2), drawn.batch.transitions()))
-        if carry.metric_sums:
-            sums = {name: total + state.metrics[name].double() for name, total in carry.metric_sums.items()}
-            carry = carry._replace(metric_sums=sums)
+        carry = self._with_metrics(carry, state, None)
         return carry._replace(
             state=state, drawn=drawn, clock=carry.clock._replace(calls=carry.clock.calls + 1)
         )
@@ -80,7 +79,19 @@ class Learning:
         keys = random.fold_in(random.fold_in(keys, clock.steps), clock.calls)
         view = ReplayView(self.storage.whole(carry.data, clock.steps))
         state = self.many.periodic[index].run(carry.state, view, keys)
-        return carry._replace(state=like(carry.state, state, "a periodic stage must return a state"))
+        state = like(carry.state, state, "a periodic stage must return a state")
+        return self._with_metrics(carry, state, index)._replace(state=state)
+
+    def writer_of(self, metric: str) -> int | None:
+        """The number of the periodic stage that writes it, or None for the update."""
+        return next((i for i, stage in enumerate(self.many.periodic) if metric in stage.metrics), None)
+
+    def _with_metrics(self, carry: Carry, state: Tree, writer: int | None) -> Carry:
+        sums = carry.metric_sums or {}
+        new = {
+            n: total + state.metrics[n].double() for n, total in sums.items() if self.writer_of(n) == writer
+        }
+        return carry._replace(metric_sums=sums | new) if new else carry
 
     def _progress(self, carry: Carry, before: int = 0) -> Tensor:
         return ((carry.clock.steps - before) * self.num_envs).double() / carry.clock.horizon

@@ -29,7 +29,7 @@ _USES = {
     "sample": ("data", "clock", "keys", "drawn"),
     "update": ("state", "clock", "first_rates", "metric_sums", "drawn"),
     "reprioritize": ("data", "drawn"),
-    "periodic": ("state", "data", "clock", "keys"),
+    "periodic": ("state", "data", "clock", "keys", "metric_sums"),
 }
 _HANDED_ON = ("choice", "outcome", "step", "drawn")
 _KEPT_ORDERS = 32

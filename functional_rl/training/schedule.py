@@ -3,6 +3,7 @@
 from fractions import Fraction
 from typing import NamedTuple
 
+from functional_rl._base.errors import InputError
 from functional_rl.core.agent import Agent
 
 
@@ -38,6 +39,14 @@ class Schedule(NamedTuple):
         # Exact, so that the count does not depend on how the steps are grouped.
         rate = Fraction(utd).limit_denominator(1_000_000) / agent.updates_per_call
         return cls(warmup, rate.numerator, rate.denominator, num_envs, 0, periodic)
+
+    def check_periodic(self, stride: int) -> None:
+        """A run does nothing between two steps that are a `stride` apart."""
+        if min(self.periodic, default=stride) < stride:
+            raise InputError(
+                f"a periodic stage asks to run every {min(self.periodic)} steps, but this run takes "
+                f"{stride} at a time: one for each environment, times any overlap, or offline a call's updates"
+            )
 
     def due(self, step: int) -> int:
         """All the calls up to a member's `step`."""

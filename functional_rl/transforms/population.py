@@ -68,7 +68,7 @@ def population(agent: Agent, *, sequential: bool = False) -> Agent:
 
             return each(watched(_PERIODIC, one))(state, view.replay, keys)
 
-        return Periodic(stage.steps, run)
+        return stage._replace(run=run)
 
     step = agent.train_step
     return dataclasses.replace(

@@ -60,7 +60,7 @@ def map_batches(agent: Agent, convert: Convert, *, train: BeforeStep | None = No
         def run(state: Tree, replay: ReplayView, key: Tensor) -> Tree:
             return stage.run(state, replay.mapped(lambda rows: convert(state, rows)), key)
 
-        return Periodic(stage.steps, run)
+        return stage._replace(run=run)
 
     td_error = agent.td_error
     return dataclasses.replace(

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -150,7 +152,7 @@ def test_an_offline_agent_goes_on_online_with_its_weights_and_reward_scale(tmp_p
     assert torch.equal(
         *(
             frl.tree.leaves(x.variables)[0]
-            for x in (offline.state, frl.load_run(tmp_path / "online", agent).state)
+            for x in (offline.state, frl.load_run(tmp_path / "online", agent, dataset=columns()).state)
         )
     )
     is_old = torch.isin(batch.obs[:, 0], data.transitions.obs[:, 0])
@@ -183,6 +185,8 @@ def test_overwrite_replaces_a_run_and_keeps_other_files(tmp_path):
         train(out, overwrite=True, batch_size=0)
     with pytest.raises(frl.InputError, match="would remove the data set"):
         train(out, toy("dataset"), overwrite=True, dataset=next(out.glob("replay-0-*")))
+    with pytest.raises(frl.InputError, match="that init_from names"):
+        train(out, overwrite=True, init_from=out)
     assert contents(out) == before
     train(out, steps=12, overwrite=True)
     assert results(out) == results(tmp_path / "fresh")
@@ -197,3 +201,53 @@ def test_overwrite_leaves_alone_what_is_no_run(tmp_path, capsys, files):
     before = contents(tmp_path)
     assert cli.main(f"train td3 --env {WALK} --steps 2000 --out {tmp_path} --overwrite".split()) == 2
     assert "overwrite" in capsys.readouterr().err and contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("options", [{"num_envs": 3}, {"overlap": 3}])
+def test_a_periodic_stage_that_would_run_less_often_than_it_asks_is_refused(tmp_path, options):
+    with pytest.raises(frl.InputError, match="every 2 steps, but this run takes 3 at a time"):
+        train(tmp_path, counting("replay", 2, first_costs), Rooms, **options)
+
+
+def test_a_periodic_stages_metric_is_the_mean_over_its_own_runs(tmp_path):
+    @frl.declare(metrics=["signal"])
+    def stage(state, replay, key):
+        return state._replace(metrics={"signal": replay.size.float()})
+
+    agent = walker(train_step=lambda state, batch: state, periodic=(frl.phases.every(7, stage),))
+    train(tmp_path, agent, Rooms, seeds=1, steps=42, log_every=21)
+    # It sees 7, 14 and 21 rows, and then 28, 35 and 42.
+    assert [row["signal"] for row in rows(tmp_path / "metrics.csv")] == ["14", "35"]
+
+
+def test_a_periodic_stage_sees_no_filler_rows_of_a_rollout(tmp_path):
+    def vector():
+        return gym.vector.SyncVectorEnv([Rooms])
+
+    agent = counting("rollouts", 12, lambda replay: replay.read(torch.arange(10)).signals["cost"].sum())
+    state = train(tmp_path, agent, vector, rollout_steps=12, steps=12, seeds=1).state
+    assert state.extras["seen"].tolist() == [[10, 0, 30]]
+
+
+def test_an_online_run_without_a_warm_start_standardises_by_its_data_set_too(tmp_path):
+    far = {name: x + 200 if "observations" in name else x for name, x in columns(400).items()}
+    options = {"dataset": far, "online": True, "steps": 4, "warmup": 3, "batch_size": 4, "seeds": 1}
+    state = train(tmp_path, frl.Recipe("iql", {"hidden": [2]}), **options).state
+    assert (state.extras["observation_moments"].mean > 195).all()
+
+
+def test_an_agent_with_memory_learns_from_a_data_sets_sequences(tmp_path):
+    data = frl.data.load_dataset(columns() | {"actions": np.arange(40) % 2})
+    small = {"hidden": (2,), "memory_size": 2, "burn_in": 1, "sequence_length": 2}
+    agent = frl.agents.recurrent_dqn(data.observation_space, data.action_space, **small)
+    agent = dataclasses.replace(agent, learns_from="dataset", run_defaults={})
+    assert train(tmp_path, agent, None, dataset=data, steps=2, batch_size=2, seeds=1).state.step.tolist() == [
+        2
+    ]
+
+
+def test_a_collector_gives_the_signals_of_its_environments():
+    many, keys = frl.population(walker()), frl.split(frl.key(0), 1)
+    with frl.envs.Environments(Rooms, [0], signals=("cost",)) as envs, frl.disable_jit():
+        collector, state = frl.envs.Collector(many, envs, keys), many.init(keys)
+        assert [collector.step(state)[0].signals["cost"].item() for _ in range(6)] == [1, 2, 3, 4, 5, 1]

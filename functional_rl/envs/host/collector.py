@@ -32,7 +32,7 @@ class Collector:
         simulator = HostSimulator(envs, keys.device)
         stages = self._stages = Collecting(many, actions_of(envs.action_space), simulator)
         self._run = Carry.first((), keys)._replace(keys={"acting": keys}, world=simulator.reset(keys))
-        self._tally = first_tally(simulator.shown(self._run.world)[1], 0)
+        self._tally = first_tally(simulator.shown(self._run.world)[1], len(simulator.signals))
         self._choose = jit_detached(lambda run: stages.choose(run).choice)
         self._record = jit_detached(stages.record)
 

@@ -51,12 +51,16 @@ def check_replaceable(folder: Path) -> None:
         )
 
 
-def remove_run(folder: Path, needed: str | None) -> None:
-    """Remove a run's own files, unless the file that is `needed` is among them. Other files stay."""
+def remove_run(folder: Path, dataset: str | None, init_from: str) -> None:
+    """Remove a run's own files, unless the new run starts from them. Other files stay."""
     check_replaceable(folder)
     taken = _written(folder)
-    if needed and Path(needed).resolve() in [path.resolve() for path in taken]:
-        raise InputError(f"overwrite would remove the data set {needed}; move it out of the folder first")
+    if init_from and Path(init_from) == folder.resolve():
+        raise InputError(
+            f"overwrite would remove the run in {folder} that init_from names; choose another folder"
+        )
+    if dataset and Path(dataset).resolve() in [path.resolve() for path in taken]:
+        raise InputError(f"overwrite would remove the data set {dataset}; move it out of the folder first")
     boards = list(folder.glob(f"{BOARDS}/member-*")) if taken else []
     # The description goes last, so that a folder that is left half empty is still known as a run's.
     for path in reversed(taken + boards):
