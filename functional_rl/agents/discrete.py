@@ -48,6 +48,8 @@ def pqn(
     exploration: Exploration = epsilon_greedy(),
     extra_learners: Sequence[Learner] = (),
     extra_phases: Sequence[Phase] = (),
+    prepare: Sequence[Prepare[Rollout]] = (),
+    periodic: Sequence[Periodic] = (),
 ) -> Agent:
     """Parallelised Q-learning (Gallici et al., 2025): lambda-returns of fresh rollouts, with no target.
 
@@ -81,6 +83,9 @@ def pqn(
         exploration,
         update=[phases.q_update(policy, target, critic_loss), *extra_phases],
         returns=returns,
+        prepare=prepare,
+        periodic=periodic,
+        keep_next_obs=bool(extra_phases),
         epochs=epochs,
         batch_size=batch_size,
         value=lambda state, obs, action: phases.taken_values(policy(state, obs), action).mean(0),

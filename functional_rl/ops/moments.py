@@ -7,6 +7,16 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
+    """A running mean and variance.
+
+    Args:
+        rows: How many rows it has taken in.
+
+    >>> x = torch.tensor([1.0, 3.0, 99.0])
+    >>> float(Moments.empty((), x.device).updated(x, x < 10).mean)
+    2.0
+    """
+
     rows: Tensor
     mean: Tensor
     variance: Tensor

@@ -50,6 +50,7 @@ from functional_rl.phases.q_learning import (
     taken_values,
     target_greedy,
 )
+from functional_rl.phases.second_values import row_update, second_value
 from functional_rl.phases.sequences import sequence_q_update
 from functional_rl.phases.targets import periodic_copy, soft_update, target_update
 from functional_rl.phases.values import ValueHead, backup, categorical_values, quantile_values, scalar_values
@@ -94,8 +95,10 @@ __all__ = [
     "quantile_values",
     "regression",
     "return_advantage",
+    "row_update",
     "sampled_action",
     "scalar_values",
+    "second_value",
     "sequence_q_update",
     "smoothed_target_action",
     "soft_action",

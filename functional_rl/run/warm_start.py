@@ -13,6 +13,8 @@ from functional_rl.run.members import Member, varied
 from functional_rl.run.store import folder
 
 _NORMALISER, _RUNNING_RETURNS = "observation_moments", "extras/return_moments/1"
+# What a `frl.ops.RunningSums` keeps.
+_RUNNING_SUMS = "/carried"
 
 
 def warm_started(state: Any, members: Sequence[Member], source: Path) -> TrainState:
@@ -27,7 +29,11 @@ def warm_started(state: Any, members: Sequence[Member], source: Path) -> TrainSt
         if "/params/" in name and name.startswith("variables/") and not leaf.isfinite().all():
             raise InputError(f"a member of {source} diverged before it was ever saved, so it has no weights")
     # These belong to episodes that the new run does not continue.
-    stored |= {name: x for name, x in tree.named_leaves(state).items() if name == _RUNNING_RETURNS}
+    stored |= {
+        name: x
+        for name, x in tree.named_leaves(state).items()
+        if name == _RUNNING_RETURNS or (name.startswith("extras/") and name.endswith(_RUNNING_SUMS))
+    }
 
     def under(*path: str) -> dict[str, Tensor]:
         prefix = "/".join(path) + "/"

@@ -100,7 +100,10 @@ def _collect(agent: Agent, state: Tree, env: ProbeEnv, key: Tensor, *, uniform: 
             action = sample_space(env.action_space, random.fold_in(step_key, 0), (_ENVS,))
         results = [one.step(a)[:4] for one, a in zip(envs, action.cpu().numpy(), strict=True)]
         next_obs, reward, terminated, truncated = map(stacked, zip(*results, strict=True))
-        steps.append(Rollout(obs, action, reward.float(), terminated, next_obs, truncated, extras))
+        signals = dict.fromkeys(agent.signals, torch.zeros_like(reward).float()) or ()
+        steps.append(
+            Rollout(obs, action, reward.float(), terminated, next_obs, truncated, extras, (), signals)
+        )
         fresh = agent.init_carry(state, obs, carry_key)
         carry = tree.map(functools.partial(where, terminated | truncated), fresh, carry)
         obs = stacked([one.reset()[0] if any(x[2:]) else x[0] for one, x in zip(envs, results, strict=True)])

@@ -16,6 +16,8 @@ LAW_OPTIONS = {
     "qr-dqn": {"num_quantiles": 5},
     "rlpd": {"policy_delay": 3, "num_critics": 3},
     "ppo": {"epochs": 2, "batch_size": 12},
+    "ppo-lagrangian": {"epochs": 2, "batch_size": 12},
+    "ppo-rnd": {"epochs": 2, "batch_size": 12, "features": 4},
     "recurrent-ppo": {"epochs": 1, "batch_size": 12, "memory_size": 4},
     "recurrent-dqn": {"burn_in": 2, "sequence_length": 3, "memory_size": 4},
 }
@@ -25,6 +27,8 @@ PROBE_OPTIONS = {
     "c51": {"num_atoms": 11, "lowest_return": -2, "highest_return": 2},
     "qr-dqn": {"num_quantiles": 5},
     "ppo": {"epochs": 2},
+    "ppo-lagrangian": {"epochs": 2},
+    "ppo-rnd": {"epochs": 2, "features": 4},
     "recurrent-ppo": {"epochs": 2, "memory_size": 16},
     "recurrent-dqn": {"burn_in": 1, "sequence_length": 3, "memory_size": 16},
 }

@@ -1,5 +1,6 @@
 """Runs on a pure environment, which play in the compiled loop."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -105,6 +106,9 @@ def test_every_online_recipe_is_one_tape_for_each_member(tmp_path, monkeypatch, 
     agent = frl.agents.RECIPES[name](
         env.observation_space, env.action_space, hidden=(8,), optimizer=frl.optim.sgd()
     )
+    if agent.signals:
+        plain = env.step
+        env = dataclasses.replace(env, step=lambda *given: (*plain(*given), {"cost": 10.0}))
     options = {"steps": 8, "env_kwargs": {"max_episode_steps": 5}}
     if agent.learns_from == "replay":
         options |= {"warmup": 6, "batch_size": 4, "utd": agent.updates_per_call}
