@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
         if min(self.periodic, default=stride) < stride:
             raise InputError(
                 f"a periodic stage asks to run every {min(self.periodic)} steps, but this run takes "
-                f"{stride} at a time: one for each environment, times any overlap, or offline a call's updates"
+                f"{stride} at a time: one for each environment, times any overlap; offline, a call's"
             )
 
     def due(self, step: int) -> int:
