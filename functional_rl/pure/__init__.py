@@ -1,5 +1,6 @@
 """Environments as pure functions, and whole runs on them."""
 
+from functional_rl.envs.pure.abilities import catch, deep_sea, discounting_chain, memory_chain
 from functional_rl.envs.pure.classic import acrobot, cartpole, mountain_car, mountain_car_continuous, pendulum
 from functional_rl.envs.pure.environment import Env
 from functional_rl.envs.pure.games import courier
@@ -10,7 +11,11 @@ __all__ = [
     "Loop",
     "acrobot",
     "cartpole",
+    "catch",
     "courier",
+    "deep_sea",
+    "discounting_chain",
+    "memory_chain",
     "mountain_car",
     "mountain_car_continuous",
     "pendulum",
