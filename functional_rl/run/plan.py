@@ -122,13 +122,14 @@ class Plan:
         return hashlib.sha256(repr((as_json(recipe), options, bounds)).encode()).hexdigest()
 
     def compile_cache_key_with(self, env: pure.Env) -> object:
-        """The same for the agent in the pure `env` or `eval_env`. Its constants are tensors."""
+        """The same for the agent in the pure `env` or `eval_env`, whose arguments may shape its code."""
         name = self.sources["env"] if env is self.env else self.options.eval_env
+        arguments = self.options.env_kwargs if env is self.env else self.options.eval_env_kwargs
         return (
             self.compile_cache_key
             and isinstance(name, str)
             and name in pure.ENVS
-            and (self.compile_cache_key, name, env.max_steps)
+            and (self.compile_cache_key, name, repr(sorted(arguments.items())), env.max_steps)
         )
 
     @property

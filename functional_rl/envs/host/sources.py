@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -44,9 +45,8 @@ def resolved(source: EnvSource, kwargs: Mapping[str, object] = {}) -> EnvSource:
     if isinstance(source, str) and source.startswith(batched.ENVPOOL):
         return batched.envpool(source.removeprefix(batched.ENVPOOL), **kwargs)
     if isinstance(source, str) and source.startswith("frl/"):
-        check_names("pure environment", [source], pure.ENVS)
-        source = pure.ENVS[source]()
-    elif isinstance(source, str) and naming.FUNCTION.fullmatch(source):
+        return _built_in(source, kwargs)
+    if isinstance(source, str) and naming.FUNCTION.fullmatch(source):
         module, _, name = source.partition(":")
         with contextlib.suppress(ImportError):  # Gymnasium will say so.
             found = getattr(importlib.import_module(module), name, None)
@@ -55,6 +55,16 @@ def resolved(source: EnvSource, kwargs: Mapping[str, object] = {}) -> EnvSource:
     if isinstance(source, Batched) and kwargs:
         return dataclasses.replace(source, make=functools.partial(source.make, **kwargs))
     return with_constants(source, kwargs) if isinstance(source, pure.Env) and kwargs else source
+
+
+def _built_in(name: str, kwargs: Mapping[str, object]) -> pure.Env:
+    """Arguments of its function, such as a board's size, build it. The others are its constants."""
+    check_names("pure environment", [name], pure.ENVS)
+    build = pure.ENVS[name]
+    static = inspect.signature(build).parameters
+    env = build(**{n: x for n, x in kwargs.items() if n in static})
+    check_names("argument of the environment", kwargs, [*static, *env.settings, "max_episode_steps"])
+    return with_constants(env, {n: x for n, x in kwargs.items() if n not in static})
 
 
 def make(source: EnvSource, /, **kwargs: object) -> Any:

@@ -22,7 +22,7 @@ __all__ = [
     "pendulum",
 ]
 
-ENVS: dict[str, Callable[[], Env]] = {
+ENVS: dict[str, Callable[..., Env]] = {
     "frl/Acrobot-v1": acrobot,
     "frl/CartPole-v1": cartpole,
     "frl/Catch-v0": catch,

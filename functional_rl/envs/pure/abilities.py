@@ -8,10 +8,10 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl._base.errors import InputError, check_count
+from functional_rl._base.errors import InputError, check_count, check_limit
 from functional_rl.envs.pure.environment import Constants, Env
 
-_MOVE_COST = 0.01
+_MOVE_COST, _LARGEST_SEA = 0.01, 1000
 _PAYDAYS = (1, 3, 10, 30, 100)
 _ROWS, _COLUMNS = 10, 5
 
@@ -60,6 +60,7 @@ def deep_sea(size: int = 10, *, mapping_seed: int = 42) -> Env:
     (14, 14)
     """
     check_count("size", size)
+    check_limit("size", size, _LARGEST_SEA)
     _check_mapping_seed(mapping_seed)
     rightwards = np.random.RandomState(mapping_seed).binomial(1, 0.5, size * size).tolist()
 
