@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import functional_rl as frl
-from functional_rl import cli, testing, tree
+from functional_rl import testing, tree
 from functional_rl.envs.host.sources import resolved
 
 CASES = json.loads(Path(__file__).with_name("bsuite_episodes.json").read_text())["cases"]
 KEYS = frl.split(frl.key(0), 1000)
+pytestmark = pytest.mark.filterwarnings("ignore:no update will be made")
 
 
 def first_episodes(env, keys=KEYS):
@@ -83,15 +84,15 @@ def test_a_time_limit_goes_with_a_size():
 
 
 def trained(out, env, **options):
-    """No update is made, so the members' first weights decide their greedy actions."""
+    """By default no update is made, so the members' first weights decide their greedy actions."""
     options = {"steps": 4, "warmup": 4, "seeds": 8, "eval_episodes": 1, "quiet": True, **options}
     return frl.train(frl.Recipe("dqn", {"hidden": [4]}), env, out=out, replay_size=100, **options)
 
 
-@pytest.mark.parametrize("argument", ["env_kwargs", "eval_env_kwargs"])
+@pytest.mark.parametrize("argument", [pytest.param("env_kwargs", marks=pytest.mark.slow), "eval_env_kwargs"])
 def test_a_compiled_program_is_not_reused_for_other_arguments(tmp_path, argument):
-    # A sea of one cell pays 0.99 for one action and nothing for the other, and these two seeds differ in which.
-    # Neither the spaces nor the time limit tell the two apart.
+    # A sea of one cell pays 0.99 for one action and nothing for the other. The two seeds differ in which,
+    # and neither the spaces nor the time limit tell them apart.
     def returns(seed):
         options = {"env_kwargs": {"size": 1}, argument: {"size": 1, "mapping_seed": seed}}
         options |= {"eval_env": "frl/DeepSea-v0"} if argument == "eval_env_kwargs" else {}
@@ -111,7 +112,7 @@ def column(path, name):
 
 
 @pytest.mark.slow
-def test_a_resumed_run_keeps_its_length_and_may_be_scored_on_another(tmp_path):
+def test_a_resumed_run_keeps_its_length(tmp_path):
     options = {"env_kwargs": {"length": 2}, "batch_size": 2, "log_every": 6}
     whole = trained(tmp_path / "whole", "frl/MemoryChain-v0", steps=24, **options)
     trained(tmp_path / "parts", "frl/MemoryChain-v0", steps=12, **options)
