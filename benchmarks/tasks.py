@@ -1,7 +1,12 @@
-"""Small tasks that need deep exploration, pixels, memory or several players."""
+"""Small tasks that need deep exploration, pixels, memory, a cost limit or several players."""
+
+import dataclasses
 
 import gymnasium as gym
 import numpy as np
+import torch
+
+import functional_rl as frl
 
 
 class DeepSea(gym.Env):
@@ -84,6 +89,25 @@ class Refereed(gym.Wrapper):
             raise ValueError(f"the action {action} is illegal")
         *result, self._info = self.env.step(action)
         return *result, self._info
+
+
+def _standing(key: torch.Tensor, settings: dict) -> tuple:
+    speed = torch.zeros(1, device=key.device)
+    return speed, speed
+
+
+def _throttled(speed: torch.Tensor, action: torch.Tensor, key: torch.Tensor, settings: dict) -> tuple:
+    speed = 0.8 * speed + 0.2 * action
+    return speed, speed, speed[0], False, {"cost": speed[0].square()}
+
+
+# The reward is the speed, and the cost its square. Over the 100 steps, full throttle earns 96 and costs 94.
+SPEEDING = frl.pure.Env(_standing, _throttled, gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-1, 1, (1,)), 100)
+
+
+def watched_ppo(observation_space: gym.Space, action_space: gym.Space) -> frl.Agent:
+    """Plain PPO, whose run logs the cost that it ignores."""
+    return dataclasses.replace(frl.agents.ppo(observation_space, action_space), signals=("cost",))
 
 
 class Meeting:
