@@ -6,6 +6,7 @@ from functional_rl.agents.constrained import ppo_lagrangian
 from functional_rl.agents.curious import ppo_rnd
 from functional_rl.agents.deterministic import ddpg, td3
 from functional_rl.agents.discrete import discrete_sac, pqn
+from functional_rl.agents.drifting import dpo
 from functional_rl.agents.offline import bc, cql, edac, iql, sac_n, td3_bc
 from functional_rl.agents.on_policy import a2c, ppo, reinforce
 from functional_rl.agents.recurrent import recurrent_dqn, recurrent_ppo
@@ -26,7 +27,7 @@ from functional_rl.wrappers.variants import variant
 
 _CONTINUOUS = (td3, ddpg, sac, redq, droq, tqc, crossq, simba, flash_sac, oac, pbac, rlpd)
 _DISCRETE = (dqn, bootstrapped_dqn, c51, qr_dqn, discrete_sac, recurrent_dqn, pqn)
-_POLICY_GRADIENTS = (ppo, a2c, reinforce, recurrent_ppo, ppo_lagrangian, ppo_rnd)
+_POLICY_GRADIENTS = (ppo, a2c, reinforce, recurrent_ppo, ppo_lagrangian, ppo_rnd, dpo)
 _OFFLINE = (bc, td3_bc, iql, cql, sac_n, edac)
 RECIPES: dict[str, Callable[..., Agent]] = {
     recipe.__name__.replace("_", "-"): recipe
@@ -46,6 +47,7 @@ __all__ = [
     "crossq",
     "ddpg",
     "discrete_sac",
+    "dpo",
     "dqn",
     "droq",
     "edac",
