@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from functional_rl.core.batches import Rollout, Transition
     from functional_rl.core.settings import Setting, declare
     from functional_rl.core.state import TrainState, Variables
+    from functional_rl.evolution_strategy import OpenES
     from functional_rl.experiments.exporting import export
     from functional_rl.experiments.reports import report
     from functional_rl.experiments.scoring import evaluate
@@ -66,6 +67,7 @@ _HOMES = {
     "_base.errors": ("InputError", "check_count"),
     "nets": ("Network", "ensemble", "from_module"),
     "random": ("fold_in", "key", "split"),
+    "evolution_strategy": ("OpenES",),
     "experiments.exporting": ("export",),
     "run.recipes": ("Recipe",),
     "experiments.reports": ("report",),
