@@ -4,7 +4,17 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import collection, commands, editing, ensembles, evolution, scaling, updates, whole_runs
+from benchmarks import (
+    collection,
+    commands,
+    editing,
+    ensembles,
+    evolution,
+    meta_gradients,
+    scaling,
+    updates,
+    whole_runs,
+)
 from benchmarks.harness import Figure
 
 RECORDED = Path(__file__).with_name("recorded.json")
@@ -17,6 +27,7 @@ BENCHMARKS = {
         *(commands.recurrent_command, updates.simba, whole_runs.pqn_pure),
         *(whole_runs.td3_pure, whole_runs.ppo_pure, whole_runs.second_start, whole_runs.busy_machine),
         editing.edit,
+        *(meta_gradients.meta_gradient, meta_gradients.long_unroll),
         evolution.open_es,
         *(collection.gymnasium_steps, collection.workers, collection.set_up, collection.pixel_replay),
     )

@@ -35,7 +35,9 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @each(path for path in EXAMPLES if not path.name.startswith("test_"))
-@pytest.mark.slow_unless("^(?!pure_environment|oac|optuna|shared_environment)")
+@pytest.mark.slow_unless(
+    "^(?!maml|meta_gradient|evolved_loss|pure_environment|oac|optuna|shared_environment)"
+)
 def test_an_example_passes_its_own_checks_and_prints_a_result(path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")
