@@ -18,6 +18,7 @@ LAW_OPTIONS = {
     "ppo": {"epochs": 2, "batch_size": 12},
     "ppo-lagrangian": {"epochs": 2, "batch_size": 12},
     "ppo-rnd": {"epochs": 2, "batch_size": 12, "features": 4},
+    "dpo": {"epochs": 2, "batch_size": 12},
     "recurrent-ppo": {"epochs": 1, "batch_size": 12, "memory_size": 4},
     "recurrent-dqn": {"burn_in": 2, "sequence_length": 3, "memory_size": 4},
 }
@@ -29,6 +30,7 @@ PROBE_OPTIONS = {
     "ppo": {"epochs": 2},
     "ppo-lagrangian": {"epochs": 2},
     "ppo-rnd": {"epochs": 2, "features": 4},
+    "dpo": {"epochs": 2},
     "recurrent-ppo": {"epochs": 2, "memory_size": 16},
     "recurrent-dqn": {"burn_in": 1, "sequence_length": 3, "memory_size": 16},
 }

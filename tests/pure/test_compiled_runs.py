@@ -29,6 +29,7 @@ def trained(out, name, env, **options):
     return compiled
 
 
+@pytest.mark.slow_unless("^(?!.*(DeepSea|Chain|Catch))")
 @pytest.mark.parametrize(
     ("env", "options"),
     [*((name, {}) for name in ENVS), ("frl/Courier-v0", {"frame_stack": 4, "seeds": 4})],
