@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from functional_rl._base.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from functional_rl import (
         agents,
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
         tree,
     )
     from functional_rl._base.errors import InputError, check_count
-    from functional_rl._base.version import __version__ as __version__
     from functional_rl.core.agent import Agent, Cycle
     from functional_rl.core.batches import Rollout, Transition
     from functional_rl.core.settings import Setting, declare

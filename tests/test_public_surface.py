@@ -46,7 +46,8 @@ def flags_of(*words):
 
 def names_and_methods():
     for name, value in [*make_api.public_names(), *((f"result:{x.__name__}", x) for x in RESULTS)]:
-        members = vars(value).items() if inspect.isclass(value) else ()
+        ours = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith("functional_rl")]
+        members = {n: x for owner in reversed(ours) for n, x in vars(owner).items()}.items()
         yield name, value
         yield from ((f"{name}.{n}", x) for n, x in members if inspect.isfunction(x) and not n.startswith("_"))
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from functional_rl._base.errors import InputError
+from functional_rl.ops.losses import check_same_shape
 from functional_rl.ops.returns import sum_backwards
-from functional_rl.spaces import check_shape
 
 # A state is made before the number of environments is known, so it has room for this many.
 _MOST_ENVS = 16_384
@@ -38,7 +38,7 @@ class RunningSums(NamedTuple):
             raise InputError(
                 f"running sums take [T, N] for up to {_MOST_ENVS} environments, got {[*x.shape]}"
             )
-        check_shape("kept", kept, x.shape)
+        check_same_shape(x=x, kept=kept)
         envs, kept = x.shape[1], kept.float()
         terms = torch.cat([self.carried[None, :envs], x.float()])
         decays = torch.cat([torch.ones_like(kept[:1])] * 2 + [kept[:-1]])

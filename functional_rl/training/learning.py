@@ -57,7 +57,7 @@ class Learning:
         if isinstance(carry.first_rates, Tensor):
             left = 1 - self._progress(carry, before=self.rollout_steps)
             state = state._replace(settings={**state.settings, "lr": carry.first_rates * left.float()})
-        state = many.train_step(state, drawn.batch)
+        state = like(state, many.train_step(state, drawn.batch), "train_step must return a state")
         # Afterwards, so that the update sees its observations as the acting policy did.
         if self.rollout_steps and many.observe:
             state = many.observe(state, tree.map(lambda x: x.flatten(1, 2), drawn.batch.transitions()))

@@ -93,7 +93,7 @@ def test_code_that_was_compiled_for_a_plain_space_is_not_reused_for_it():
         make_plan(Description(frl.Recipe("sac"), lambda x=x: Echo(x), None, {}, {"steps": 1}))
         for x in (Box(0, 1, (3,)), Shares())
     ]
-    assert plans[0].identity and not plans[1].identity
+    assert plans[0].compile_cache_key and not plans[1].compile_cache_key
 
 
 def test_a_mapping_may_bring_its_own_distribution():

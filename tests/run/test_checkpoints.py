@@ -171,7 +171,7 @@ def test_a_data_set_may_move_but_not_change(tmp_path):
 
 
 def test_other_versions_or_threads_get_a_warning(out, monkeypatch):
-    monkeypatch.setattr(frl, "__version__", "99")
+    monkeypatch.setattr("functional_rl.run.plan.__version__", "99")
     with pytest.warns(UserWarning, match="versions were .* rounding may differ"):
         resume(out)
 

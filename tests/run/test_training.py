@@ -71,7 +71,12 @@ def test_metrics_hold_each_training_episode_once_and_nothing_before_the_first_up
     assert [x["episodes"] for x in found] == ["0", "1", "1"] * 4
     assert [x["episode_length"] for x in found] == ["", "3", "3"] * 4
     assert [bool(x["signal"]) for x in found] == [False] * 4 + [True] * 8
-    assert float(found[-1]["signal"]) == pytest.approx(result.state.metrics["signal"].item())
+    # The last row covers the updates at steps 23 and 24.
+    before = train(
+        tmp_path / "shorter", seeds=1, warmup=8, steps=23, env=lambda: gym.wrappers.TimeLimit(Walk(), 3)
+    )
+    last_two = [x.state.metrics["signal"].item() for x in (before, result)]
+    assert float(found[-1]["signal"]) == pytest.approx(sum(last_two) / 2)
 
 
 def test_the_description_holds_what_was_resolved(tmp_path):
@@ -217,7 +222,9 @@ def test_a_run_in_progress_loads_as_of_its_latest_evaluation(tmp_path):
 def test_the_final_table_keeps_every_digit_in_a_log_file(tmp_path, capsys):
     name = "a_long_name_" * 8
     agent = dataclasses.replace(
-        toy("dataset"), train_step=lambda state, _: state._replace(metrics={name: state.step + 0.125})
+        toy("dataset"),
+        init=lambda key, **given: toy().init(key, **given)._replace(metrics={name: torch.tensor(0.0)}),
+        train_step=lambda state, _: state._replace(metrics={name: state.step + 0.125}),
     )
     train(tmp_path, agent, None, dataset=columns(), steps=1, quiet=False)
     shown = capsys.readouterr().out
