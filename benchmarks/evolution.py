@@ -18,9 +18,9 @@ def _seconds(program: str, sizes: tuple[int, ...]) -> tuple[float, float]:
 
 
 def open_es(
-    members: int = 100, episodes: int = 20, width: int = 64, generations: int = 30
+    members: int = 100, episodes: int = 20, width: int = 64, generations: int = 10
 ) -> Iterator[Figure]:
-    """Thirty generations of 100 CartPole policies at 64x64, each scored on 20 episodes of 500 steps."""
+    """Ten generations of 100 CartPole policies at 64x64, each scored on 20 episodes of 500 steps."""
     sizes = members, episodes, width, generations
     ours, theirs = _seconds("open_es_run", sizes), _seconds("evosax_run", sizes)
     yield Figure("OpenES on CartPole: x evosax", theirs[0] / ours[0], 1)

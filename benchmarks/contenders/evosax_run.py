@@ -14,10 +14,7 @@ ENV, CONSTANTS = gymnax.make("CartPole-v1")
 
 def first_layers(key, width):
     def layer(key, inputs, outputs):
-        weight_key, bias_key = jax.random.split(key)
-        bounds = {"minval": -(inputs**-0.5), "maxval": inputs**-0.5}
-        weight = jax.random.uniform(weight_key, (inputs, outputs), **bounds)
-        return weight, jax.random.uniform(bias_key, (outputs,), **bounds)
+        return jax.random.normal(key, (inputs, outputs)) / inputs**0.5, jnp.zeros(outputs)
 
     return list(map(layer, jax.random.split(key, 3), (4, width, width), (width, width, 2)))
 
@@ -39,11 +36,10 @@ def main(members, episodes, width, generations):
     key = jax.random.key(0)
     layers = jax.jit(first_layers, static_argnums=1)(key, width)
     strategy = Open_ES(
-        members, layers, optimizer=optax.adam(0.04), std_schedule=optax.constant_schedule(0.03)
+        members, layers, optimizer=optax.adam(0.01), std_schedule=optax.constant_schedule(0.05)
     )
     params = strategy.default_params
 
-    @jax.jit
     def advance(state):
         ask_key, play_key, tell_key = jax.random.split(jax.random.fold_in(key, state.generation_counter), 3)
         candidates, state = strategy.ask(ask_key, state, params)
@@ -51,14 +47,14 @@ def main(members, episodes, width, generations):
         scores = play(candidates, jax.random.split(play_key, episodes)).mean(1)
         return strategy.tell(tell_key, candidates, -scores, state, params)[0], scores.mean()
 
-    # Weakly typed numbers in the first state would make JAX compile a second time.
-    state = jax.tree.map(lambda x: x.astype(x.dtype), strategy.init(key, layers, params))
-    state, score = jax.block_until_ready(advance(state))
+    state = strategy.init(key, layers, params)
+    # Ahead of time, since a jit would compile again once the state's weak types have changed.
+    compiled = jax.jit(advance).lower(state).compile()
+    state, score = jax.block_until_ready(compiled(state))
     start = time.perf_counter()
     for _ in range(generations - 1):
-        state, score = jax.block_until_ready(advance(state))
+        state, score = jax.block_until_ready(compiled(state))
     print((time.perf_counter() - start) / (generations - 1), float(score))
-    assert advance._cache_size() == 1
 
 
 if __name__ == "__main__":

@@ -12,13 +12,19 @@ import torch
 import functional_rl as frl
 
 
+def first_layer(key, inputs, outputs):
+    """Random biases would drown the small observations: all candidates would push one way, and tie."""
+    return frl.random.normal(key, (inputs, outputs)) / inputs**0.5, torch.zeros(outputs)
+
+
 class Search:
     def __init__(self, members: int, episodes: int, width: int) -> None:
         self.env, self.episodes = frl.pure.cartpole(), episodes
-        self.policy, self.strategy = frl.nets.mlp(4, (width, width), 2), frl.OpenES(members)
+        self.policy = frl.nets.mlp(4, (width, width), 2, hidden_init=first_layer, output_init=first_layer)
+        self.strategy = frl.OpenES(members)
 
     def init(self, key):
-        return self.strategy.init(key, self.policy.init(key), sigma=0.03, lr=0.04)
+        return self.strategy.init(key, self.policy.init(key), sigma=0.05, lr=0.01)
 
     def score(self, variables, keys):
         """The mean return of one episode for each key. All take the steps of the longest possible one."""

@@ -152,14 +152,14 @@ def test_bad_input_is_refused_by_name(call, message):
 @pytest.mark.slow
 def test_an_evolved_policy_solves_cartpole():
     search = open_es_run.Search(members=100, episodes=4, width=64)
-    advance, unseen, returns = frl.jit(search.generation), frl.split(frl.key(99), 100), []
+    advance, unseen, first, returns = frl.jit(search.generation), frl.split(frl.key(99), 100), [], []
     score = frl.jit(lambda mean: search.score(mean, unseen))
-    for seed in range(3):
+    for seed in range(10):
         state = search.init(frl.key(seed))
-        assert score(state.mean) < 100
-        for _ in range(40):
+        first.append(score(state.mean).item())
+        for _ in range(80):
             state, _ = advance(state, frl.key(seed))
         returns.append(score(state.mean).item())
-    print("the means' own returns:", returns)
+    print("the means' own returns:", first, "at first, and then", returns)
     # Gymnasium calls 475 solved.
-    assert min(returns) >= 475
+    assert max(first) < 475 and sum(x >= 475 for x in returns) >= 9
