@@ -106,6 +106,11 @@ class Driver:
         # A storage that keeps its own data is sampled by a call of its own, compiled or not.
         apart = {*self.in_python, *(("sample", "reprioritize") if self.storage.in_python else ())}
         self.program = Program(stages, chains, apart, compiling.eagerly)
+        if self._simulator and carry.choice:
+            # The stage itself, without the microseconds that a new carry takes.
+            self._simulate = functools.partial(
+                self._simulator.step, carry.world, carry.choice, carry.clock.steps
+            )
         lost = carry.outcome.lost if carry.outcome else ()
         self._lacks_rows = torch.ones_like(lost[:, 0]) if isinstance(lost, Tensor) else None
 
@@ -164,18 +169,18 @@ class Driver:
         if not self._has_chosen:
             player(((_CHOOSE, 1),))()
             self._has_chosen = True
-        player(((_SIMULATE, 1),))()
+        self._simulate()
         if self._may_have_changed and self._may_have_changed():
             self.program.refresh()
         self._note_rows()
         self.step += self.stride
-        player(((_KEEP, 1), *self._learning_due(), (_CHOOSE, 1)))()
+        player(_after_simulating(self._turn_due()))()
 
     def _play_block(self, overlap: Overlap) -> None:
         """Learn from the earlier blocks while one more is collected. Nothing is in flight afterwards."""
         self.is_in_a_block, carry, player = True, self._carry, self.program.player
         overwrite(self._acting.state, carry.state)
-        calls, learn, collect = self._calls, player(self._learning_due()), player(((_COLLECT, 1),))
+        calls, learn, collect = self._calls, player(_learning(self._turn_due())), player(((_COLLECT, 1),))
 
         def one_step() -> Tree:
             collect()
@@ -197,7 +202,7 @@ class Driver:
             assert isinstance(lost, Tensor)
             self._lacks_rows &= (lost | ~valid if isinstance(valid, Tensor) else lost).all(1)
 
-    def _learning_due(self) -> Order:
+    def _turn_due(self) -> Turn:
         turn, self._learned_to = self.schedule.turn(self._learned_to, self.step), self.step
         if self._lacks_rows is not None and (turn.calls or turn.periodic):
             if self._lacks_rows.any():
@@ -206,7 +211,7 @@ class Driver:
                     "simulator gives no last observation there. Return it in info['final_obs']"
                 )
             self._lacks_rows = None
-        return _learning(turn)
+        return turn
 
     @property
     def _calls(self) -> int:
@@ -296,3 +301,8 @@ def _periodic(index: int) -> Chain:
 
 def _learning(turn: Turn) -> Order:
     return *((_periodic(index), 1) for index in turn.periodic), (LEARN, turn.calls)
+
+
+@functools.cache
+def _after_simulating(turn: Turn) -> Order:
+    return (_KEEP, 1), *_learning(turn), (_CHOOSE, 1)

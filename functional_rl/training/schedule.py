@@ -54,7 +54,7 @@ class Schedule(NamedTuple):
 
     def turn(self, step: int, to: int) -> Turn:
         """All that comes due between two of a member's steps."""
-        periodic = tuple(i for i, period in enumerate(self.periodic) if to // period > step // period)
+        periodic = self.periodic and tuple(i for i, n in enumerate(self.periodic) if to // n > step // n)
         return Turn((to - step) // self.num_envs, periodic, self.due(to) - self.due(step))
 
     def turns(self, step: int, count: int) -> list[Turn]:
