@@ -46,7 +46,7 @@ def conservative_penalty(policy: Policy, critics: Learner, num_samples: int = 10
         anywhere = random.uniform(uniform_key, (num_samples, rows, size), -1.0, 1.0)
         draws = [Sample(anywhere, anywhere.new_full((num_samples, rows), -size * math.log(2)))]
         # A shared encoder must not learn through the policy's draws.
-        for obs, own_key in ((tree.map(Tensor.detach, batch.obs), now_key), (batch.next_obs, next_key)):
+        for obs, own_key in ((tree.map(held, batch.obs), now_key), (batch.next_obs, next_key)):
             draws.append(tree.vmap(policy(state, obs).sample)(random.split(own_key, num_samples)))
         actions = torch.cat([batch.action.unsqueeze(0), *(draw.action for draw in draws)])
         repeated = tree.map(lambda x: x.expand(len(actions), *x.shape).flatten(0, 1), batch.obs)

@@ -16,7 +16,8 @@ from functional_rl.core.tree_settings import is_tree
 from functional_rl.samples import sample_batch
 from functional_rl.tree import Tree
 
-_STEP, _RTOL, _ATOL = 1e-6, 1e-3, 1e-6
+_STEPS, _RTOL, _ATOL = (1e-6, 1e-8), 1e-3, 1e-6
+_FIELDS = ("obs", "action", "reward", "next_obs")
 
 
 def assert_differentiable(
@@ -34,8 +35,8 @@ def assert_differentiable(
         settings: Values to take in place of the defaults.
 
     Returns:
-        The derivative for each setting, for "weights" and for "batch". It lacks any in which the result jumps
-        or has a kink, such as a period that is counted in updates.
+        The derivative for each setting, for "weights", and for the batch's "obs", "action", "reward" and
+        "next_obs". It lacks any in which the result jumps or has a kink, such as a period in updates.
 
     >>> import functional_rl as frl
     >>> from gymnasium.spaces import Box, Discrete
@@ -64,25 +65,27 @@ def assert_differentiable(
                 variables={n: x._replace(params=variables[n]) for n, x in state.variables.items()}
             )
         rows = _double(batch)
-        rows = rows._replace(
-            **moved("batch", {name: getattr(rows, name) for name in ("obs", "reward", "next_obs")})
-        )
-        state = _double(state)
+        rows = rows._replace(**{name: moved(name, getattr(rows, name)) for name in _FIELDS})
+        state = start = _double(state)
         for _ in range(updates):
             state = agent.train_step(state, rows)
-        learned = (state.variables, state.targets) if hasattr(state, "variables") else state
+        # The change alone, since the first weights' own part would drown that of the updates.
+        learned = tree.map(lambda new, old: new.double() - old.double(), _weights(state), _weights(start))
         pairs = zip(tree.leaves(learned), tree.leaves(_direction(learned)), strict=True)
-        return torch.stack([(x * weight).sum() for x, weight in pairs if x.is_floating_point()]).sum()
+        return torch.stack([(x * weight).sum() for x, weight in pairs]).sum()
+
+    def slopes(name: str) -> list[float]:
+        """To the left and to the right. A shorter step is tried where the result bends sharply."""
+        for size in _STEPS:
+            own = [float(score({**still, name: torch.tensor(x)}) - middle) / x for x in (-size, size)]
+            if _agree(*own, _RTOL):
+                break
+        return own
 
     with _in_float64():
-        still = {name: torch.zeros(()) for name in (*values, "weights", "batch")}
+        still = {name: torch.zeros(()) for name in (*values, "weights", *_FIELDS)}
         found, middle = torch.func.grad_and_value(score)(still)
-        sides = {
-            name: [
-                float(score({**still, name: torch.tensor(step)}) - middle) / step for step in (-_STEP, _STEP)
-            ]
-            for name in still
-        }
+        sides = {name: slopes(name) for name in still}
     smooth = {name: sum(own) / 2 for name, own in sides.items() if _agree(*own, 100 * _RTOL)}
     wrong = [
         f"{name}: {float(found[name]):.6g}, but finite differences give {sum(own) / 2:.6g}"
@@ -96,6 +99,10 @@ def assert_differentiable(
             "gradient passes:\n  " + "\n  ".join(wrong)
         )
     return {name: float(found[name]) for name in smooth}
+
+
+def _weights(state: Tree) -> Tree:
+    return (state.variables, state.targets) if hasattr(state, "variables") else state
 
 
 def _agree(left: float, right: float, rtol: float) -> bool:

@@ -22,8 +22,8 @@ def test_every_algorithm_has_the_derivatives_of_finite_differences(name, kind):
     options |= {"policy_delay": 2, "num_critics": 3} if name in ("redq", "droq") else {}
     agent = frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], **options)
     found = testing.assert_differentiable(agent, OBSERVATIONS)
-    assert found.keys() >= {*agent.settings, "weights", "batch"} - COUNTED
-    assert found["weights"] and found["batch"] and (name == "bc" or found["gamma"])
+    assert found.keys() >= {*agent.settings, "weights", "obs", "reward", "next_obs"} - COUNTED
+    assert found["weights"] and found["obs"] and (name == "bc" or found["gamma"])
 
 
 def normed():
