@@ -78,7 +78,7 @@ def assert_differentiable(
         """To the left and to the right. A shorter step is tried where the result bends sharply."""
         for size in _STEPS:
             own = [float(score({**still, name: torch.tensor(x)}) - middle) / x for x in (-size, size)]
-            if _agree(*own, _RTOL):
+            if _agree(*own):
                 break
         return own
 
@@ -86,12 +86,12 @@ def assert_differentiable(
         still = {name: torch.zeros(()) for name in (*values, "weights", *_FIELDS)}
         found, middle = torch.func.grad_and_value(score)(still)
         sides = {name: slopes(name) for name in still}
-    smooth = {name: sum(own) / 2 for name, own in sides.items() if _agree(*own, 100 * _RTOL)}
+    smooth = {name: sum(own) / 2 for name, own in sides.items() if _agree(*own, rtol=100 * _RTOL)}
     wrong = [
         f"{name}: {float(found[name]):.6g}, but finite differences give {sum(own) / 2:.6g}"
         for name, own in sides.items()
         if not found[name].isfinite()
-        or (name in smooth and not any(_agree(float(found[name]), x, _RTOL) for x in (smooth[name], *own)))
+        or (name in smooth and not any(_agree(float(found[name]), x) for x in (smooth[name], *own)))
     ]
     if wrong:
         raise AssertionError(
@@ -105,7 +105,7 @@ def _weights(state: Tree) -> Tree:
     return (state.variables, state.targets) if hasattr(state, "variables") else state
 
 
-def _agree(left: float, right: float, rtol: float) -> bool:
+def _agree(left: float, right: float, *, rtol: float = _RTOL) -> bool:
     return abs(left - right) <= _ATOL + rtol * max(abs(left), abs(right))
 
 
@@ -147,7 +147,7 @@ class _Doubling(TorchFunctionMode):
                 return x.double()
             return torch.float64 if x is torch.float32 else x
 
-        if func is Tensor.view:  # It may read the bits as another dtype.
+        if func.__name__ == "view":  # It may read the bits as another dtype.
             return func(*args, **kwargs or {})
         own = Tensor.double if func is Tensor.float else func
         return own(*map(doubled, args), **{name: doubled(x) for name, x in (kwargs or {}).items()})  # type: ignore[arg-type]
