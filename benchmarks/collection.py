@@ -50,7 +50,7 @@ def _whole_steps(name: str, members: int) -> Stepper:
 def _updates(name: str, members: int) -> Stepper:
     loop = _loop(name, members)
     due = loop.schedule.due(loop.step + _STEPS * loop.stride) - loop.schedule.due(loop.step)
-    one = loop.program.player(((LEARN, 1),))
+    one = loop.stages.player(((LEARN, 1),))
     return Stepper(lambda: [one() for _ in range(due)], _STEPS)
 
 

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
     stuck: Tensor | Absent = ()
 
 
-class Outcome(NamedTuple):
+class Simulated(NamedTuple):
     """What a step did. `next_obs` ends the step, even where the environment was reset after it.
 
     `valid` is false on the filler steps of environments that reset on the next step. `lost` is true at a time
@@ -81,7 +81,7 @@ class Simulator(Protocol):
         """The names of the numbers that each step gives besides its reward."""
 
     @property
-    def buffers(self) -> tuple[Tensor, Outcome] | None:
+    def buffers(self) -> tuple[Tensor, Simulated] | None:
         """In Python, `step` reads these actions, and overwrites this outcome and the world."""
 
     def reset(self, keys: Tensor) -> Tree:
@@ -90,7 +90,7 @@ class Simulator(Protocol):
     def shown(self, world: Tree) -> tuple[Tree, Tensor]:
         """The observations, and which of them open an episode."""
 
-    def step(self, world: Tree, choice: Choice, steps: Tensor) -> tuple[Tree, Outcome]:
+    def step(self, world: Tree, choice: Choice, steps: Tensor) -> tuple[Tree, Simulated]:
         """Take the actions. `steps`, [P], counts the earlier calls."""
 
     def check(self, world: Tree, numbers: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from functional_rl import random
-from functional_rl.core.protocols import Absent, Choice, Outcome, Recorded
+from functional_rl.core.protocols import Absent, Choice, Recorded, Simulated
 from functional_rl.training.acting import ACTING_STREAM, SAMPLING_STREAM
 from functional_rl.tree import Tree
 
@@ -75,7 +75,7 @@ class Carry(NamedTuple):
     reward_range: Tensor | Absent = ()
     metric_sums: dict[str, Tensor] | Absent = ()
     choice: Choice | Absent = ()
-    outcome: Outcome | Absent = ()
+    outcome: Simulated | Absent = ()
     step: Recorded | Absent = ()
     drawn: Drawn | Absent = ()
 

@@ -10,7 +10,7 @@ from functional_rl import random, tree
 from functional_rl._base.errors import InputError
 from functional_rl.core.agent import Agent
 from functional_rl.core.batches import Transition, stored_dtype
-from functional_rl.core.protocols import Choice, Outcome, Recorded, Simulator
+from functional_rl.core.protocols import Choice, Recorded, Simulated, Simulator
 from functional_rl.spaces import MASK_RULE, Actions
 from functional_rl.training import acting
 from functional_rl.training.carry import Carry, Tally
@@ -86,14 +86,14 @@ def example_of(choice: Choice, signals: Sequence[str]) -> Transition:
     """Transitions, [P, N], with the shapes and dtypes of those that are stored."""
     flag = choice.action.new_zeros(choice.action.shape[:2], dtype=torch.bool)
     zeros = flag.new_zeros(*flag.shape, len(signals), dtype=torch.float32)
-    return _transitions(choice, Outcome(choice.obs, flag.float(), flag, flag, zeros), signals)
+    return _transitions(choice, Simulated(choice.obs, flag.float(), flag, flag, zeros), signals)
 
 
 def no_action(member: int, step: int) -> InputError:
     return InputError(f"the action mask of member {member} allowed no action at step {step}. {MASK_RULE}")
 
 
-def _transitions(choice: Choice, outcome: Outcome, names: Sequence[str]) -> Transition:
+def _transitions(choice: Choice, outcome: Simulated, names: Sequence[str]) -> Transition:
     columns = outcome.signals.unbind(-1) if isinstance(outcome.signals, Tensor) else ()
     return Transition(
         choice.obs,
@@ -113,7 +113,7 @@ def _widened(extremes: Tensor, reward: Tensor, counted: Tensor) -> Tensor:
     return torch.stack([least, torch.where(is_known, reward, -torch.inf).amax(1).maximum(extremes[:, 1])], 1)
 
 
-def _tallied(tally: Tally, choice: Choice, outcome: Outcome, counted: Tensor, step: Tensor) -> Tally:
+def _tallied(tally: Tally, choice: Choice, outcome: Simulated, counted: Tensor, step: Tensor) -> Tally:
     returns = tally.returns + torch.where(counted, outcome.reward.double(), 0.0)
     lengths, ended = tally.lengths + counted, outcome.terminated | outcome.truncated
     totals = torch.stack([torch.ones_like(returns), returns, lengths.double()], 1)

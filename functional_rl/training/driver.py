@@ -18,8 +18,8 @@ from functional_rl.training.carry import NO_ACTION, Carry
 from functional_rl.training.collecting import Collecting, no_action
 from functional_rl.training.learning import Learning
 from functional_rl.training.overlap import Overlap
-from functional_rl.training.program import Chain, Order, Program
 from functional_rl.training.schedule import Schedule, Turn
+from functional_rl.training.stage_player import Chain, Order, StagePlayer
 from functional_rl.transforms.in_place import overwrite, own_copy
 from functional_rl.tree import Tree
 
@@ -105,7 +105,7 @@ class Driver:
             chains |= dict.fromkeys(own, (carry, key))
         # A storage that keeps its own data is sampled by a call of its own, compiled or not.
         apart = {*self.in_python, *(("sample", "reprioritize") if self.storage.in_python else ())}
-        self.program = Program(stages, chains, apart, compiling.eagerly)
+        self.stages = StagePlayer(stages, chains, apart, compiling.eagerly)
         if self._simulator and carry.choice:
             # The stage itself, without the microseconds that a new carry takes.
             self._simulate = functools.partial(
@@ -126,7 +126,7 @@ class Driver:
 
     def refresh(self) -> None:
         """Look again at the Python values that the agent closes over. The very next action obeys them."""
-        self.program.refresh()
+        self.stages.refresh()
         self._has_chosen = False
 
     def advance(self, stop: int) -> None:
@@ -144,7 +144,7 @@ class Driver:
         order: list[tuple[Chain, int]] = []
         for turn in self.schedule.turns(self.step, count):
             order += [(_STEP, turn.steps if self._simulator else 0), *_learning(turn)]
-        self.program.player(tuple(order))()
+        self.stages.player(tuple(order))()
         self.step = self._learned_to = self.step + count * self.stride
         self._refuse_faults()
         seconds = time.perf_counter() - started
@@ -165,20 +165,20 @@ class Driver:
 
     def _play_step(self) -> None:
         """After the environments have stepped, one call stores that step, learns and chooses again."""
-        player = self.program.player
+        player = self.stages.player
         if not self._has_chosen:
             player(((_CHOOSE, 1),))()
             self._has_chosen = True
         self._simulate()
         if self._may_have_changed and self._may_have_changed():
-            self.program.refresh()
+            self.stages.refresh()
         self._note_rows()
         self.step += self.stride
         player(_after_simulating(self._turn_due()))()
 
     def _play_block(self, overlap: Overlap) -> None:
         """Learn from the earlier blocks while one more is collected. Nothing is in flight afterwards."""
-        self.is_in_a_block, carry, player = True, self._carry, self.program.player
+        self.is_in_a_block, carry, player = True, self._carry, self.stages.player
         overwrite(self._acting.state, carry.state)
         calls, learn, collect = self._calls, player(_learning(self._turn_due())), player(((_COLLECT, 1),))
 
@@ -189,7 +189,7 @@ class Driver:
 
         block: list[Recorded] = overlap.both(lambda: [one_step() for _ in range(overlap.steps)], learn, calls)
         if self._may_have_changed and self._may_have_changed():
-            self.program.refresh()
+            self.stages.refresh()
         for step in block:
             overwrite(carry.step, step)
             carry.clock.steps.add_(1)

@@ -1,4 +1,4 @@
-"""`prepare`, `periodic`, `planner`, `encoder` and signals, against numbers worked out by hand."""
+"""`prepare`, `periodic`, `planner`, `encoder` and signals, against numbers worked out on paper."""
 
 import copy
 import dataclasses

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from functional_rl.core.protocols import Choice, Outcome, Saved
+from functional_rl.core.protocols import Choice, Saved, Simulated
 from functional_rl.envs.host import infos
 from functional_rl.envs.host.buffers import Array, Link
 from functional_rl.envs.host.environments import Environments
@@ -27,7 +27,7 @@ class HostSimulator:
         valid, lost = out.valid if envs._has_filler else (), out.lost if envs._may_lose_final_obs else ()
         self.signals, flags = envs._signals.names, (out.terminated, out.truncated)
         signals = out.signals if self.signals else ()
-        self.buffers = out.action, Outcome(next_obs, out.reward, *flags, signals, valid, lost)
+        self.buffers = out.action, Simulated(next_obs, out.reward, *flags, signals, valid, lost)
         self._world = obs, out.started
         # The sum of each info key over the episodes since the last row, and how many of them gave it.
         self._infos = np.zeros((2, envs.shape[0], len(envs._info_keys)))
@@ -44,7 +44,7 @@ class HostSimulator:
         obs, started = world
         return obs, started
 
-    def step(self, world: Tree, choice: Choice, steps: Tensor) -> tuple[Tree, Outcome]:
+    def step(self, world: Tree, choice: Choice, steps: Tensor) -> tuple[Tree, Simulated]:
         envs, (action, outcome) = self._envs, self.buffers
         if isinstance(choice.stuck, Tensor):
             self._refuse_empty_masks(choice.stuck.numpy(force=True), steps)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from functional_rl import random
 from functional_rl._base.errors import InputError
-from functional_rl.core.protocols import Choice, Outcome, Saved
+from functional_rl.core.protocols import Choice, Saved, Simulated
 from functional_rl.envs.outside import DiscreteParts
 from functional_rl.envs.pure import worlds
 from functional_rl.envs.pure.environment import Env
@@ -49,13 +49,13 @@ class PureSimulator:
     def shown(self, world: worlds.World) -> tuple[Tree, Tensor]:
         return world.episodes.obs, world.episodes.steps == 0
 
-    def step(self, world: worlds.World, choice: Choice, steps: Tensor) -> tuple[worlds.World, Outcome]:
+    def step(self, world: worlds.World, choice: Choice, steps: Tensor) -> tuple[worlds.World, Simulated]:
         world, outcome = worlds.advanced(self._env, world, choice.action, steps)
         if self._parts and isinstance(world.outside, Tensor):
             found = self._parts.noted(self._parts.noted(world.outside, choice.obs), outcome.next_obs)
             world = world._replace(outside=found)
         signals = torch.stack([outcome.signals[name] for name in self.signals], -1) if self.signals else ()
-        return world, Outcome(*outcome[:4], signals)
+        return world, Simulated(*outcome[:4], signals)
 
     def check(self, world: worlds.World, numbers: Sequence[int]) -> None:
         if self._parts and isinstance(world.outside, Tensor):

@@ -1,4 +1,4 @@
-"""`Program`: joins neighbouring compiled stages, and plays stages in any order over one carry's buffers."""
+"""`StagePlayer`: joins neighbouring compiled stages, and plays stages in any order over one carry."""
 
 import functools
 import itertools
@@ -35,7 +35,7 @@ _HANDED_ON = ("choice", "outcome", "step", "drawn")
 _KEPT_ORDERS = 32
 
 
-class Program:
+class StagePlayer:
     """`chains` gives the carry that each one overwrites, and a name for its code if that may be kept on disk.
 
     A stage `in_python` changes the buffers itself, except that what it draws is copied in.
