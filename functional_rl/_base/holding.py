@@ -3,8 +3,9 @@
 import contextlib
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -12,40 +13,77 @@ from functional_rl._base import torch_transforms as transforms
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# How many transforms were running as the update began, or None outside an update.
-_outer: contextvars.ContextVar[int | None] = contextvars.ContextVar(
-    "transforms around the update", default=None
-)
+
+
+class _Boundary(NamedTuple):
+    """`outer` transforms were running as the update began; it is None outside an update.
+
+    Plain autograd may be a user's own gradient, so it is stopped unless it is known to come `from_outside`.
+    """
+
+    outer: int | None
+    from_outside: bool
+
+
+_NONE = _Boundary(None, False)
+_boundary = contextvars.ContextVar("the running update", default=_NONE)
+_updates: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
 
 
 def held(x: Tensor) -> Tensor:
     """Stop the gradients that began inside the running update. Outside an update, stop them all."""
-    outer = _outer.get()
-    return x.detach() if outer is None else transforms.without_gradients_beyond(x, outer)
+    outer, from_outside = _boundary.get()
+    if outer is None:
+        return x.detach()
+    has_outer = {"Grad", "Jvp"} & {*transforms.active_transforms()[:outer]} or transforms.in_forward_mode()
+    return transforms.without_gradients_beyond(x, outer) if from_outside or has_outer else x.detach()
+
+
+def has_outer_gradient(x: Tensor) -> bool:
+    """Whether a `detach` of it would hide something from a gradient that is taken through the update."""
+    return _boundary.get().outer is not None and transforms.is_differentiated(held(x))
 
 
 @contextlib.contextmanager
-def _beyond(outer: int | None) -> Iterator[None]:
-    token = _outer.set(outer)
+def _within(boundary: _Boundary) -> Iterator[None]:
+    token = _boundary.set(boundary)
     try:
         yield
     finally:
-        _outer.reset(token)
+        _boundary.reset(token)
+
+
+def _bounded(fn: Callable[P, R], *, is_functional: bool, begins: bool = True) -> Callable[P, R]:
+    @functools.wraps(fn)
+    def update(*args: P.args, **kwargs: P.kwargs) -> R:
+        outer, from_outside = _boundary.get()
+        if not begins and outer is not None:
+            return fn(*args, **kwargs)
+        with _within(_Boundary(len(transforms.active_transforms()), from_outside or is_functional)):
+            return fn(*args, **kwargs)
+
+    _updates.add(update)
+    return update
 
 
 def as_update(fn: Callable[P, R]) -> Callable[P, R]:
-    """The function whose own gradients are those that begin inside it."""
+    """For a function whose own gradients are those that it takes with `torch.func`."""
+    return _bounded(fn, is_functional=True)
 
-    @functools.wraps(fn)
-    def update(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _beyond(len(transforms.active_transforms())):
-            return fn(*args, **kwargs)
 
-    return update
+def as_any_update(fn: Callable[P, R]) -> Callable[P, R]:
+    """For a user's step, which may take its own gradient with plain autograd too."""
+    return fn if fn in _updates else _bounded(fn, is_functional=False)
+
+
+def as_acting(fn: Callable[P, R]) -> Callable[P, R]:
+    """For a function that takes no gradient, and may be a part of a running update's loss."""
+    return _bounded(fn, is_functional=True, begins=False)
 
 
 def for_a_subtrace() -> contextlib.AbstractContextManager[None]:
     """For a body that is traced apart, where autograd on stand-ins replaces the running gradient."""
-    outer = _outer.get()
-    is_own = outer is None or "Grad" in transforms.active_transforms()[outer:]
-    return _beyond(None if is_own else 0)
+    outer = _boundary.get().outer
+    if outer is None:
+        return _within(_Boundary(None, True))
+    return _within(_NONE if "Grad" in transforms.active_transforms()[outer:] else _Boundary(0, True))

@@ -1,6 +1,7 @@
 """`Agent`: an algorithm as pure functions over one state."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count
-from functional_rl._base.holding import as_update
+from functional_rl._base.holding import as_any_update
 from functional_rl._scan import trees as loops
 from functional_rl._scan.layout import ChangedStateError
 from functional_rl.core.assumptions import Assumptions
@@ -37,7 +38,7 @@ class Cycle:
     finish: Update
     axis: int = 0
 
-    @as_update
+    @as_any_update
     def __call__(self, state: Tree, batch: Tree) -> Tree:
         """Run the whole cycle and return the new state."""
         state, minibatches = self.prepare(state, batch)
@@ -165,6 +166,8 @@ class Agent:
     periodic: tuple[Periodic, ...] = ()
 
     def __post_init__(self) -> None:
+        if inspect.isfunction(self.train_step):
+            object.__setattr__(self, "train_step", as_any_update(self.train_step))
         if isinstance(self.act, Acting):
             has_memory = self.init_memory is not None
             act = Acting(self.act.greedy, self.explore, self.init_carry, has_memory, self.act.is_plain)

@@ -34,6 +34,16 @@ class Setting:
     help: str = ""
     suspicious_above: float = math.inf
 
+    def __post_init__(self) -> None:
+        if not is_tree(self.default):
+            return
+        if not all(isinstance(x, Tensor) for x in tree.leaves(self.default)):
+            raise InputError(
+                f"a setting's default is a number or a tree of tensors, got {self.default!r:.80}"
+            )
+        if (self.low, self.high) != (0.0, math.inf):
+            raise InputError("a setting that is a tree takes no range")
+
 
 class DeclaredLearner(Protocol):
     """A `frl.phases.Learner`."""

@@ -3,7 +3,6 @@
 import json
 import zlib
 
-import optree
 import torch
 from torch import Tensor
 
@@ -27,17 +26,19 @@ def fits(default: Tree, given: Tree, leading: tuple[int, ...] = ()) -> bool:
 
 def checked_tree(name: str, default: Tree, given: Tree) -> Tree:
     """One member's value in float32, from a tree like the default, or from its `as_text`."""
-    if isinstance(given, str):
+    if isinstance(given, str) and given.startswith('{"'):
         stored = json.loads(given)
         if stored.keys() == tree.named_leaves(default).keys():
-            values = iter(stored[path] for path in tree.named_leaves(default))
-            given = tree.map(lambda _: torch.tensor(next(values)), default)
+            listed = iter(stored[path] for path in tree.named_leaves(default))
+            given = tree.map(lambda _: torch.tensor(next(listed)), default)
     if not fits(default, given):
         shapes = {path: list(x.shape) for path, x in tree.named_leaves(default).items()}
         raise InputError(
             f"{name} must be a tree of tensors with the shapes {shapes!s:.300}, like its default"
         )
-    return optree.tree_map(lambda _, x: x.to(torch.float32, copy=True), default, given)
+    found = tree.named_leaves(given)
+    values = (found[path].to(torch.float32, copy=True) for path in tree.named_leaves(default))
+    return tree.map(lambda _: next(values), default)
 
 
 def as_text(value: Tree) -> str:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from functional_rl import random, tree
-from functional_rl._base import torch_internals
+from functional_rl._base import torch_internals, torch_transforms
 from functional_rl._base.errors import InputError
 from functional_rl._base.holding import held
 from functional_rl._base.torch_transforms import active_transforms
+from functional_rl._base.tracer.traced import has_values
 from functional_rl.core.state import Variables
 from functional_rl.nets import gradient_hooks
 from functional_rl.nets.descriptions import description
@@ -104,7 +105,17 @@ def from_trained(modules: Sequence[nn.Module]) -> tuple[Network, Variables]:
 
 
 def _build(factory: Callable[[], nn.Module], key: Tensor) -> nn.Module:
-    with _seeded(int(random.integers(key, (), 0, 1 << 62))), torch.device("cpu"):
+    plain = torch_transforms.layers(key)[-1]
+    if not has_values(plain) or plain.shape != key.shape:
+        raise InputError(
+            "a module draws its first weights in Python, so its init cannot run under jit, or under a vmap "
+            "over keys. Call init outside, and pass settings in with state._replace(settings=...)"
+        )
+    with (
+        torch_transforms.outside_transforms(),
+        _seeded(int(random.integers(plain, (), 0, 1 << 62))),
+        torch.device("cpu"),
+    ):
         module = factory()
     if not isinstance(module, nn.Module):
         raise InputError(f"the factory must return an nn.Module, got a {type(module).__name__}")

@@ -13,13 +13,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from functional_rl import random
+from functional_rl import random, tree
 from functional_rl._base.errors import InputError
-from functional_rl._base.holding import held
-from functional_rl._base.torch_transforms import needs_gradient
+from functional_rl._base.holding import has_outer_gradient, held
+from functional_rl._base.torch_transforms import in_custom_function, needs_gradient
 from functional_rl._scan import marks
 from functional_rl.nets import gradient_hooks, recurrent_layers
 from functional_rl.nets.perceptron import drop
+from functional_rl.tree import Tree
 
 # Each dropout, and how many trailing axes share one draw.
 _DROPOUTS = {functional.dropout: 0, functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
@@ -53,7 +54,7 @@ class PureLayers(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._backward_mode = gradient_hooks.backward_mode() if has_gradient else None
-        self._scans = _traced_scans()
+        self._scans, self._had_gradients = _traced_scans(), torch.is_grad_enabled()
         self._key, self._training, self._draws = key, training, 0
         self._noise_only, self.is_noisy = noise_only, False
         # Holding each tensor keeps its id from being reused.
@@ -68,6 +69,10 @@ class PureLayers(TorchFunctionMode):
                 gradient_hooks.refuse_checkpointing()
             if func == _REQUIRES_GRAD.__get__:
                 return needs_gradient(args[0])
+        if (func in (Tensor.detach, _DATA.__get__)) and has_outer_gradient(args[0]):
+            return held(args[0])
+        if func == _DATA.__set__ or (self._had_gradients and not torch.is_grad_enabled()):
+            _refuse_hidden_path(args)
         if args and id(args[0]) in self._weights:
             name = self._weights[id(args[0])][0]
             if _WRITES.fullmatch(called):
@@ -199,6 +204,17 @@ class PureLayers(TorchFunctionMode):
         )
         like = empty(*args, **kwargs)
         return _NOISE[func](self._next_key(func), like.shape).to(like.dtype)
+
+
+def _refuse_hidden_path(args: Tree) -> None:
+    tensors = () if in_custom_function() else (x for x in tree.leaves(args) if isinstance(x, Tensor))
+    with torch.enable_grad():
+        is_hidden = any(map(has_outer_gradient, tensors))
+    if is_hidden:
+        raise InputError(
+            "it computes under torch.no_grad() or assigns to .data, as spectral normalisation does, so a "
+            "gradient through the update would lack that part. Use frl.ops.held in their place"
+        )
 
 
 def _is_plain_index(index: object) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from functional_rl import random, tree
 from functional_rl._base.errors import InputError, check_count, check_limit
-from functional_rl._base.holding import as_update
+from functional_rl._base.holding import as_acting, as_update
 from functional_rl._base.rehearsals import rehearsing
 from functional_rl._non_finite.watching import watched_phase
 from functional_rl._scan import trees as loops
@@ -248,13 +248,14 @@ def from_cycle(
         require_signals(batch, declared.signals)
         return cycle.prepare(state, batch)
 
+    prepare = with_signals if declared.signals else cycle.prepare
     choosing = Choosing(observations, actions, policy, exploration, value, encoder)
     acting = choosing if planner is None else Planning(planner, choosing)
     return Agent(
         init,
-        dataclasses.replace(cycle, prepare=with_signals) if declared.signals else cycle,
-        Acting(acting.greedy, as_update(acting.explore), acting.init_carry),
-        as_update(acting.explore),
+        Cycle(as_update(prepare), as_update(cycle.update), as_update(cycle.finish), cycle.axis),
+        Acting(acting.greedy, as_acting(acting.explore), acting.init_carry),
+        as_acting(acting.explore),
         updates_per_call,
         declared.settings,
         acting.init_carry,

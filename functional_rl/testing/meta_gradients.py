@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from functional_rl import random, tree
 from functional_rl._base.errors import check_count
 from functional_rl.core.agent import Agent
-from functional_rl.core.settings import Setting
+from functional_rl.core.settings import Setting, check_names
 from functional_rl.core.tree_settings import is_tree
 from functional_rl.samples import sample_batch
 from functional_rl.tree import Tree
@@ -45,6 +45,7 @@ def assert_differentiable(
     True
     """
     check_count("updates", updates)
+    check_names("setting", settings, agent.settings)
     values = {name: settings.get(name, _inside(x)) for name, x in agent.settings.items()}
     first = agent.init(random.key(0), **values)
     batch = sample_batch(agent, first, observation_space, random.key(1))

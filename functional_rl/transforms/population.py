@@ -10,7 +10,7 @@ from torch import Tensor
 
 from functional_rl import tree
 from functional_rl._base.errors import InputError
-from functional_rl._base.holding import as_update
+from functional_rl._base.holding import as_acting
 from functional_rl._non_finite.watching import Role, watched
 from functional_rl._scan import trees as loops
 from functional_rl.core.agent import Agent, Cycle
@@ -131,6 +131,6 @@ def _checked_over_members(sequential: bool, fn: Callable[..., Tree]) -> Callable
                     f"a population of {size} needs every argument to lead with [{size}], "
                     f"got {list(leaf.shape)}"
                 )
-        return as_update(mapped)(state, *rest)
+        return as_acting(mapped)(state, *rest)
 
     return loops.separable(call)

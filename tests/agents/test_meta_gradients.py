@@ -203,3 +203,67 @@ def test_trees_are_swept_stored_and_resumed(tmp_path):
     }
     with pytest.raises(frl.InputError, match="shape is a tree"):
         train(tmp_path / "pbt", recipe, **options, pbt_every=8)
+
+
+def td_loss(w):
+    return (w - frl.ops.td_target(torch.tensor(1.0), torch.tensor(False), w, 0.5)).square() / 2
+
+
+def test_a_users_update_by_plain_autograd_still_holds_its_target():
+    def update(w, _):
+        w = w.detach().requires_grad_()
+        return w.detach() - torch.autograd.grad(td_loss(w), w)[0]
+
+    # The semi-gradient at 4 is 4 - (1 + 2), and the residual gradient half of that.
+    assert frl.Cycle(lambda w, x: (w, x), update, lambda w, _: w)(torch.tensor(4.0), torch.zeros(1)) == 3
+
+
+def test_a_step_that_is_a_plain_function_has_the_true_derivative():
+    agent = frl.Agent(None, lambda w, _: w - torch.func.grad(td_loss)(w), None, None, 1)
+    # The step gives 1 + w / 2.
+    assert torch.func.grad(agent.train_step)(torch.tensor(4.0), None) == 0.5
+
+
+def test_the_parts_of_a_cycle_and_backward_give_the_same_derivative():
+    agent = frl.agents.pqn(SPACE, Discrete(2), hidden=(4,), epochs=1, batch_size=32)
+    batch, cycle = testing.sample_batch(agent, agent.init(KEY), SPACE, KEY), agent.train_step
+
+    def score(gamma, step=cycle):
+        return frl.tree.leaves(step(agent.init(KEY, gamma=gamma), batch).optimizers)[-1].sum()
+
+    def in_parts(state, batch):
+        state, minibatches = cycle.prepare(state, batch)
+        return cycle.update(state, frl.tree.take(minibatches, 0))
+
+    gamma = torch.tensor(0.9, requires_grad=True)
+    expected = torch.func.grad(score)(gamma.detach())
+    assert expected != 0
+    torch.testing.assert_close(torch.func.grad(score)(gamma.detach(), in_parts), expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(score(gamma), gamma)[0], expected, rtol=1e-4, atol=0)
+
+
+class Detaching(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * y.detach().cos()
+
+
+def test_a_modules_detach_is_held_and_its_no_grad_is_refused():
+    def dqn(factory):
+        return frl.agents.dqn(SPACE, Discrete(2), critic=frl.from_module(factory), optimizer=frl.optim.sgd())
+
+    assert testing.assert_differentiable(dqn(lambda: Detaching(3, 2)), SPACE, settings={"lr": 0.1})["weights"]
+    agent = dqn(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)))
+    with pytest.raises(frl.InputError, match="would lack that part"):
+        testing.assert_differentiable(agent, SPACE)
+    assert torch.vmap(lambda lr: agent.init(KEY, lr=lr).settings["lr"])(torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(frl.InputError, match="Call init outside"):
+        frl.jit(agent.init)(KEY)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: frl.Setting([0.1, 0.2]), lambda: frl.Setting(torch.ones(2), high=1)]
+)
+def test_a_tree_of_numbers_or_with_a_range_is_refused(make):
+    with pytest.raises(frl.InputError, match="tree"):
+        make()
