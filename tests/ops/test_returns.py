@@ -118,9 +118,11 @@ def test_the_graph_does_not_grow_with_time():
     assert nodes(8) == nodes(2048)
 
 
-def test_no_gradient_flows_and_no_input_changes():
+def test_a_gradient_flows_through_rewards_alone_and_no_input_changes():
     data = [x.clone().requires_grad_(x.is_floating_point()) for x in steps(9, 2)]
-    assert not any(x.requires_grad for x in all_three(*data, GAMMA, LAM))
+    for result in all_three(*data, GAMMA, LAM):
+        by_reward, *by_values = torch.autograd.grad(result.sum(), data[:3], allow_unused=True)
+        assert by_reward.ge(1).all() and by_values == [None, None]
     assert_close(data, list(steps(9, 2)), rtol=0, atol=0)
 
 

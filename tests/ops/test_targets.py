@@ -13,9 +13,12 @@ def test_only_a_termination_stops_the_bootstrap(dtype):
     assert_close(ops.td_target(torch.ones(3), terminated, value, 0.99), torch.tensor([10.9, 1.0, 1.0]))
 
 
-def test_a_target_carries_no_gradient():
-    x = torch.ones(2, requires_grad=True)
-    assert not ops.td_target(x, torch.zeros(2).bool(), x, 0.9).requires_grad
+def test_a_target_carries_the_gradient_of_its_value_only_if_asked():
+    x, going_on = torch.ones(2, requires_grad=True), torch.zeros(2).bool()
+    assert not ops.td_target(x.detach(), going_on, x, 0.5).requires_grad
+    for through_values, slope in ((False, 1), (True, 1.5)):
+        target = ops.td_target(x, going_on, x, 0.5, through_values=through_values)
+        assert torch.autograd.grad(target.sum(), x)[0].tolist() == [slope, slope]
 
 
 def test_each_row_may_have_its_own_discount():
