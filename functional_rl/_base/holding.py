@@ -53,13 +53,18 @@ def _within(boundary: _Boundary) -> Iterator[None]:
         _boundary.reset(token)
 
 
+def _scope(is_functional: bool, begins: bool) -> contextlib.AbstractContextManager[None]:
+    outer, from_outside = _boundary.get()
+    if not begins and outer is not None:
+        return contextlib.nullcontext()
+    return _within(_Boundary(len(transforms.active_transforms()), from_outside or is_functional))
+
+
 def _bounded(fn: Callable[P, R], *, is_functional: bool, begins: bool = True) -> Callable[P, R]:
+    # It names no context variable itself, since Ray could not send one to a worker.
     @functools.wraps(fn)
     def update(*args: P.args, **kwargs: P.kwargs) -> R:
-        outer, from_outside = _boundary.get()
-        if not begins and outer is not None:
-            return fn(*args, **kwargs)
-        with _within(_Boundary(len(transforms.active_transforms()), from_outside or is_functional)):
+        with _scope(is_functional, begins):
             return fn(*args, **kwargs)
 
     _updates.add(update)

@@ -73,6 +73,7 @@ def test_a_stream_follows_from_its_seed_alone(first):
 
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.slow_unless("^(?!Async)")
 def test_each_environment_of_a_vector_has_the_stream_of_a_plain_one(kind):
     plain = shown(Noise, [0, 1])[:, :, 1:]
     np.testing.assert_array_equal(shown(lambda: same_step(kind, [Noise] * 2), [0, 1])[:, :, 1:], plain)

@@ -49,6 +49,7 @@ def seen_by_a_phase(recipe, names, rollout=ROLLOUT, **options):
 
 
 @pytest.mark.parametrize(("recipe", "target"), [(frl.agents.ppo, "value_target"), (frl.agents.pqn, "reward")])
+@pytest.mark.slow
 def test_parts_see_what_networks_see_and_their_changes_reach_the_rows(recipe, target):
     @frl.declare(signals=["cost"])
     def pay(state, rollout, key):
