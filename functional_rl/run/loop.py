@@ -41,7 +41,9 @@ def make_driver(start: Start) -> Driver:
     carry = carry._replace(
         metric_sums={n: torch.zeros_like(x, dtype=torch.float64) for n, x in metrics.items()}
     )
-    collecting, storage, carry = (_online if plan.dataset is None else _offline)(start, carry, learns)
+    collecting, storage, carry = (
+        _online(start, carry, learns) if plan.dataset is None else _offline(start, carry)
+    )
     learning = Learning(start.many, storage, plan.schedule.num_envs, plan.schedule.rollout_steps)
     if jit_is_disabled() and plan.agent.learns_from != "replay" and learns:
         learning.update(learning.sample(carry))  # Compiling would have shown a faulty part.
@@ -70,7 +72,7 @@ def _having_observed(start: Start, dataset: Dataset) -> Tree:
     return state
 
 
-def _offline(start: Start, carry: Carry, learns: bool) -> tuple[None, Storage, Carry]:
+def _offline(start: Start, carry: Carry) -> tuple[None, Storage, Carry]:
     plan, many = start.plan, start.many
     assert plan.dataset is not None
     dataset, state = plan.dataset.to(start.keys.device), _having_observed(start, plan.dataset)

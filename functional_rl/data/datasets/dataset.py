@@ -110,17 +110,21 @@ class Dataset:
             self.reference_scores,
             notes.checksum(rows.reward, rows.terminated, rows.truncated),
         )
-        columns = {
-            "observations": rows.obs,
-            "actions": rows.action,
-            "rewards": rows.reward,
-            "next_observations": rows.next_obs,
-            "terminals": rows.terminated,
-            "timeouts": rows.truncated,
-            SIGNALS: dict(rows.signals),
-            NOTES: notes.encode(known),
-        }
+        columns = {**columns_of(rows), NOTES: notes.encode(known)}
         files.write_file(Path(path).expanduser(), columns)
+
+
+def columns_of(rows: Transition) -> dict[str, Tree]:
+    """The rows under the keys of the D4RL layout."""
+    return {
+        "observations": rows.obs,
+        "actions": rows.action,
+        "rewards": rows.reward,
+        "next_observations": rows.next_obs,
+        "terminals": rows.terminated,
+        "timeouts": rows.truncated,
+        SIGNALS: dict(rows.signals),
+    }
 
 
 def _gaps_of(transitions: Transition) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 
 from functional_rl import tree
-from functional_rl.data import Dataset, load_dataset
+from functional_rl.data.datasets.dataset import Dataset, columns_of
+from functional_rl.data.datasets.loading import load_dataset
 
 
 def with_every_end(dataset: Dataset) -> Dataset:
@@ -18,13 +19,5 @@ def with_every_end(dataset: Dataset) -> Dataset:
     is_broken &= ~(rows.terminated | rows.truncated)
     if not is_broken.any():
         return dataset
-    columns = {
-        "observations": rows.obs,
-        "actions": rows.action,
-        "rewards": rows.reward,
-        "next_observations": rows.next_obs,
-        "terminals": rows.terminated,
-        "timeouts": rows.truncated | is_broken,
-        "signals": rows.signals,
-    }
+    columns = columns_of(rows._replace(truncated=rows.truncated | is_broken))
     return load_dataset(columns, dataset.observation_space, dataset.action_space, signals=tuple(rows.signals))
