@@ -43,7 +43,7 @@ class Drift(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         obs = self.np_random.normal(size=3).astype(np.float32)
-        return obs, float(obs[0] + np.sum(action)), self.steps == 5, False, {}
+        return obs, float(obs[0] + np.sum(action)), self.steps == 5, False, {"cost": abs(float(obs[1]))}
 
 
 def train(name, kind, out, env=None, **more):
@@ -72,8 +72,12 @@ def train(name, kind, out, env=None, **more):
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_recipe(gpu_beside_every_jit, tmp_path, name, kind):
     train(name, kind, tmp_path)
-    # The update, acting or sampling, and evaluation.
-    assert len(set(gpu_beside_every_jit.compared)) >= 3
+    compared = set(gpu_beside_every_jit.compared)
+    # Sampling with the update, and evaluation; online, acting too.
+    assert any("Learning.sample" in str(fn) and "Learning.update" in str(fn) for fn in compared)
+    is_offline = not any("Collecting.choose" in str(fn) for fn in compared)
+    assert is_offline == (name in ("bc", "td3-bc", "iql", "cql", "sac-n", "edac"))
+    assert len(compared) == 2 if is_offline else len(compared) >= 3
 
 
 def test_priorities_several_steps_and_running_statistics(gpu_beside_every_jit, tmp_path):
