@@ -166,7 +166,7 @@ def _settings_have_effect(case: Case) -> None:
 def _other_values(setting: Setting, value: float) -> list[float]:
     # The extremes wake thresholds and periods that a few steps would not reach.
     high = min(setting.high, setting.suspicious_above)
-    wanted = (value / 2, setting.low, value / 1000, 1.0, 2 * value + 1)
+    wanted = (value / 2, setting.low, value / 1000, 1.0, 2 * value + 1, 2 * value + 2)
     return [x for x in dict.fromkeys(min(max(x, setting.low), high) for x in wanted) if x != value]
 
 

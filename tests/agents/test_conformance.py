@@ -77,9 +77,6 @@ CASES = [(name, kind) for name in frl.agents.RECIPES for kind in ACTIONS if acce
 
 def check(name, kind, law):
     agent = frl.agents.RECIPES[name](OBSERVATIONS, ACTIONS[kind], hidden=(8,), **LAW_OPTIONS.get(name, {}))
-    if name == "mbpo" and law == "settings_have_effect":
-        # The first rollouts follow a fit, so schedules that end after 0 fits and after 1 are the same.
-        agent = frl.agents.with_defaults(agent, horizon_end=1)
     testing.assert_agent_laws(agent, OBSERVATIONS, law)
 
 

@@ -1,11 +1,12 @@
 """Records how an agent acts and learns, with fixed weights on fixed inputs."""
 
 import contextlib
+import dataclasses
 import hashlib
 import math
 import platform
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from functional_rl.core.settings import Setting
 from functional_rl.core.state import TrainState
 from functional_rl.core.tree_settings import as_text, is_tree
 from functional_rl.run.behaviour import numbers
+from functional_rl.run.behaviour.rankings import FixedRankings
 from functional_rl.run.store.folder import Json
 from functional_rl.samples import act, observed, sample_batch, sample_space
 from functional_rl.spaces import MASK, Observations
@@ -50,11 +52,10 @@ def record(agent: Agent, space: Space[object], earlier: Json, *, learning: bool)
         first = agent.init(random.key(0), **values)
         state = _with_fixed_weights(agent, first)
         obs = _observations(space)
-        obs = tree.take(obs, slice(_ROWS // 2, _ROWS // 2 + 1)) if agent.plans else obs
-        found["acts"] = _acting(agent, state, obs)
+        found["acts"] = _choosing(_acting, agent, state, obs)
         if learning:
             found["first_weights"] = _sizes(first)
-            found["explores"] = _exploring(agent, state, obs)
+            found["explores"] = _choosing(_exploring, agent, state, obs)
             found |= _learning(agent, state, space)
     return found
 
@@ -150,6 +151,17 @@ def _allowing_all(space: Any) -> Space[object]:
     return Dict({**space.spaces, MASK: Tuple(ones) if isinstance(ones, tuple) else ones})
 
 
+def _choosing(
+    section: Callable[[Agent, Tree, Tree], dict[str, str]], agent: Agent, state: Tree, obs: Tree
+) -> dict[str, str]:
+    """A planner is slow, so it gets one observation. Among its many plans, some are always nearly tied."""
+    if not agent.plans:
+        return section(agent, state, obs)
+    with FixedRankings() as rankings:
+        found = section(agent, state, tree.take(obs, slice(_ROWS // 2, _ROWS // 2 + 1)))
+    return found | {"scores": numbers.summary(numbers.flat(rankings.scores))}
+
+
 def _acting(agent: Agent, state: Tree, obs: Tree) -> dict[str, str]:
     action = act(agent, state, obs)
     found = {"action": action}
@@ -179,8 +191,19 @@ def _exploring(agent: Agent, state: Tree, obs: Tree) -> dict[str, str]:
     return found
 
 
+def _without_search(agent: Agent) -> Agent:
+    """A planner's batch gets random actions, which neither rounding tips nor a search slows."""
+    if not agent.plans or (actions := agent.action_space) is None:
+        return agent
+
+    def explore(state: Tree, carry: Tree, obs: Tree, key: Tensor) -> Tree:
+        return sample_space(actions, key, tree.leaves(obs)[0].shape[:1]), (), carry
+
+    return dataclasses.replace(agent, explore=explore)
+
+
 def _learning(agent: Agent, state: Tree, space: Space[object]) -> dict[str, dict[str, str]]:
-    batch = sample_batch(agent, state, space, random.key(3))
+    batch = sample_batch(_without_search(agent), state, space, random.key(3))
     # Some rewards lie far out, where losses and clips differ.
     batch = batch._replace(reward=batch.reward**3)
     after, count = observed(agent, state, batch), agent.updates_per_call
