@@ -120,10 +120,11 @@ def ppo_pure() -> Iterator[Figure]:
 def pqn_pure() -> Iterator[Figure]:
     """PQN on PPO's task and batches, at 64x64. Each side's time for its updates includes its simulator's."""
     with tempfile.TemporaryDirectory() as cache:
-        _ours("functional-rl, empty cache", "pqn", cache)
+        cold, _ = _ours("functional-rl, empty cache", "pqn", cache)
         _, running = _ours("functional-rl, filled cache", "pqn", cache)
-    peer = min(_rejax(TASKS["pqn"], processes)[1] for processes in (2, 1))
+    peer_cold, peer = map(min, zip(_rejax(TASKS["pqn"], 2), _rejax(TASKS["pqn"], 1), strict=True))
     yield Figure("pqn, P=16: x rejax", peer / running, 1.5)
+    yield Figure("pqn, P=16, from an empty cache: x rejax", peer_cold / cold, 1.5)
 
 
 def second_start() -> Iterator[Figure]:

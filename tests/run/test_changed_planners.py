@@ -5,12 +5,14 @@ import functools
 import types
 
 import pytest
+import torch
 from gymnasium.spaces import Box
 from torch import nn
 
 import functional_rl as frl
 from functional_rl.run import behaviour
 from functional_rl.run.behaviour import agent as agents
+from functional_rl.run.behaviour.rankings import FixedRankings
 
 SPACE = Box(-1, 1, (1,))
 # With its usual 512 plans and 6 rounds, some plans are tied but for rounding.
@@ -80,3 +82,31 @@ def test_an_edit_shows_in_how_it_acts(make, edit):
 
 def test_another_way_to_the_same_ranking_changes_nothing():
     assert behaviour.agree(recorded(shooting()), recorded(shooting(lambda scores: scores.topk(1).indices)))
+
+
+def test_a_ranking_whose_places_are_not_read_is_no_choice():
+    by_min = shooting(lambda scores: torch.stack([scores, 2 * scores]).min(0).values.argmax(-1))
+    by_amin = shooting(lambda scores: torch.stack([scores, 2 * scores]).amin(0).argmax(-1))
+    assert behaviour.agree(recorded(by_min), recorded(by_amin))
+
+
+def test_plans_that_are_ruled_out_do_not_hide_an_edit():
+    def choosing(factor):
+        return shooting(lambda x: torch.where(torch.arange(4000) % 2 == 0, -1e30, x * factor).argmax(-1))
+
+    assert not behaviour.agree(recorded(choosing(1.0)), {**recorded(choosing(1.05)), "platform": "another"})
+
+
+def test_a_search_that_climbs_until_it_stays_ends():
+    def plan(state, memory, obs, key, explore):
+        def climb(carry):
+            tries = carry[0] + torch.tensor([0.0, -0.1, 0.1]).view(3, 1, 1)
+            best = (tries - obs).square().argmin(0, keepdim=True)
+            return tries.gather(0, best)[0], (best != 0).any()
+
+        return frl.while_loop(lambda x: x[1], climb, (torch.zeros_like(obs), torch.tensor(True)))[0], memory
+
+    planner = frl.phases.Planner(lambda state, obs, key: (), plan)
+    with FixedRankings():
+        assert torch.arange(3.0).view(3, 1, 1).argmin(0).item() != 0
+    assert recorded(frl.agents.sac(SPACE, SPACE, hidden=(8,), planner=planner))["acts"]
