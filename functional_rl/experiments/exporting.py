@@ -88,7 +88,7 @@ def check_destination(path: Path) -> None:
     """Refuse a file that could not be written, or would replace another."""
     folder.check_new_file(path, (".pt2", ".onnx"))
     if path.suffix.lower() == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise InputError("writing ONNX needs the onnx extra: pip install '.[onnx]'")
+        raise InputError("writing ONNX needs the onnx extra: pip install onnx onnxscript")
 
 
 def _blank(space: Space[object]) -> Tree:

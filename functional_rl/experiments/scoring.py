@@ -138,7 +138,7 @@ def _play(plan: Plan, state: Tree, episodes: int) -> Played:
 def _check_video(path: Path) -> None:
     folder.check_new_file(path, (".gif",))
     if importlib.util.find_spec("PIL") is None:
-        raise InputError("a video needs the report extra: pip install '.[report]'")
+        raise InputError("a video needs the report extra: pip install matplotlib scipy")
 
 
 class _Filming(gym.Wrapper[object, object, object, object]):

@@ -16,7 +16,7 @@ _PREFIX = "events.out.tfevents."
 
 def check_installed() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise InputError("logging to TensorBoard needs the tensorboard extra: pip install '.[tensorboard]'")
+        raise InputError("logging to TensorBoard needs the tensorboard extra: pip install tensorboard")
 
 
 class Boards:

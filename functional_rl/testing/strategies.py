@@ -20,7 +20,7 @@ try:
     from hypothesis import strategies as st
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "functional_rl.testing.strategies needs Hypothesis: pip install '.[testing]'", name=error.name
+        "functional_rl.testing.strategies needs Hypothesis: pip install hypothesis", name=error.name
     ) from error
 
 __all__ = ["action_spaces", "batches", "keys", "member_counts", "observation_spaces", "sizes", "tensors"]

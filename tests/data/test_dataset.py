@@ -75,9 +75,9 @@ def test_a_missing_package_names_the_extra_and_npz_needs_none(columns, tmp_path,
     monkeypatch.setitem(sys.modules, "h5py", None)
     monkeypatch.setitem(sys.modules, "minari", None)
     load_dataset(columns).save(tmp_path / "a.npz")
-    with pytest.raises(frl.InputError, match=r"h5py.*\[offline\]"):
+    with pytest.raises(frl.InputError, match=r"h5py.*offline extra: pip install h5py"):
         load_dataset(tmp_path / "a.npz").save(tmp_path / "a.h5")
-    with pytest.raises(frl.InputError, match=r"minari.*\[offline\]"):
+    with pytest.raises(frl.InputError, match=r"minari.*offline extra: pip install h5py"):
         load_dataset("some/set-v0")
     assert not (tmp_path / "a.h5").exists()
 

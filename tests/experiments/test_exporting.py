@@ -164,7 +164,12 @@ def test_a_diverged_member_or_the_wrong_space_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("old.pt2", "exists"), ("a.pt", ".pt2 or .onnx"), ("no/a.pt2", "no folder"), ("a.onnx", r"\.\[onnx\]")],
+    [
+        ("old.pt2", "exists"),
+        ("a.pt", ".pt2 or .onnx"),
+        ("no/a.pt2", "no folder"),
+        ("a.onnx", "pip install onnx"),
+    ],
 )
 def test_a_bad_destination_is_refused_before_any_work(name, message, tmp_path, monkeypatch):
     (tmp_path / "old.pt2").write_text("kept")

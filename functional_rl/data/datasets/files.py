@@ -32,7 +32,9 @@ def offline_package(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"this needs {name}: pip install '.[offline]'") from error
+        raise InputError(
+            f"this needs {name}, of the offline extra: pip install h5py 'minari[hdf5]' pillow"
+        ) from error
 
 
 def check_room(size: int) -> None:

@@ -52,7 +52,7 @@ class Batched:
 
 def envpool(name: str, **kwargs: object) -> Batched:
     if importlib.util.find_spec("envpool") is None:
-        raise InputError(f"{ENVPOOL}{name} needs the envpool extra: pip install '.[envpool]'")
+        raise InputError(f"{ENVPOOL}{name} needs the envpool extra: pip install envpool")
     import envpool
 
     for taken in sorted(kwargs.keys() & {"num_envs", "batch_size", "seed", "env_seed"}):

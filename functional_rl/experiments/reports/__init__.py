@@ -67,7 +67,7 @@ def report(
     (2, 1)
     """
     if not all(map(importlib.util.find_spec, ("scipy", "matplotlib"))):
-        raise InputError("a report needs the report extra: pip install '.[report]'")
+        raise InputError("a report needs the report extra: pip install matplotlib scipy")
     if not folders or not all(isinstance(each, str | Path) for each in folders):
         raise InputError("report takes one or more folders, as in report('a', 'b') or report(*folders)")
     for name, given in {"names": names, "tasks": tasks}.items():

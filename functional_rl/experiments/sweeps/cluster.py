@@ -32,7 +32,7 @@ _PRIVATE = {
 def resolve(wanted: bool | int | str, device: str) -> int | str:
     """Check the `ray` argument. Return a cluster's address, or the number of workers to start here."""
     if importlib.util.find_spec("ray") is None:
-        raise InputError("running on Ray needs the extra: pip install '.[ray]'")
+        raise InputError("running on Ray needs the ray extra: pip install ray")
     if device not in ("cpu", "cuda"):
         raise InputError(f"Ray gives each worker its GPU, so device must be cpu or cuda, got {device!r}")
     if isinstance(wanted, str):

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from functional_rl import tree
 from functional_rl._base import torch_transforms
 
 _RANKING = {"sort", "argsort", "topk", "kthvalue", "median", "argmax", "argmin", "max", "min"}
@@ -39,7 +39,7 @@ class FixedRankings(TorchFunctionMode):
     ) -> Any:
         found = func(*args, **(kwargs or {}))
         if self._unread:
-            for given in optree.tree_leaves([args, kwargs]):  # type: ignore[arg-type]
+            for given in tree.leaves([args, kwargs]):
                 if id(given) in self._unread:
                     self._keep(self._unread.pop(id(given))[1])
         is_ranking = getattr(func, "__name__", "") in _RANKING and args

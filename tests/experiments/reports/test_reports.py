@@ -259,7 +259,7 @@ def test_a_folder_without_a_run_or_a_missing_extra_is_named(tmp_path, monkeypatc
         with pytest.raises(frl.InputError, match=message):
             report(folder)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(frl.InputError, match=r"pip install '\.\[report\]'"):
+    with pytest.raises(frl.InputError, match="report extra: pip install matplotlib scipy"):
         report("a")
 
 
