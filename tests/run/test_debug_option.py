@@ -169,7 +169,7 @@ def wandering(kind, masked):
         return {"obs": obs, "action_mask": mask.to(torch.int8)} if masked else obs
 
     def step(state, action, key, settings):
-        return state, seen(key), frl.random.uniform(key), False
+        return state, seen(key), frl.random.uniform(key), False, {"cost": frl.random.uniform(key)}
 
     space = Dict(obs=OBSERVATIONS, action_mask=MultiBinary(4)) if masked else OBSERVATIONS
     return frl.pure.Env(lambda key, settings: (0, seen(key)), step, space, ACTIONS[kind], 3)

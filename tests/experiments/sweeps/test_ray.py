@@ -25,18 +25,21 @@ SWEEP = shlex.split(
     "--hidden 4 --hidden 6 --eval-every 20 --eval-episodes 1 --checkpoint-every 10 --no-jit"
 )
 # The first process to take a 25th step while the file `fuse` exists is killed. While `driver` exists,
-# it sends SIGTERM to the process named there, and waits until it is told to save.
+# it sends SIGTERM to the process named there, and waits until it is told to save. The forked
+# copies that record the environment's behaviour do neither.
 FRAGILE = """
 import contextlib, os, signal, time
 import gymnasium as gym
 from gymnasium.envs.classic_control import PendulumEnv
+
+IMPORTER = os.getpid()
 
 class Fragile(PendulumEnv):
     steps = 0
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 25:
+        if self.steps == 25 and os.getpid() == IMPORTER:
             with contextlib.suppress(FileNotFoundError):
                 os.remove("fuse")
                 os.kill(os.getpid(), signal.SIGKILL)
