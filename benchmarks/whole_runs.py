@@ -86,6 +86,11 @@ def _rejax(task: Task, processes: int) -> tuple[float, float]:
     return whole, running
 
 
+def _best_rejax(task: Task) -> tuple[float, float]:
+    whole, running = map(min, zip(_rejax(task, 2), _rejax(task, 1), strict=True))
+    return whole, running
+
+
 def _against_peers(
     name: str, *, rejax_compiled: float, rejax: float, rltools: float, score: float
 ) -> Iterator[Figure]:
@@ -96,7 +101,7 @@ def _against_peers(
         cache_megabytes = megabytes_in(cache)
         _, running = _ours("functional-rl, filled cache", name, cache, out)
         returns = np.mean(list(frl.evaluate(out, eval_env=task.env, episodes=20).values()))
-    peer_cold, peer_running = map(min, zip(_rejax(task, 2), _rejax(task, 1), strict=True))
+    peer_cold, peer_running = _best_rejax(task)
     yield Figure(f"{label}, after compiling: x rejax", peer_running / running, rejax_compiled)
     yield Figure(f"{label}: x rejax", peer_cold / cold, rejax)
     rltools_cold = rltools_run.whole_seconds(name, task.sizes(), _SEEDS)
@@ -122,7 +127,7 @@ def pqn_pure() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
         cold, _ = _ours("functional-rl, empty cache", "pqn", cache)
         _, running = _ours("functional-rl, filled cache", "pqn", cache)
-    peer_cold, peer = map(min, zip(_rejax(TASKS["pqn"], 2), _rejax(TASKS["pqn"], 1), strict=True))
+    peer_cold, peer = _best_rejax(TASKS["pqn"])
     yield Figure("pqn, P=16: x rejax", peer / running, 1.5)
     yield Figure("pqn, P=16, from an empty cache: x rejax", peer_cold / cold, 1.5)
 
